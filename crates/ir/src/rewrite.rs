@@ -1,0 +1,139 @@
+//! Translating one graph into another. The rewriter owns the value map and the descent into blocks.
+
+use std::cell::RefCell;
+
+use crate::{
+    Axis, Block, DType, Dim, Draft, Graph, Input, Labels, Node, Op, Result, Shape, TensorType, Trip, ValueId, Var,
+};
+
+/// A translation, node by node.
+pub trait Pass {
+    /// The new values of `node`'s outputs, given those of its operands. [`Rewriter::copy`] keeps the node.
+    fn node<'g>(&mut self, rewriter: &Rewriter<'g>, node: &'g Node, inputs: &[Var<'g>]) -> Vec<Var<'g>>;
+}
+
+/// Changes no node. Types are inferred afresh, as in every pass.
+pub struct Unchanged;
+
+impl Pass for Unchanged {
+    fn node<'g>(&mut self, rewriter: &Rewriter<'g>, node: &'g Node, inputs: &[Var<'g>]) -> Vec<Var<'g>> {
+        rewriter.copy(self, node, inputs)
+    }
+}
+
+/// Translates a whole graph, keeping its inputs and outputs.
+pub fn rewrite(graph: &Graph, pass: &mut impl Pass) -> Result<Graph> {
+    let draft = Draft::new(graph.labels);
+    let inputs: Vec<_> = graph.inputs.iter().map(|input| draft.input(input.clone())).collect();
+    Rewriter::new(graph, &draft).finish(pass, &inputs)
+}
+
+/// A translation in progress.
+pub struct Rewriter<'g> {
+    /// The graph being read.
+    pub source: &'g Graph,
+    /// The graph being written.
+    pub draft: &'g Draft,
+    map: RefCell<Vec<Option<Var<'g>>>>,
+}
+
+impl<'g> Rewriter<'g> {
+    /// Starts with no value translated.
+    pub fn new(source: &'g Graph, draft: &'g Draft) -> Self {
+        Self { source, draft, map: RefCell::new(vec![None; source.value_count()]) }
+    }
+
+    /// The translation of a value. Constants are copied on first use. Reading one that was dropped fails the draft.
+    pub fn get(&self, value: ValueId) -> Var<'g> {
+        let mapped = self.map.borrow()[value.index()];
+        mapped.unwrap_or_else(|| match self.source.constant(value) {
+            Some(constant) if constant.name.is_some() => self.set(value, self.draft.parameter(constant.clone())),
+            Some(constant) => self.set(value, self.draft.constant(constant.tensor.clone())),
+            None => self.draft.poison(),
+        })
+    }
+
+    /// The translations of several values.
+    pub fn get_all(&self, values: &[ValueId]) -> Vec<Var<'g>> {
+        values.iter().map(|&value| self.get(value)).collect()
+    }
+
+    /// Says what a value translates to.
+    pub fn set(&self, value: ValueId, translation: Var<'g>) -> Var<'g> {
+        self.map.borrow_mut()[value.index()] = Some(translation);
+        translation
+    }
+
+    /// Says what several values translate to.
+    pub fn set_all(&self, values: &[ValueId], translations: &[Var<'g>]) {
+        values.iter().zip(translations).for_each(|(&value, &translation)| _ = self.set(value, translation));
+    }
+
+    /// Translates one node into the draft's open block.
+    pub fn translate(&self, pass: &mut impl Pass, node: &'g Node) {
+        if !self.draft.has_failed() {
+            let _origin = self.draft.at(Some(node.origin.clone()));
+            self.set_all(&node.outputs, &pass.node(self, node, &self.get_all(&node.inputs)));
+        }
+    }
+
+    /// Translates a block's nodes into the draft's open block, and gives its results.
+    pub fn inline(&self, pass: &mut impl Pass, block: &'g Block, arguments: &[Var<'g>]) -> Vec<Var<'g>> {
+        self.set_all(&block.params, arguments);
+        block.nodes.iter().for_each(|node| self.translate(pass, node));
+        self.get_all(&block.results)
+    }
+
+    /// Translates one trip of a loop's body.
+    pub fn inline_trip(&self, pass: &mut impl Pass, body: &'g Block, trip: Var<'g>, carried: &[Var<'g>]) -> Trip<'g> {
+        let results = self.inline(pass, body, &[&[trip], carried].concat());
+        let (carried, collected) = results[1..].split_at(carried.len());
+        Trip { condition: results[0], carried: carried.to_vec(), collected: collected.to_vec() }
+    }
+
+    /// Adds the same node on new operands. `pass` translates its blocks.
+    pub fn copy(&self, pass: &mut impl Pass, node: &'g Node, inputs: &[Var<'g>]) -> Vec<Var<'g>> {
+        match &node.op {
+            Op::If => self.draft.lenient_branch(inputs[0], |yes| self.inline(pass, node.side(yes), &[])),
+            Op::Loop => self.draft.repeat(inputs[0], inputs[1], &inputs[2..], |trip, carried| {
+                self.inline_trip(pass, &node.blocks[0], trip, carried)
+            }),
+            op => self.draft.apply_many(op.clone(), inputs),
+        }
+    }
+
+    /// Translates the source's body on these inputs, keeps its outputs, and finishes the draft.
+    pub fn finish(&self, pass: &mut impl Pass, inputs: &[Var<'g>]) -> Result<Graph> {
+        let results = self.inline(pass, &self.source.body, inputs);
+        for (output, result) in self.source.outputs.iter().zip(results) {
+            self.draft.output(output.clone(), result);
+        }
+        self.draft.finish()
+    }
+}
+
+/// The collected outputs of a `Loop` that makes no trip: `[0, ...]` with the sizes that a first trip would have
+/// given, or 0 where those are unknown. `actual` gives the type of each tensor that the node reads.
+pub fn shapes_without_trips(
+    graph: &Graph,
+    node: &Node,
+    actual: impl Fn(ValueId) -> Option<TensorType>,
+) -> Vec<(DType, Shape)> {
+    let draft = Draft::new(Labels::Untrusted);
+    let rewriter = Rewriter::new(graph, &draft);
+    for (index, value) in node.reads().filter(|&value| graph.constant(value).is_none()).enumerate() {
+        let Some(TensorType { dtype, shape, value: content }) = actual(value) else { continue };
+        let axes = shape.iter().map(|dim| dim.size().map_or(Axis::Any, Axis::Fixed));
+        let known = content.fixed().map(|number| draft.constant(crate::Tensor::scalar(number).cast(dtype)));
+        rewriter.set(value, known.unwrap_or_else(|| draft.input(Input::new(index.to_string(), dtype, axes))));
+    }
+    let body = &node.blocks[0];
+    let trip = rewriter.inline_trip(&mut Unchanged, body, draft.int(0), &rewriter.get_all(&node.inputs[2..]));
+    let rows = trip.collected.iter().zip(&body.results[body.params.len()..]);
+    rows.map(|(&inferred, &row)| {
+        let shape = if draft.has_failed() { graph.shape(row).into() } else { draft.shape(inferred) };
+        let sizes = [0].into_iter().chain(shape.iter().map(|dim: &Dim| dim.size().unwrap_or(0)));
+        (graph.ty(row).dtype().expect("collected values are tensors"), sizes.collect())
+    })
+    .collect()
+}

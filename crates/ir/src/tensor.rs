@@ -1,0 +1,379 @@
+//! Host tensors and their element types.
+//!
+//! Nine element types share four kinds of storage ([`Class`]), so each kernel is written four times at most:
+//! float16 is held as `f32`, and every integer as `i64`.
+
+use std::fmt;
+use std::sync::Arc;
+
+use half::f16;
+use smallvec::SmallVec;
+
+use crate::limits::{MAX_TENSOR_BYTES, checked_len};
+use crate::{Result, ensure, error};
+
+/// The sizes of a tensor's axes.
+pub type Shape = SmallVec<[usize; 4]>;
+
+/// The type of a tensor's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DType {
+    /// 16-bit float. Arithmetic on it is done in 32 bits; casts and outputs are rounded.
+    F16,
+    /// 32-bit float.
+    F32,
+    /// 64-bit float. A GPU computes it in 32 bits, with a warning.
+    F64,
+    /// 8-bit unsigned integer.
+    U8,
+    /// 8-bit signed integer.
+    I8,
+    /// 16-bit signed integer.
+    I16,
+    /// 32-bit signed integer.
+    I32,
+    /// 64-bit signed integer.
+    I64,
+    /// Boolean.
+    Bool,
+}
+
+/// How elements are held on the host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    /// As `f32`.
+    Single,
+    /// As `f64`.
+    Double,
+    /// As `i64`.
+    Integer,
+    /// As `bool`.
+    Boolean,
+}
+
+impl Class {
+    /// Bytes of one element.
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::Single => 4,
+            Self::Double | Self::Integer => 8,
+            Self::Boolean => 1,
+        }
+    }
+}
+
+impl DType {
+    /// Whether this is one of the floating-point types.
+    pub fn is_float(self) -> bool {
+        matches!(self.class(), Class::Single | Class::Double)
+    }
+
+    /// Whether this is one of the integer types.
+    pub fn is_integer(self) -> bool {
+        self.class() == Class::Integer
+    }
+
+    #[doc(hidden)]
+    pub fn class(self) -> Class {
+        match self {
+            Self::F16 | Self::F32 => Class::Single,
+            Self::F64 => Class::Double,
+            Self::U8 | Self::I8 | Self::I16 | Self::I32 | Self::I64 => Class::Integer,
+            Self::Bool => Class::Boolean,
+        }
+    }
+
+    /// The least and greatest value of an integer or boolean type.
+    #[doc(hidden)]
+    pub fn integer_range(self) -> (i64, i64) {
+        match self {
+            Self::Bool => (0, 1),
+            Self::U8 => (0, u8::MAX.into()),
+            Self::I8 => (i8::MIN.into(), i8::MAX.into()),
+            Self::I16 => (i16::MIN.into(), i16::MAX.into()),
+            Self::I32 => (i32::MIN.into(), i32::MAX.into()),
+            Self::I64 | Self::F16 | Self::F32 | Self::F64 => (i64::MIN, i64::MAX),
+        }
+    }
+
+    /// Wraps an integer into this type's range, as two's complement does.
+    #[doc(hidden)]
+    pub fn wrap(self, value: i64) -> i64 {
+        let (least, greatest) = self.integer_range();
+        (value.wrapping_sub(least) & greatest.wrapping_sub(least)).wrapping_add(least)
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::F16 => "float16",
+            Self::F32 => "float32",
+            Self::F64 => "float64",
+            Self::U8 => "uint8",
+            Self::I8 => "int8",
+            Self::I16 => "int16",
+            Self::I32 => "int32",
+            Self::I64 => "int64",
+            Self::Bool => "bool",
+        })
+    }
+}
+
+#[derive(PartialEq)]
+enum Storage {
+    Single(Vec<f32>),
+    Double(Vec<f64>),
+    Integer(Vec<i64>),
+    Boolean(Vec<bool>),
+}
+
+/// A dense, row-major array in host memory. Clones share their elements.
+#[derive(Clone, PartialEq)]
+pub struct Tensor {
+    dtype: DType,
+    shape: Shape,
+    storage: Arc<Storage>,
+}
+
+/// A Rust type that a [`Tensor`] can be made from or read as. This trait is sealed.
+pub trait Element: Copy + sealed::Convert {
+    /// The element type of a tensor made from this type.
+    const DTYPE: DType;
+}
+
+mod sealed {
+    pub trait Convert: Sized {
+        type Wide: super::Stored;
+        fn widen(values: Vec<Self>) -> Vec<Self::Wide>;
+        fn narrow(value: Self::Wide) -> Self;
+        fn borrow(values: &[Self::Wide]) -> Option<&[Self]>;
+    }
+}
+
+/// The four types that elements are held as; what host kernels are generic over.
+pub trait Stored: Copy + Default + PartialOrd + fmt::Debug + Send + Sync + 'static {
+    /// The tensor's elements. Panics if it is of another [`Class`], which the type rule excludes.
+    fn view(tensor: &Tensor) -> &[Self];
+    /// The elements for writing, copied first if they are shared.
+    fn view_mut(tensor: &mut Tensor) -> &mut [Self];
+    /// A tensor of the given type, whose class must be this one, and whose shape must fit `values`.
+    fn tensor(dtype: DType, shape: &[usize], values: Vec<Self>) -> Tensor;
+    /// Converts as a cast does.
+    fn from_f64(value: f64) -> Self;
+    /// Converts as a cast does.
+    fn from_i64(value: i64) -> Self;
+    /// Converts as a cast does.
+    fn convert<T: Stored>(self) -> T;
+}
+
+macro_rules! stored {
+    ($type:ty, $variant:ident, $from_f64:expr, $from_i64:expr, $convert:ident) => {
+        impl Stored for $type {
+            fn view(tensor: &Tensor) -> &[Self] {
+                let Storage::$variant(values) = &*tensor.storage else { panic!("read {} wrongly", tensor.dtype) };
+                values
+            }
+            fn view_mut(tensor: &mut Tensor) -> &mut [Self] {
+                if Arc::get_mut(&mut tensor.storage).is_none() {
+                    tensor.storage = Arc::new(Storage::$variant(Self::view(tensor).to_vec()));
+                }
+                let Some(Storage::$variant(values)) = Arc::get_mut(&mut tensor.storage) else {
+                    panic!("wrote {} wrongly", tensor.dtype)
+                };
+                values
+            }
+            fn tensor(dtype: DType, shape: &[usize], values: Vec<Self>) -> Tensor {
+                debug_assert!(dtype.class() == Class::$variant && shape.iter().product::<usize>() == values.len());
+                Tensor { dtype, shape: Shape::from_slice(shape), storage: Arc::new(Storage::$variant(values)) }
+            }
+            #[inline]
+            fn from_f64(value: f64) -> Self {
+                $from_f64(value)
+            }
+            #[inline]
+            fn from_i64(value: i64) -> Self {
+                $from_i64(value)
+            }
+            #[inline]
+            fn convert<T: Stored>(self) -> T {
+                T::$convert(self.into())
+            }
+        }
+
+        impl sealed::Convert for $type {
+            type Wide = Self;
+            fn widen(values: Vec<Self>) -> Vec<Self> {
+                values
+            }
+            fn narrow(value: Self) -> Self {
+                value
+            }
+            fn borrow(values: &[Self]) -> Option<&[Self]> {
+                Some(values)
+            }
+        }
+    };
+}
+
+stored!(f32, Single, |v| v as f32, |v| v as f32, from_f64);
+stored!(f64, Double, |v| v, |v| v as f64, from_f64);
+stored!(i64, Integer, |v| v as i64, |v| v, from_i64);
+stored!(bool, Boolean, |v| v != 0.0, |v| v != 0, from_i64);
+
+macro_rules! widened {
+    ($($type:ty as $wide:ty: $narrow:expr),*) => {$(
+        impl sealed::Convert for $type {
+            type Wide = $wide;
+            fn widen(values: Vec<Self>) -> Vec<$wide> {
+                values.into_iter().map(Into::into).collect()
+            }
+            fn narrow(value: $wide) -> Self {
+                $narrow(value)
+            }
+            fn borrow(_: &[$wide]) -> Option<&[Self]> {
+                None
+            }
+        }
+    )*};
+}
+
+widened!(f16 as f32: f16::from_f32, u8 as i64: |v| v as u8, i8 as i64: |v| v as i8);
+widened!(i16 as i64: |v| v as i16, i32 as i64: |v| v as i32);
+
+macro_rules! elements {
+    ($($type:ty: $dtype:ident),*) => {$(impl Element for $type { const DTYPE: DType = DType::$dtype; })*};
+}
+
+elements!(f16: F16, f32: F32, f64: F64, u8: U8, i8: I8, i16: I16, i32: I32, i64: I64, bool: Bool);
+
+/// Evaluates `$body` with `$T` naming the [`Stored`] type of a [`DType`].
+#[macro_export]
+macro_rules! with_stored {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        match $dtype.class() {
+            $crate::Class::Single => $crate::with_stored!(@as f32, $T, $body),
+            $crate::Class::Double => $crate::with_stored!(@as f64, $T, $body),
+            $crate::Class::Integer => $crate::with_stored!(@as i64, $T, $body),
+            $crate::Class::Boolean => $crate::with_stored!(@as bool, $T, $body),
+        }
+    };
+    (@as $type:ty, $T:ident, $body:expr) => {{
+        type $T = $type;
+        $body
+    }};
+}
+
+impl Tensor {
+    /// A tensor with the given elements in row-major order. Fails unless they fill the shape exactly.
+    pub fn new<T: Element>(shape: impl AsRef<[usize]>, values: Vec<T>) -> Result<Self> {
+        let shape = shape.as_ref();
+        let len = checked_len(T::DTYPE, shape, MAX_TENSOR_BYTES)?;
+        ensure!(len == values.len(), Invalid, "shape {shape:?} needs {len} elements, found {}", values.len());
+        Ok(Stored::tensor(T::DTYPE, shape, T::widen(values)))
+    }
+
+    /// A tensor with no axes and one element.
+    pub fn scalar<T: Element>(value: T) -> Self {
+        Stored::tensor(T::DTYPE, &[], T::widen(vec![value]))
+    }
+
+    /// A tensor of zeros. Fails if it would be larger than the limit on tensors.
+    pub fn zeros(dtype: DType, shape: impl AsRef<[usize]>) -> Result<Self> {
+        let len = checked_len(dtype, shape.as_ref(), MAX_TENSOR_BYTES)?;
+        Ok(with_stored!(dtype, T => T::tensor(dtype, shape.as_ref(), vec![T::default(); len])))
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The size of each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Whether some axis has size 0.
+    pub fn is_empty(&self) -> bool {
+        self.shape.contains(&0)
+    }
+
+    /// Borrows the elements of a float32, float64, int64 or bool tensor as exactly that type.
+    pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
+        ensure!(self.dtype == T::DTYPE, Invalid, "expected a {} tensor, found {}", T::DTYPE, self.dtype);
+        T::borrow(Stored::view(self)).ok_or_else(|| error!(Unsupported, "read a {} tensor with `to_vec`", self.dtype))
+    }
+
+    /// Copies the elements, converting them as [`cast`](Self::cast) does.
+    pub fn to_vec<T: Element>(&self) -> Vec<T> {
+        with_stored!(self.dtype, S => S::view(self).iter().map(|value| T::narrow(value.convert())).collect())
+    }
+
+    /// Converts the elements: floats are truncated to integers, integers wrap, and anything but zero is true.
+    #[must_use]
+    pub fn cast(&self, dtype: DType) -> Self {
+        let mut cast = Self { dtype, ..self.clone() };
+        if dtype.class() != self.dtype.class() {
+            cast = with_stored!(dtype, T => T::tensor(dtype, &self.shape, self.to_vec::<T>()));
+        }
+        if dtype == DType::F16 {
+            f32::view_mut(&mut cast).iter_mut().for_each(|value| *value = f16::from_f32(*value).into());
+        } else if dtype.is_integer() && dtype != DType::I64 && dtype != self.dtype {
+            i64::view_mut(&mut cast).iter_mut().for_each(|value| *value = dtype.wrap(*value));
+        }
+        cast
+    }
+
+    /// The same elements in another shape, without a copy.
+    pub fn reshape(&self, shape: impl AsRef<[usize]>) -> Result<Self> {
+        let shape = shape.as_ref();
+        let len = checked_len(self.dtype, shape, u64::MAX)?;
+        ensure!(len == self.len(), Invalid, "cannot reshape {:?} to {shape:?}", self.shape());
+        Ok(Self { dtype: self.dtype, shape: Shape::from_slice(shape), storage: self.storage.clone() })
+    }
+
+    /// The one element of an integer or boolean tensor.
+    #[doc(hidden)]
+    pub fn as_integer(&self) -> Option<i64> {
+        match &*self.storage {
+            Storage::Integer(values) if values.len() == 1 => Some(values[0]),
+            Storage::Boolean(values) if values.len() == 1 => Some(values[0].into()),
+            _ => None,
+        }
+    }
+
+    /// Equal for tensors that share their elements.
+    #[doc(hidden)]
+    pub fn storage_id(&self) -> usize {
+        Arc::as_ptr(&self.storage) as usize
+    }
+
+    /// The host memory that the elements take.
+    #[doc(hidden)]
+    pub fn bytes(&self) -> u64 {
+        (self.len() * self.dtype.class().bytes()) as u64
+    }
+}
+
+impl<T: Element> From<Vec<T>> for Tensor {
+    /// A tensor with one axis.
+    fn from(values: Vec<T>) -> Self {
+        Stored::tensor(T::DTYPE, &[values.len()], T::widen(values))
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 16;
+        write!(f, "{}{:?} ", self.dtype, self.shape())?;
+        with_stored!(self.dtype, T => write!(f, "{:?}", &T::view(self)[..self.len().min(SHOWN)]))?;
+        f.write_str(if self.len() > SHOWN { "..." } else { "" })
+    }
+}
