@@ -14,6 +14,7 @@
 //! This crate is internal to Unspool: only what the `unspool` crate re-exports is stable.
 
 mod build;
+mod bytes;
 mod dim;
 mod draft;
 mod error;

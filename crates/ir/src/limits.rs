@@ -5,7 +5,7 @@ use crate::{DType, Result, ensure};
 /// Axes of one tensor.
 pub const MAX_RANK: usize = 15;
 /// Blocks within blocks, and tuples within tuples.
-pub const MAX_DEPTH: usize = 32;
+pub const MAX_DEPTH: usize = 30;
 /// Values made while one graph is built. An ONNX node becomes a few of them.
 pub const MAX_VALUES: usize = 4_000_000;
 /// The size of one axis.

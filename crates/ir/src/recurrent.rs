@@ -133,10 +133,6 @@ impl<T: Copy> RecurrentOperands<T> {
         Self { x, input_weights, hidden_weights, bias, lengths, h0, c0, peepholes, projection }
     }
 
-    pub(crate) fn optional(&self) -> [Option<T>; 6] {
-        [self.bias, self.lengths, self.h0, self.c0, self.peepholes, self.projection]
-    }
-
     /// The operands that are learnt.
     pub fn weights(&self) -> impl Iterator<Item = T> + use<T> {
         let all = [Some(self.input_weights), Some(self.hidden_weights), self.bias, self.peepholes, self.projection];
@@ -157,6 +153,13 @@ impl Recurrent {
         let [bias, lengths, h0, c0, peepholes, projection] = self.present.map(|has| has.then(|| rest.next()).flatten());
         let (x, input_weights, hidden_weights) = (inputs[0], inputs[1], inputs[2]);
         RecurrentOperands { x, input_weights, hidden_weights, bias, lengths, h0, c0, peepholes, projection }
+    }
+
+    /// Lists a node's operands, and notes which of them it has.
+    pub fn list<T>(&mut self, given: RecurrentOperands<T>) -> Vec<T> {
+        let optional = [given.bias, given.lengths, given.h0, given.c0, given.peepholes, given.projection];
+        self.present = optional.each_ref().map(Option::is_some);
+        [given.x, given.input_weights, given.hidden_weights].into_iter().chain(optional.into_iter().flatten()).collect()
     }
 
     /// The functions of one direction.

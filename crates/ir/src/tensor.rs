@@ -84,6 +84,17 @@ impl DType {
         }
     }
 
+    /// Bytes of one element in a file.
+    #[doc(hidden)]
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::U8 | Self::I8 | Self::Bool => 1,
+            Self::F16 | Self::I16 => 2,
+            Self::F32 | Self::I32 => 4,
+            Self::F64 | Self::I64 => 8,
+        }
+    }
+
     /// The least and greatest value of an integer or boolean type.
     #[doc(hidden)]
     pub fn integer_range(self) -> (i64, i64) {

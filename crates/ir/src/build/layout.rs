@@ -48,7 +48,9 @@ impl<'g> Var<'g> {
         sizes.into_iter().map(|size| size.into().index(self.draft)).collect()
     }
 
-    fn product_of(self, sizes: impl IntoIterator<Item = Self>) -> Self {
+    /// The product of int64 scalars.
+    #[doc(hidden)]
+    pub fn product_of(self, sizes: impl IntoIterator<Item = Self>) -> Self {
         sizes.into_iter().reduce(|product, size| product * size).unwrap_or_else(|| self.draft.int(1))
     }
 
@@ -59,7 +61,16 @@ impl<'g> Var<'g> {
         let mut sizes = self.indices(sizes);
         if let Some(rest) = sizes.iter().position(|&size| self.draft.content(size).is(-1)) {
             sizes.remove(rest);
-            sizes.insert(rest, self.product_of(self.sizes()) / self.product_of(sizes.clone()));
+            // Sizes on both sides cancel, so that an empty batch divides nothing by zero.
+            let (mut whole, mut given) = (self.sizes(), sizes.clone());
+            given.retain(|&size| {
+                let content = self.draft.content(size);
+                let same =
+                    whole.iter().position(|&own| content.fixed().is_none() && self.draft.content(own) == content);
+                same.map(|at| whole.remove(at)).is_none()
+            });
+            let whole = self.product_of(whole);
+            sizes.insert(rest, if given.is_empty() { whole } else { whole / self.product_of(given) });
         }
         self.then(Op::Reshape, &sizes)
     }

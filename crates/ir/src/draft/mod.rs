@@ -302,10 +302,8 @@ impl Draft {
     /// Adds a recurrent layer.
     #[track_caller]
     pub fn recurrent(&self, layer: &Recurrent, operands: RecurrentOperands<Var<'_>>) -> Vec<Var<'_>> {
-        let optional = operands.optional();
-        let layer = Recurrent { present: optional.map(|operand| operand.is_some()), ..layer.clone() };
-        let required = [operands.x, operands.input_weights, operands.hidden_weights];
-        let inputs: Vec<_> = required.into_iter().chain(optional.into_iter().flatten()).collect();
+        let mut layer = layer.clone();
+        let inputs = layer.list(operands);
         self.apply_many(Op::Recurrent(Box::new(layer)), &inputs)
     }
 

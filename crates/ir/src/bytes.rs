@@ -1,0 +1,46 @@
+//! Tensors as little-endian bytes, which is how ONNX, safetensors and npy files hold them.
+
+use half::f16;
+
+use crate::limits::{MAX_TENSOR_BYTES, checked_len};
+use crate::{DType, Result, Tensor, ensure};
+
+/// Evaluates `$numbers` with `$T` naming the Rust type of a numeric [`DType`], or else `$booleans`.
+#[macro_export]
+macro_rules! with_element {
+    ($dtype:expr, $T:ident => $numbers:expr, $booleans:expr) => {
+        match $dtype {
+            $crate::DType::F16 => $crate::with_stored!(@as f16, $T, $numbers),
+            $crate::DType::F32 => $crate::with_stored!(@as f32, $T, $numbers),
+            $crate::DType::F64 => $crate::with_stored!(@as f64, $T, $numbers),
+            $crate::DType::U8 => $crate::with_stored!(@as u8, $T, $numbers),
+            $crate::DType::I8 => $crate::with_stored!(@as i8, $T, $numbers),
+            $crate::DType::I16 => $crate::with_stored!(@as i16, $T, $numbers),
+            $crate::DType::I32 => $crate::with_stored!(@as i32, $T, $numbers),
+            $crate::DType::I64 => $crate::with_stored!(@as i64, $T, $numbers),
+            _ => $booleans,
+        }
+    };
+}
+
+impl Tensor {
+    #[doc(hidden)]
+    pub fn from_le_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self> {
+        let expected = checked_len(dtype, shape, MAX_TENSOR_BYTES)? * dtype.bytes();
+        ensure!(bytes.len() == expected, Damaged, "{dtype}{shape:?} needs {expected} bytes, found {}", bytes.len());
+        with_element!(
+            dtype,
+            T => Self::new(shape, bytes.as_chunks().0.iter().map(|&element| T::from_le_bytes(element)).collect()),
+            Self::new(shape, bytes.iter().map(|&byte| byte != 0).collect())
+        )
+    }
+
+    #[doc(hidden)]
+    pub fn to_le_bytes(&self) -> Vec<u8> {
+        with_element!(
+            self.dtype(),
+            T => self.to_vec::<T>().into_iter().flat_map(T::to_le_bytes).collect(),
+            self.to_vec::<u8>()
+        )
+    }
+}

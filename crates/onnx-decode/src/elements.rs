@@ -1,0 +1,117 @@
+//! Turns shape vectors into scalars, by following each element back through the operators that made the vector.
+//!
+//! `Concat(Gather(Shape(x), 0), [-1])` becomes `Size(x, 0)` and the constant -1, and the vector itself is then dead.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+
+use unspool_cpu::{Layout, evaluate, resolve_index};
+use unspool_ir::{Draft, Lanes, Op, Shape, Tensor, ValueId, Var};
+
+/// Longer tensors are data, not shapes.
+const MAX_ELEMENTS: usize = 64;
+/// Bounds the recursion. Past it an element is read when the model runs.
+const MAX_DEPTH: usize = 48;
+
+pub(crate) struct Elements<'g> {
+    draft: &'g Draft,
+    known: RefCell<HashMap<(ValueId, usize), ValueId>>,
+}
+
+impl<'g> Elements<'g> {
+    pub fn new(draft: &'g Draft) -> Self {
+        Self { draft, known: RefCell::default() }
+    }
+
+    /// The element at a row-major position, as a scalar.
+    pub fn get(&self, tensor: Var<'g>, position: usize) -> Var<'g> {
+        self.follow(tensor, position, MAX_DEPTH)
+    }
+
+    fn follow(&self, tensor: Var<'g>, position: usize, depth: usize) -> Var<'g> {
+        let key = (self.draft.id(tensor), position);
+        if let Some(&known) = self.known.borrow().get(&key).filter(|&&known| self.draft.is_visible(known)) {
+            return self.draft.var(known);
+        }
+        let element = depth.checked_sub(1).and_then(|depth| self.through_definition(tensor, position, depth));
+        let element = element.unwrap_or_else(|| match tensor.rank() {
+            0 => tensor,
+            rank => tensor.flatten(0, rank - 1).gather(0, position),
+        });
+        self.known
+            .borrow_mut()
+            .extend([(key, self.draft.id(element)), ((self.draft.id(element), 0), self.draft.id(element))]);
+        element
+    }
+
+    fn small_shape(&self, tensor: Var<'g>) -> Option<Shape> {
+        let shape = self.draft.ty(tensor).tensor()?.sizes()?;
+        shape
+            .iter()
+            .try_fold(1_usize, |count, &size| count.checked_mul(size.max(1)))
+            .filter(|&count| count <= MAX_ELEMENTS)?;
+        Some(shape)
+    }
+
+    fn through_definition(&self, tensor: Var<'g>, position: usize, depth: usize) -> Option<Var<'g>> {
+        let (op, inputs) = self.draft.definition(tensor)?;
+        if let Op::Constant(constant) = &op {
+            let element = Layout { offset: position, ..Layout::dense(&[]) };
+            return (position < constant.tensor.len()).then(|| self.draft.constant(element.read(&constant.tensor)));
+        }
+        let shape = self.small_shape(tensor).filter(|shape| position < shape.iter().product())?;
+        let number =
+            |operand: Var<'g>, at| self.draft.as_constant(self.follow(operand, at, depth))?.tensor.as_integer();
+        let from = |operand, view: Layout| Some(self.follow(operand, *view.positions().get(position)?, depth));
+        let layout = |operand| self.small_shape(operand).map(|shape| Layout::dense(&shape));
+        match &op {
+            Op::Iota => Some(self.draft.int(position as i64)),
+            Op::Reshape | Op::Squeeze(_) | Op::Unsqueeze(_) => from(inputs[0], layout(inputs[0])?),
+            Op::Transpose(_) | Op::Expand => from(inputs[0], layout(inputs[0])?.view(&op, &shape, |_| 0)?),
+            Op::Slice(_) => {
+                let bounds = [0, number(inputs[1], 0)?, number(inputs[2], 0)?, number(inputs[3], 0)?];
+                from(inputs[0], layout(inputs[0])?.view(&op, &shape, |at| bounds[at])?)
+            }
+            Op::Concat(0) => {
+                let mut rest = position;
+                for &part in &inputs {
+                    match rest.checked_sub(layout(part)?.count()) {
+                        Some(beyond) => rest = beyond,
+                        None => return Some(self.follow(part, rest, depth)),
+                    }
+                }
+                None
+            }
+            Op::Gather(0) if inputs[0].rank() == 1 => {
+                let index = resolve_index(number(inputs[1], position)?, layout(inputs[0])?.count()).ok()?;
+                Some(self.follow(inputs[0], index, depth))
+            }
+            Op::Lanes(0, Lanes::Reduce(reduction)) if shape.len() == 1 => {
+                let elements = (0..layout(inputs[0])?.count()).map(|at| self.follow(inputs[0], at, depth));
+                elements.reduce(|a, b| self.apply(Op::Binary(reduction.binary()), &[a, b]))
+            }
+            op if op.is_elementwise() => {
+                let operands = inputs.iter().map(|&operand| from(operand, layout(operand)?.broadcast(&shape)));
+                let operands: Vec<_> = operands.collect::<Option<_>>()?;
+                let is_same =
+                    operands == inputs && operands.iter().any(|&operand| self.draft.as_constant(operand).is_none());
+                Some(if is_same { tensor } else { self.apply(op.clone(), &operands) })
+            }
+            _ => None,
+        }
+    }
+
+    /// Applies an elementwise operator to scalars, at once if they are constants.
+    fn apply(&self, op: Op, operands: &[Var<'g>]) -> Var<'g> {
+        let constants: Vec<Tensor> =
+            operands.iter().map_while(|&operand| Some(self.draft.as_constant(operand)?.tensor)).collect();
+        if let (Op::Select, Some(condition)) = (&op, constants.first()) {
+            return operands[if condition.as_integer() == Some(1) { 1 } else { 2 }];
+        }
+        let folded =
+            (constants.len() == operands.len()).then(|| evaluate(&op, &constants.iter().collect::<Vec<_>>()).ok());
+        folded
+            .flatten()
+            .map_or_else(|| self.draft.apply(op, operands), |results| self.draft.constant(results[0].clone()))
+    }
+}
