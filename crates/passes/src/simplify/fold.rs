@@ -35,7 +35,8 @@ impl Folder {
             return Some(vec![draft.constant(Tensor::scalar(number).cast(outputs[0].dtype()))]);
         }
         let operands: Vec<_> = inputs.iter().map(|&input| draft.as_constant(input)).collect::<Option<_>>()?;
-        let name = operands.iter().find_map(|operand| operand.name.clone());
+        let name = operands.iter().find_map(|operand| operand.name.as_deref());
+        let name = name.map(|name| format!("{}_folded", name.trim_end_matches("_folded")));
         if name.is_some() && self.may_absorb_names.as_ref().is_some_and(|may| !may[node.outputs[0].index()]) {
             return None;
         }
@@ -50,7 +51,9 @@ impl Folder {
         let results = (!is_costly).then(|| unspool_cpu::evaluate(op, &operands).ok())??;
         self.spare_bytes = self.spare_bytes.saturating_sub(results[0].bytes().saturating_sub(given));
         let constant = |tensor: Tensor| match &name {
-            Some(name) if !tensor.shape().is_empty() => draft.parameter(Constant { name: Some(name.clone()), tensor }),
+            Some(name) if !tensor.shape().is_empty() => {
+                draft.parameter(Constant { name: Some(name.as_str().into()), tensor })
+            }
             _ => draft.constant(tensor),
         };
         Some(results.into_iter().map(constant).collect())

@@ -1,0 +1,300 @@
+//! Each primitive as ONNX nodes.
+
+use unspool_ir::{Binary, DType, Dim, Lanes, Node, Op, Reduction, Result, Tensor, Unary, ValueId, bail, ensure};
+
+use crate::writer::Setting::{Float, Int, Ints, Text};
+use crate::writer::{Settings, Writer, data_type};
+
+/// One entry of a vector of sizes.
+enum Entry {
+    Number(i64),
+    Scalar(String),
+}
+
+fn on(axis: usize) -> Settings {
+    vec![("axis", Int(axis as i64))]
+}
+
+impl Writer<'_> {
+    /// Writes a node, and gives the names of its outputs.
+    pub fn translate(&mut self, node: &Node) -> Result<Vec<String>> {
+        let names: Vec<_> = node.inputs.iter().map(|&value| self.name(value)).collect();
+        let inputs: Vec<_> = names.iter().map(String::as_str).collect();
+        let x = inputs.first().copied().unwrap_or_default();
+        let one = match &node.op {
+            Op::Constant(_) => self.name(node.outputs[0]),
+            Op::Undefined { dtype, rank } => self.constant(Tensor::zeros(*dtype, vec![0; *rank])?),
+            Op::Check(message) => self.check(x, node.inputs[1], message),
+            Op::Size(axis) => self.size(x, *axis),
+            Op::Rank => {
+                let shape = self.add("Shape", &[x]);
+                self.add("Size", &[&shape])
+            }
+            Op::AssumeRank(_) => x.into(),
+            Op::Iota => {
+                let [zero, one] = [0, 1].map(|number| self.number(DType::I64, number));
+                self.add("Range", &[&zero, x, &one])
+            }
+            Op::Unary(function) => self.unary(*function, x, self.dtype(node.inputs[0])),
+            Op::Binary(function) => match self.gemm_with_bias(node) {
+                Some(sum) => sum,
+                None => self.binary(*function, x, inputs[1], self.dtype(node.inputs[0])),
+            },
+            Op::Select => self.select(x, inputs[1], inputs[2], self.dtype(node.outputs[0])),
+            Op::Cast(dtype) => self.cast(x, *dtype),
+            Op::Reshape => self.reshape(node, x),
+            Op::Squeeze(axis) => self.with_axis("Squeeze", x, *axis),
+            Op::Unsqueeze(axis) => self.with_axis("Unsqueeze", x, *axis),
+            Op::Transpose(order) => self.transpose(x, order.clone()),
+            Op::Expand => {
+                let shape = self.vector_of(&node.inputs[1..]);
+                self.add("Expand", &[x, &shape])
+            }
+            Op::Slice(axis) => {
+                let [start, end, step] = [1, 2, 3].map(|at| self.vector_of(&node.inputs[at..=at]));
+                let axis = self.constant(vec![*axis as i64].into());
+                self.add(
+                    "Slice",
+                    &[x, &start, &end, &axis, if self.graph.integer(node.inputs[3]) == Some(1) { "" } else { &step }],
+                )
+            }
+            Op::Concat(axis) => self.add_with("Concat", &inputs, on(*axis)),
+            Op::Gather(axis) => self.add_with("Gather", &inputs, on(*axis)),
+            Op::GatherAlong(axis) => {
+                let [x, indices] =
+                    [(0, 1), (1, 0)].map(|(own, other)| self.covering(node.inputs[own], node.inputs[other], *axis));
+                self.add_with("GatherElements", &[&x, &indices], on(*axis))
+            }
+            Op::Scatter(axis, reduction) => self.scatter(*axis, *reduction, &inputs)?,
+            Op::Lanes(axis, function) => return Ok(self.lanes(node, *axis, *function, x)),
+            Op::MatMul { .. } => self.product(node, ""),
+            Op::Conv { window, groups } => self.conv(window, *groups, &inputs),
+            Op::Pool { kind, kernel, window } => self.pool(*kind, kernel, window, node.inputs[0])?,
+            Op::Recurrent(layer) => return self.recurrent(layer, node, &inputs),
+            Op::If => {
+                let (yes, no) = (self.subgraph(node, node.side(true))?, self.subgraph(node, node.side(false))?);
+                return Ok(self.add_many(
+                    "If",
+                    &inputs,
+                    vec![("then_branch", yes), ("else_branch", no)],
+                    node.outputs.len(),
+                ));
+            }
+            Op::Loop => {
+                let body = self.subgraph(node, &node.blocks[0])?;
+                let count = if self.graph.integer(node.inputs[0]) == Some(i64::MAX) { "" } else { x };
+                return Ok(self.add_many(
+                    "Loop",
+                    &[&[count], &inputs[1..]].concat(),
+                    vec![("body", body)],
+                    node.outputs.len(),
+                ));
+            }
+            Op::Pack | Op::Unpack | Op::Tuple(_) | Op::List(_) => bail!(Unsupported, "ONNX has no such operator"),
+        };
+        Ok(vec![one])
+    }
+
+    pub fn cast(&mut self, x: &str, dtype: DType) -> String {
+        self.add_with("Cast", &[x], vec![("to", Int(data_type(dtype).into()))])
+    }
+
+    pub fn with_axis(&mut self, op_type: &'static str, x: &str, axis: usize) -> String {
+        let axes = self.constant(vec![axis as i64].into());
+        self.add(op_type, &[x, &axes])
+    }
+
+    pub fn size(&mut self, x: &str, axis: usize) -> String {
+        let (shape, axis) = (self.add("Shape", &[x]), self.number(DType::I64, axis as i64));
+        self.add("Gather", &[&shape, &axis])
+    }
+
+    /// Merges with the transposes that this crate puts around recurrent layers and products.
+    pub fn transpose(&mut self, x: &str, mut order: Vec<usize>) -> String {
+        let mut source = x.to_string();
+        if let Some(inner) = self.producer(x, "Transpose") {
+            order.iter_mut().for_each(|axis| *axis = inner.attribute[0].ints[*axis] as usize);
+            source.clone_from(&inner.input[0]);
+        }
+        if order.is_sorted() { source } else { self.add_with("Transpose", &[&source], vec![("perm", Ints(order))]) }
+    }
+
+    /// ONNX has no assertion, but an index out of range is an error, and runtimes quote the node's name.
+    fn check(&mut self, x: &str, condition: ValueId, message: &str) -> String {
+        let holds = self.name(condition);
+        let fails = self.add("Not", &[&holds]);
+        let mut failures = self.cast(&fails, DType::I64);
+        if !self.graph.shape(condition).is_empty() {
+            failures = self.add_with("ReduceSum", &[&failures], vec![("keepdims", Int(0))]);
+        }
+        let only = self.with_axis("Unsqueeze", x, 0);
+        let checked = self.add_with("Gather", &[&only, &failures], vec![]);
+        self.producer(&checked, "Gather").map(|node| node.name = format!("{}: {message}", node.name));
+        checked
+    }
+
+    fn entry(&mut self, scalar: ValueId) -> Entry {
+        self.graph.integer(scalar).map_or_else(|| Entry::Scalar(self.name(scalar)), Entry::Number)
+    }
+
+    fn vector_of(&mut self, scalars: &[ValueId]) -> String {
+        let entries: Vec<_> = scalars.iter().map(|&scalar| self.entry(scalar)).collect();
+        self.vector(&entries)
+    }
+
+    fn vector(&mut self, entries: &[Entry]) -> String {
+        let number = |entry: &Entry| if let Entry::Number(number) = entry { Some(*number) } else { None };
+        let part = |run: &[Entry]| match run {
+            [Entry::Scalar(scalar)] => self.with_axis("Unsqueeze", scalar, 0),
+            numbers => self.constant(Vec::from_iter(numbers.iter().filter_map(number)).into()),
+        };
+        let parts: Vec<_> = entries.chunk_by(|a, b| number(a).and(number(b)).is_some()).map(part).collect();
+        match &parts[..] {
+            [] => self.constant(Vec::<i64>::new().into()),
+            [only] => only.clone(),
+            _ => self.add_with("Concat", &parts.iter().map(String::as_str).collect::<Vec<_>>(), on(0)),
+        }
+    }
+
+    /// Uses ONNX's 0 (the same size) and -1 (the rest) where they make the shape a constant.
+    fn reshape(&mut self, node: &Node, x: &str) -> String {
+        let (from, to) = (self.graph.shape(node.inputs[0]), self.graph.shape(node.outputs[0]));
+        let rest =
+            if to.iter().filter(|dim| dim.fixed().is_none_or(|size| size == 0)).count() == 1 { Some(-1) } else { None };
+        let code = |(axis, dim): (usize, &Dim)| {
+            dim.fixed().filter(|&size| size > 0).or((from.get(axis) == Some(dim)).then_some(0)).or(rest)
+        };
+        if let Some(codes) = to.iter().enumerate().map(code).collect::<Option<Vec<_>>>() {
+            let shape = self.constant(codes.into());
+            return self.add("Reshape", &[x, &shape]);
+        }
+        let shape = self.vector_of(&node.inputs[1..]);
+        self.add_with("Reshape", &[x, &shape], if self.opset >= 14 { vec![("allowzero", Int(1))] } else { vec![] })
+    }
+
+    /// `value`, broadcast against `other` on every axis but one.
+    fn covering(&mut self, value: ValueId, other: ValueId, axis: usize) -> String {
+        let (own, theirs, graph) = (self.name(value), self.name(other), self.graph);
+        let pairs = graph.shape(value).iter().zip(graph.shape(other)).enumerate();
+        let entry = |(index, (mine, dim)): (usize, (&Dim, &Dim))| match dim.fixed() {
+            _ if index == axis || mine == dim => Entry::Number(1),
+            Some(size) => Entry::Number(size),
+            None => Entry::Scalar(self.size(&theirs, index)),
+        };
+        let entries: Vec<_> = pairs.map(entry).collect();
+        if entries.iter().all(|entry| matches!(entry, Entry::Number(1))) {
+            return own;
+        }
+        let shape = self.vector(&entries);
+        self.add("Expand", &[&own, &shape])
+    }
+
+    fn unary(&mut self, function: Unary, x: &str, dtype: DType) -> String {
+        match function {
+            Unary::Relu if dtype.is_integer() => {
+                let zero = self.number(dtype, 0);
+                self.add("Max", &[x, &zero])
+            }
+            Unary::IsNan => self.add("IsNaN", &[x]),
+            // The other names are ONNX's.
+            other => self.add_with(&format!("{other:?}"), &[x], vec![]),
+        }
+    }
+
+    fn binary(&mut self, function: Binary, a: &str, b: &str, dtype: DType) -> String {
+        match function {
+            Binary::Rem if dtype.is_float() => self.add_with("Mod", &[a, b], vec![("fmod", Int(1))]),
+            Binary::Rem => {
+                let quotient = self.add("Div", &[a, b]);
+                let whole = self.add("Mul", &[&quotient, b]);
+                self.add("Sub", &[a, &whole])
+            }
+            Binary::Mod if dtype.is_float() => {
+                let rest = self.binary(Binary::Rem, a, b, dtype);
+                let (zero, direction) = (self.number(dtype, 0), self.add("Sign", &[b]));
+                let signed = self.add("Mul", &[&rest, &direction]);
+                let (opposite, shifted) = (self.add("Less", &[&signed, &zero]), self.add("Add", &[&rest, b]));
+                self.add("Where", &[&opposite, &shifted, &rest])
+            }
+            other => self.add_with(&format!("{other:?}"), &[a, b], vec![]),
+        }
+    }
+
+    fn select(&mut self, condition: &str, yes: &str, no: &str, dtype: DType) -> String {
+        if dtype != DType::Bool {
+            return self.add("Where", &[condition, yes, no]);
+        }
+        // ONNX Runtime has no boolean Where.
+        let otherwise = self.add("Not", &[condition]);
+        let (yes, no) = (self.add("And", &[condition, yes]), self.add("And", &[&otherwise, no]));
+        self.add("Or", &[&yes, &no])
+    }
+
+    fn scatter(&mut self, axis: usize, reduction: Option<Reduction>, inputs: &[&str]) -> Result<String> {
+        let mut settings = on(axis);
+        if let Some(reduction) = reduction {
+            let (name, since) = match reduction {
+                Reduction::Sum => ("add", 16),
+                Reduction::Product => ("mul", 16),
+                Reduction::Max => ("max", 18),
+                Reduction::Min => ("min", 18),
+            };
+            ensure!(
+                self.opset >= since,
+                Unsupported,
+                "the reduction '{name}' needs opset {since}, found {}",
+                self.opset
+            );
+            settings.push(("reduction", Text(name)));
+        }
+        Ok(self.add_with("ScatterElements", inputs, settings))
+    }
+
+    fn reduce(&mut self, op_type: &'static str, x: &str, axis: usize) -> String {
+        if op_type == "ReduceSum" || self.opset >= 18 {
+            return self.with_axis(op_type, x, axis);
+        }
+        self.add_with(op_type, &[x], vec![("axes", Ints(vec![axis]))])
+    }
+
+    fn lanes(&mut self, node: &Node, axis: usize, function: Lanes, x: &str) -> Vec<String> {
+        let with = |name, flag: bool| on(axis).into_iter().chain([(name, Int(flag.into()))]).collect();
+        vec![match function {
+            Lanes::Reduce(Reduction::Sum) => self.reduce("ReduceSum", x, axis),
+            Lanes::Reduce(Reduction::Product) => self.reduce("ReduceProd", x, axis),
+            Lanes::Reduce(Reduction::Max) => self.reduce("ReduceMax", x, axis),
+            Lanes::Reduce(Reduction::Min) => self.reduce("ReduceMin", x, axis),
+            Lanes::ArgBest { largest, last } => {
+                self.add_with(if largest { "ArgMax" } else { "ArgMin" }, &[x], with("select_last_index", last))
+            }
+            Lanes::TopK { largest } => {
+                let k = self.vector_of(&node.inputs[1..]);
+                return self.add_many("TopK", &[x, &k], with("largest", largest), 2);
+            }
+            Lanes::CumSum => {
+                let axis = self.number(DType::I64, axis as i64);
+                self.add("CumSum", &[x, &axis])
+            }
+            Lanes::Softmax { log } => self.add_with(if log { "LogSoftmax" } else { "Softmax" }, &[x], on(axis)),
+            Lanes::Normalize { epsilon } => self.normalize(node.inputs[0], axis, epsilon.0),
+        }]
+    }
+
+    fn normalize(&mut self, value: ValueId, axis: usize, epsilon: f32) -> String {
+        let (x, dtype) = (self.name(value), self.dtype(value));
+        if let [size] = &self.graph.shape(value)[axis..]
+            && let Some(size @ 1..=65_536) = size.size()
+            && self.opset >= 17
+        {
+            let ones = self.constant(Tensor::from(vec![1.0_f32; size]).cast(dtype));
+            return self.add_with("LayerNormalization", &[&x, &ones], vec![("epsilon", Float(epsilon))]);
+        }
+        let mean = self.reduce("ReduceMean", &x, axis);
+        let centred = self.add("Sub", &[&x, &mean]);
+        let squares = self.add("Mul", &[&centred, &centred]);
+        let (variance, epsilon) = (self.reduce("ReduceMean", &squares, axis), self.number(dtype, epsilon));
+        let widened = self.add("Add", &[&variance, &epsilon]);
+        let spread = self.add("Sqrt", &[&widened]);
+        self.add("Div", &[&centred, &spread])
+    }
+}

@@ -1,0 +1,326 @@
+//! Names, initializers, scopes and blocks: everything about writing ONNX that is not one operator's translation.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use unspool_ir::{Axis, Block, Constant, DType, Element, Graph, Node, Op, Origin, Result, Tensor, ValueId, error};
+use unspool_onnx_proto::{
+    Attribute, AttributeKind, DataType, Dimension, GraphProto, NodeProto, ShapeProto, TensorProto, TensorType,
+    TypeProto, ValueInfo,
+};
+
+use crate::Options;
+
+/// The value of an attribute.
+pub(crate) enum Setting {
+    Int(i64),
+    Float(f32),
+    Text(&'static str),
+    Ints(Vec<usize>),
+    Floats(Vec<f32>),
+    Texts(Vec<&'static str>),
+    Graph(GraphProto),
+}
+
+pub(crate) type Settings = Vec<(&'static str, Setting)>;
+
+fn attribute((name, setting): (&str, Setting)) -> Attribute {
+    let of = |kind: AttributeKind| Attribute { name: name.into(), kind: kind.into(), ..Attribute::default() };
+    match setting {
+        Setting::Int(number) => Attribute { int: Some(number), ..of(AttributeKind::Int) },
+        Setting::Float(number) => Attribute { float: Some(number), ..of(AttributeKind::Float) },
+        Setting::Text(text) => Attribute { string: Some(text.into()), ..of(AttributeKind::String) },
+        Setting::Ints(sizes) => {
+            Attribute { ints: sizes.into_iter().map(|size| size as i64).collect(), ..of(AttributeKind::Ints) }
+        }
+        Setting::Floats(floats) => Attribute { floats, ..of(AttributeKind::Floats) },
+        Setting::Texts(texts) => {
+            Attribute { strings: texts.into_iter().map(Vec::from).collect(), ..of(AttributeKind::Strings) }
+        }
+        Setting::Graph(graph) => Attribute { graph: Some(Box::new(graph)), ..of(AttributeKind::Graph) },
+    }
+}
+
+pub(crate) fn data_type(dtype: DType) -> i32 {
+    let code = match dtype {
+        DType::F16 => DataType::Float16,
+        DType::F32 => DataType::Float,
+        DType::F64 => DataType::Double,
+        DType::U8 => DataType::Uint8,
+        DType::I8 => DataType::Int8,
+        DType::I16 => DataType::Int16,
+        DType::I32 => DataType::Int32,
+        DType::I64 => DataType::Int64,
+        _ => DataType::Bool,
+    };
+    code.into()
+}
+
+fn value_info(name: &str, dtype: DType, axes: Option<&[Axis]>) -> ValueInfo {
+    let dimension =
+        |axis: &Axis| Dimension { value: axis.size().map(|size| size as i64), param: axis.label().map(String::from) };
+    let shape = axes.map(|axes| ShapeProto { dim: axes.iter().map(dimension).collect() });
+    ValueInfo {
+        name: name.into(),
+        ty: Some(TypeProto { tensor: Some(TensorType { elem_type: data_type(dtype), shape }) }),
+    }
+}
+
+/// An ONNX graph being written.
+#[derive(Default)]
+struct Scope {
+    nodes: Vec<NodeProto>,
+    /// The position in `nodes` of the one that gives each name.
+    producers: HashMap<String, usize>,
+    /// The output of each node without attributes, so that helpers such as `Shape` are written once.
+    written: HashMap<(&'static str, Vec<String>), String>,
+}
+
+pub(crate) struct Writer<'a> {
+    pub graph: &'a Graph,
+    pub opset: i64,
+    pub uses: Vec<u32>,
+    options: &'a Options,
+    names: HashMap<ValueId, String>,
+    taken: HashSet<String>,
+    numbered: usize,
+    initializers: BTreeMap<String, Tensor>,
+    constants: HashMap<Constant, String>,
+    small_constants: HashMap<(DType, Vec<usize>, Vec<u8>), String>,
+    scopes: Vec<Scope>,
+    origin: String,
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(graph: &'a Graph, options: &'a Options) -> Self {
+        let inputs = graph.inputs.iter().map(|input| input.name.clone());
+        let defaults = graph.inputs.iter().filter_map(|input| Some((input.name.clone(), input.default.clone()?)));
+        Self {
+            graph,
+            opset: options.opset,
+            uses: graph.use_counts(),
+            options,
+            names: graph.body.params.iter().copied().zip(inputs.clone()).collect(),
+            taken: inputs.chain(graph.outputs.iter().map(|output| output.name.clone())).collect(),
+            numbered: 0,
+            initializers: defaults.collect(),
+            constants: HashMap::new(),
+            small_constants: HashMap::new(),
+            scopes: vec![Scope::default()],
+            origin: String::new(),
+        }
+    }
+
+    /// The graph, and the tensor of each of its initializers.
+    pub fn finish(mut self) -> Result<(GraphProto, Vec<Tensor>)> {
+        let graph = self.graph;
+        // Parameters choose their names before anything else is numbered.
+        graph.constants().filter(|(_, constant)| constant.name.is_some()).for_each(|(value, _)| _ = self.name(value));
+        self.nodes(&graph.body)?;
+        let (mut renamed, mut outputs) = (HashMap::new(), Vec::new());
+        for ((output, &value), axes) in graph.outputs.iter().zip(&graph.body.results).zip(&self.options.output_axes) {
+            let name = self.name(value);
+            if name != output.name {
+                if graph.inputs.iter().any(|input| input.name == output.name) {
+                    return Err(error!(Invalid, "an input and an output are both named '{}'; rename one", output.name));
+                }
+                let own = self.owned(name, |name| renamed.contains_key(name));
+                renamed.insert(own, output.name.clone());
+            }
+            outputs.push(value_info(&output.name, self.dtype(value), Some(axes)));
+        }
+        let inputs = graph.inputs.iter().map(|input| value_info(&input.name, input.dtype, Some(&input.axes)));
+        let mut proto = self.close("model", inputs.collect(), outputs);
+        let mut read: HashSet<_> = graph.inputs.iter().map(|input| input.name.clone()).collect();
+        rename(&mut proto, &renamed);
+        prune(&mut proto, &mut read);
+        self.initializers.retain(|name, _| read.contains(name));
+        let header = |(name, tensor): (&String, &Tensor)| TensorProto {
+            name: name.clone(),
+            dims: tensor.shape().iter().map(|&size| size as i64).collect(),
+            data_type: data_type(tensor.dtype()),
+            ..TensorProto::default()
+        };
+        proto.initializer = self.initializers.iter().map(header).collect();
+        Ok((proto, self.initializers.into_values().collect()))
+    }
+
+    fn close(&mut self, name: &str, input: Vec<ValueInfo>, output: Vec<ValueInfo>) -> GraphProto {
+        let node = self.scopes.pop().unwrap_or_default().nodes;
+        GraphProto { name: name.into(), node, input, output, ..GraphProto::default() }
+    }
+
+    fn scope(&mut self) -> &mut Scope {
+        self.scopes.last_mut().expect("the outermost scope is closed last")
+    }
+
+    /// A graph's output must come from one of its own nodes, and only once.
+    fn owned(&mut self, name: String, is_output: impl Fn(&String) -> bool) -> String {
+        if self.scope().producers.contains_key(&name) && !is_output(&name) {
+            return name;
+        }
+        self.add_many("Identity", &[&name], vec![], 1).remove(0)
+    }
+
+    fn nodes(&mut self, block: &Block) -> Result<()> {
+        for node in &block.nodes {
+            self.origin = match &node.origin {
+                Origin::Line(line) if self.options.origins => line.to_string(),
+                Origin::Named(name) if self.options.origins => name.to_string(),
+                _ => String::new(),
+            };
+            let outputs = self
+                .translate(node)
+                .map_err(|error| if node.blocks.is_empty() { error.within(node) } else { error })?;
+            self.names.extend(node.outputs.iter().copied().zip(outputs));
+        }
+        Ok(())
+    }
+
+    /// One of `node`'s blocks as an attribute.
+    pub fn subgraph(&mut self, node: &Node, block: &Block) -> Result<Setting> {
+        let (origin, title) = (self.origin.clone(), self.fresh("block"));
+        self.scopes.push(Scope::default());
+        let mut inputs = Vec::new();
+        for &param in &block.params {
+            let name = self.fresh("t");
+            inputs.push(self.inner_info(&name, param));
+            self.names.insert(param, name);
+        }
+        if node.op == Op::Loop {
+            inputs.insert(1, value_info(&self.fresh("t"), DType::Bool, Some(&[])));
+        }
+        self.nodes(block)?;
+        self.origin = origin;
+        let mut outputs = Vec::<ValueInfo>::new();
+        for &result in &block.results {
+            let name = self.name(result);
+            let name = self.owned(name, |name| outputs.iter().any(|output| output.name == *name));
+            outputs.push(self.inner_info(&name, result));
+        }
+        Ok(Setting::Graph(self.close(&title, inputs, outputs)))
+    }
+
+    fn inner_info(&self, name: &str, value: ValueId) -> ValueInfo {
+        let axes = self
+            .graph
+            .ty(value)
+            .tensor()
+            .map(|ty| ty.shape.iter().map(|dim| dim.size().map_or(Axis::Any, Axis::Fixed)));
+        value_info(name, self.dtype(value), axes.map(Vec::from_iter).as_deref())
+    }
+
+    pub fn dtype(&self, value: ValueId) -> DType {
+        self.graph.ty(value).dtype().unwrap_or(DType::F32)
+    }
+
+    fn fresh(&mut self, stem: &str) -> String {
+        loop {
+            self.numbered += 1;
+            let name = format!("{stem}_{}", self.numbered);
+            if self.taken.insert(name.clone()) {
+                return name;
+            }
+        }
+    }
+
+    /// What a value is called.
+    pub fn name(&mut self, value: ValueId) -> String {
+        let Some(constant) = self.graph.constant(value) else { return self.names[&value].clone() };
+        if let Some(name) = self.constants.get(constant) {
+            return name.clone();
+        }
+        let name = match constant.name.as_deref().filter(|wanted| !wanted.is_empty()) {
+            None => self.constant(constant.tensor.clone()),
+            Some(wanted) => {
+                let name = if self.taken.insert(wanted.into()) { wanted.into() } else { self.fresh(wanted) };
+                self.initializers.insert(name.clone(), constant.tensor.clone());
+                name
+            }
+        };
+        self.constants.insert(constant.clone(), name.clone());
+        name
+    }
+
+    pub fn constant(&mut self, tensor: Tensor) -> String {
+        let key = (tensor.len() <= 16).then(|| (tensor.dtype(), tensor.shape().to_vec(), tensor.to_le_bytes()));
+        if let Some(name) = key.as_ref().and_then(|key| self.small_constants.get(key)) {
+            return name.clone();
+        }
+        let name = self.fresh("constant");
+        self.initializers.insert(name.clone(), tensor);
+        self.small_constants.extend(key.map(|key| (key, name.clone())));
+        name
+    }
+
+    pub fn number(&mut self, dtype: DType, number: impl Element) -> String {
+        self.constant(Tensor::scalar(number).cast(dtype))
+    }
+
+    pub fn add_many(&mut self, op_type: &str, inputs: &[&str], settings: Settings, outputs: usize) -> Vec<String> {
+        let output: Vec<_> = (0..outputs).map(|_| self.fresh("t")).collect();
+        let given = inputs.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
+        let node = NodeProto {
+            name: format!("{op_type}_{}", self.numbered),
+            op_type: op_type.into(),
+            input: inputs[..given].iter().map(|&name| name.into()).collect(),
+            output: output.clone(),
+            attribute: settings.into_iter().map(attribute).collect(),
+            doc_string: self.origin.clone(),
+            domain: String::new(),
+        };
+        let scope = self.scope();
+        scope.producers.extend(output.iter().map(|name| (name.clone(), scope.nodes.len())));
+        scope.nodes.push(node);
+        output
+    }
+
+    pub fn add_with(&mut self, op_type: &str, inputs: &[&str], settings: Settings) -> String {
+        self.add_many(op_type, inputs, settings, 1).remove(0)
+    }
+
+    pub fn add(&mut self, op_type: &'static str, inputs: &[&str]) -> String {
+        let key = (op_type, inputs.iter().map(|&name| name.into()).collect());
+        if let Some(name) = self.scopes.iter().find_map(|scope| scope.written.get(&key)) {
+            return name.clone();
+        }
+        let name = self.add_with(op_type, inputs, vec![]);
+        self.scope().written.insert(key, name.clone());
+        name
+    }
+
+    /// The node of the present graph that gives `name`, if it is an `op_type`.
+    pub fn producer(&mut self, name: &str, op_type: &str) -> Option<&mut NodeProto> {
+        let scope = self.scope();
+        Some(&mut scope.nodes[*scope.producers.get(name)?]).filter(|node| node.op_type == op_type)
+    }
+}
+
+fn rename(graph: &mut GraphProto, renamed: &HashMap<String, String>) {
+    for node in &mut graph.node {
+        for name in node.input.iter_mut().chain(&mut node.output) {
+            renamed.get(name).inspect(|new| name.clone_from(new));
+        }
+        node.attribute
+            .iter_mut()
+            .filter_map(|attribute| attribute.graph.as_mut())
+            .for_each(|inner| rename(inner, renamed));
+    }
+}
+
+/// Removes the nodes that a translation wrote and then did not need, and notes the names that the others read.
+fn prune(graph: &mut GraphProto, read: &mut HashSet<String>) {
+    read.extend(graph.output.iter().map(|output| output.name.clone()));
+    graph.node.reverse();
+    graph.node.retain_mut(|node| {
+        let is_needed = node.output.iter().any(|name| read.contains(name));
+        if is_needed {
+            read.extend(node.input.iter().cloned());
+            node.attribute
+                .iter_mut()
+                .filter_map(|attribute| attribute.graph.as_mut())
+                .for_each(|inner| prune(inner, read));
+        }
+        is_needed
+    });
+    graph.node.reverse();
+}
