@@ -1,1 +1,247 @@
+//! Unspool's WGSL kernels: the templates in `wgsl/`, and the descriptions that choose a variant of each.
+//!
+//! Binding 0 of every kernel is its [`Params`], followed there by scalar operands and strided views. The storage
+//! buffers come next, in the order of their numbers.
+//!
+//! This crate is internal to Unspool: only what the `unspool` crate re-exports is stable.
 
+mod params;
+
+use std::sync::LazyLock;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{Environment, Value, context};
+use serde::Serialize;
+
+pub use params::{LanesParams, MapParams, Params, ProductParams};
+
+/// Bytes of a kernel's uniform block, at most.
+pub const PARAMS_BYTES: u64 = 2304;
+/// Threads in a workgroup of the elementwise and indexed kernels.
+pub const MAP_THREADS: usize = 64;
+/// Threads in a workgroup of the lanes kernel.
+pub const LANES_THREADS: usize = 256;
+/// Groups of four weights in a panel, and the rows of a panel before its matrix. See `weights.wgsl`.
+pub const PANEL: (usize, usize) = (8, 2);
+
+/// How an element is held on the device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub enum Class {
+    /// One word.
+    Float,
+    /// Two words.
+    Int,
+    /// One word, 0 or 1.
+    Bool,
+}
+
+/// WGSL statements on the loaded elements `x0, x1, ...`, the scalars `s0, s1, ...` and, after a product, `product`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+pub struct Expression {
+    pub loads: Vec<Class>,
+    pub scalars: Vec<Class>,
+    pub lines: Vec<String>,
+    /// Each result's class and value.
+    pub stores: Vec<(Class, String)>,
+    /// Whether a line calls `fail`.
+    pub can_fail: bool,
+}
+
+/// How the threads of a product get the rows that they all read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub enum Staging {
+    /// Each loads them itself.
+    Direct,
+    /// Each lane of a subgroup loads one and broadcasts it. The tile must not be split.
+    Subgroup,
+    /// Through workgroup memory.
+    Workgroup,
+}
+
+/// The part of a product that one workgroup computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Tile {
+    pub rows: usize,
+    /// Groups of weights.
+    pub width: usize,
+    /// Threads that share the inner dimension.
+    pub split: usize,
+    pub staging: Staging,
+}
+
+/// What follows a recurrent product. A GRU that resets first, and an LSTM with a projection, take two a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub enum Stage {
+    Rnn,
+    Gru,
+    GruGates,
+    GruCandidate,
+    Lstm,
+    LstmUnprojected,
+    Projection,
+}
+
+impl Stage {
+    /// The components of a group of weights that the stage reads.
+    pub fn components(self) -> &'static str {
+        match self {
+            Self::Rnn | Self::Projection => "x",
+            Self::Gru => "xyz",
+            Self::GruGates => "xy",
+            Self::GruCandidate => "z",
+            Self::Lstm | Self::LstmUnprojected => "xyzw",
+        }
+    }
+}
+
+/// The equations of a recurrent layer.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+pub struct Cell {
+    pub stage: Stage,
+    /// Each of the cell's functions, for each direction, as a WGSL expression of `x`.
+    pub activations: Vec<Vec<String>>,
+    /// A WGSL expression.
+    pub clip: Option<String>,
+    pub peepholes: bool,
+    pub input_forget: bool,
+}
+
+/// What the lanes kernel computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+pub enum LaneFunction {
+    Reduce,
+    /// A bias plus the sum of products with a second operand.
+    Dot,
+    CumSum,
+    Softmax,
+    LogSoftmax,
+    Normalize,
+    /// The best elements in order, and their indices.
+    Pick,
+}
+
+/// What a product is, whatever its tile.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+pub struct Product {
+    /// The components of a group of weights that are used.
+    pub components: &'static str,
+    pub half_weights: bool,
+    /// Whether a table gives the offsets along a row.
+    pub tabled: bool,
+    /// What becomes of the sums: a recurrent step, or else the expression.
+    pub cell: Option<Cell>,
+    pub expression: Expression,
+}
+
+/// One variant of a kernel. `combine` is the stem of a function on two elements, such as `add`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(untagged)]
+pub enum Kernel {
+    Elementwise {
+        expression: Expression,
+    },
+    Indexed {
+        class: Class,
+        scatters: bool,
+        combine: Option<&'static str>,
+    },
+    Lanes {
+        class: Class,
+        function: LaneFunction,
+        combine: &'static str,
+        tabled: bool,
+    },
+    Product {
+        #[serde(flatten)]
+        product: Product,
+        tile: Tile,
+        /// Lanes that every subgroup is known to have.
+        subgroup: usize,
+    },
+    Persistent {
+        #[serde(flatten)]
+        product: Product,
+        hidden: usize,
+        split: usize,
+    },
+}
+
+macro_rules! templates {
+    ($($name:literal)*) => { [$(($name, include_str!(concat!("../wgsl/", $name)))),*] };
+}
+
+static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).build().expect("the delimiters are the default"));
+    let sources = templates!(
+        "cell.wgsl" "common.wgsl" "elementwise.wgsl" "floats.wgsl" "indexed.wgsl" "integers.wgsl" "lanes.wgsl"
+        "macros.wgsl" "persistent.wgsl" "product.wgsl" "step.wgsl" "weights.wgsl"
+    );
+    for (name, source) in sources {
+        environment.add_template(name, source).expect("the tests parse every template");
+    }
+    environment
+});
+
+impl Kernel {
+    /// The WGSL module, whose entry point is `main`.
+    pub fn source(&self) -> String {
+        let (template, fields, threads) = match self {
+            Self::Elementwise { .. } => ("elementwise.wgsl", MapParams::FIELDS, MAP_THREADS),
+            Self::Indexed { .. } => ("indexed.wgsl", MapParams::FIELDS, MAP_THREADS),
+            Self::Lanes { .. } => ("lanes.wgsl", LanesParams::FIELDS, LANES_THREADS),
+            Self::Product { .. } => ("product.wgsl", ProductParams::FIELDS, 0),
+            Self::Persistent { .. } => ("persistent.wgsl", ProductParams::FIELDS, 0),
+        };
+        let variables = context! { fields => fields.to_vec(), threads, ..Value::from(Serde(self)) };
+        TEMPLATES
+            .get_template(template)
+            .and_then(|template| template.render(variables))
+            .expect("the tests render every variant")
+    }
+
+    /// Whether the kernel writes each of its storage buffers.
+    pub fn writes(&self) -> Vec<bool> {
+        let of = |expression: &Expression| {
+            let written = expression.stores.len() + usize::from(expression.can_fail);
+            [vec![false; expression.loads.len()], vec![true; written]].concat()
+        };
+        match self {
+            Self::Elementwise { expression } => of(expression),
+            Self::Indexed { scatters, .. } => vec![*scatters, false, !scatters, true],
+            Self::Lanes { function, tabled, .. } => {
+                let more: &[bool] = match function {
+                    LaneFunction::Pick => &[true],
+                    LaneFunction::Dot => &[false; 2],
+                    _ => &[],
+                };
+                [&[false, true], more, &[false][..usize::from(*tabled)]].concat()
+            }
+            Self::Product { product: Product { cell: None, expression, .. }, .. } => {
+                [vec![false, false, true, false], of(expression)].concat()
+            }
+            Self::Product { .. } | Self::Persistent { .. } => vec![false, false, true, true, true],
+        }
+    }
+
+    /// A short description, for profiles.
+    pub fn label(&self) -> String {
+        match self {
+            Self::Elementwise { expression } => format!("elementwise, {} operators", expression.lines.len()),
+            Self::Indexed { scatters, .. } => if *scatters { "scatter" } else { "gather" }.into(),
+            Self::Lanes { function, .. } => format!("{function:?}").to_lowercase(),
+            Self::Product { product, tile, .. } => {
+                let job = if product.cell.is_some() {
+                    "step"
+                } else if product.tabled {
+                    "convolution"
+                } else {
+                    "product"
+                };
+                format!("{job}, {} rows by {} by {}, {:?}", tile.rows, tile.width, tile.split, tile.staging)
+            }
+            Self::Persistent { hidden, split, .. } => format!("persistent, {hidden} units by {split}"),
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! The table that chooses kernels for an adapter.
+//!
+//! A software driver runs a few SIMD lanes at a time and pays for every load, so it wants many rows for each thread.
+//! A real GPU wants tens of thousands of threads, so at a small batch it splits the inner dimension instead.
+
+use unspool_shaders::Staging::{Direct, Subgroup, Workgroup};
+use unspool_shaders::{Staging, Tile};
+
+use crate::Gpu;
+
+/// What kernels to use, and how much to give each.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Tuning {
+    /// What `unspool bench --tune` calls it.
+    pub name: String,
+    /// The tiles that each product chooses among.
+    pub tiles: Vec<Tile>,
+    /// The threads that fill the adapter.
+    pub parallelism: usize,
+    /// What loading a group of weights costs, in rows multiplied by it.
+    pub load_cost: usize,
+    /// The most sequences, counted in each direction, that the persistent kernel takes.
+    pub persistent_sequences: usize,
+    /// The most groups of weights that one of its threads holds.
+    pub persistent_share: usize,
+    /// The most elements of a lane that a thread takes before more threads join it.
+    pub lane_share: usize,
+    /// Multiplications in one submit, which keeps it far below a desktop's watchdog.
+    pub submit_work: u64,
+}
+
+/// The largest hidden size whose weights fit the registers of one workgroup.
+const MAX_PERSISTENT_HIDDEN: usize = 128;
+
+fn tiles(shapes: &[(usize, usize, usize, Staging)]) -> Vec<Tile> {
+    shapes.iter().map(|&(rows, width, split, staging)| Tile { rows, width, split, staging }).collect()
+}
+
+impl Tuning {
+    fn software(staging: Staging) -> Self {
+        Self {
+            name: format!("software, {staging:?} rows"),
+            tiles: tiles(&[
+                (1, 16, 1, Direct),
+                (4, 16, 1, staging),
+                (8, 16, 1, staging),
+                (16, 16, 1, staging),
+                (32, 16, 1, staging),
+            ]),
+            parallelism: 32,
+            load_cost: 8,
+            persistent_sequences: 8,
+            persistent_share: 128,
+            lane_share: 1024,
+            submit_work: 20_000_000_000,
+        }
+    }
+
+    fn hardware() -> Self {
+        let shapes = [
+            (1, 8, 32, Direct),
+            (4, 8, 32, Direct),
+            (8, 16, 16, Workgroup),
+            (8, 32, 4, Workgroup),
+            (16, 64, 1, Workgroup),
+        ];
+        Self {
+            name: "hardware".into(),
+            tiles: tiles(&shapes),
+            parallelism: 65_536,
+            load_cost: 8,
+            persistent_sequences: 1024,
+            persistent_share: 16,
+            lane_share: 8,
+            submit_work: 50_000_000_000,
+        }
+    }
+
+    /// The default for an adapter.
+    pub fn for_gpu(gpu: &Gpu) -> Self {
+        match gpu.is_software() {
+            true => Self::software(if gpu.subgroup().is_some() { Subgroup } else { Direct }),
+            false => Self::hardware(),
+        }
+    }
+
+    /// The default, and then the others that can run on an adapter. Between them they use every kind of kernel.
+    pub fn candidates(gpu: &Gpu) -> Vec<Self> {
+        let default = Self::for_gpu(gpu);
+        let variant = |name: &str| Self { name: format!("{}, {name}", default.name), ..default.clone() };
+        let mut all = vec![default.clone(), Self::hardware(), Self::software(Direct)];
+        all.extend(gpu.subgroup().map(|_| Self::software(Subgroup)));
+        all.extend([
+            Self { persistent_sequences: 0, ..variant("never persistent") },
+            Self { persistent_sequences: 65_535, ..variant("persistent at any batch") },
+            Self { parallelism: default.parallelism * 4, ..variant("four times the threads") },
+            Self { parallelism: default.parallelism / 4, ..variant("a quarter of the threads") },
+        ]);
+        all.iter()
+            .enumerate()
+            .filter(|(index, tuning)| !all[..*index].contains(tuning))
+            .map(|(_, tuning)| tuning.clone())
+            .collect()
+    }
+
+    /// The position in `tiles` of the one expected to be fastest. `groups` counts those of all matrices.
+    pub(crate) fn choose_tile(&self, rows: usize, groups: usize, depth: usize) -> usize {
+        let cost = |tile: &Tile| {
+            let threads = rows.div_ceil(tile.rows) * groups.next_multiple_of(tile.width) * tile.split;
+            let joining = if tile.split > 1 { tile.rows * 8 } else { 0 };
+            threads.max(self.parallelism) as f64
+                * (depth.div_ceil(tile.split) * (tile.rows + self.load_cost) + joining) as f64
+        };
+        (0..self.tiles.len()).min_by(|&a, &b| cost(&self.tiles[a]).total_cmp(&cost(&self.tiles[b]))).unwrap_or(0)
+    }
+
+    /// The threads for each unit in the persistent kernel, if it can hold a layer of this size.
+    pub(crate) fn persistent_split(&self, gpu: &Gpu, hidden: usize) -> Option<usize> {
+        let limits = &gpu.limits;
+        let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x).min(512);
+        let split = hidden.div_ceil(self.persistent_share).min(threads as usize / hidden);
+        let fits = hidden <= MAX_PERSISTENT_HIDDEN && hidden <= split * 2 * self.persistent_share;
+        (fits && self.persistent_sequences > 0).then_some(split)
+    }
+}

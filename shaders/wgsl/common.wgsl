@@ -1,0 +1,40 @@
+// What every kernel starts with: its parameters, and the functions on single numbers.
+//
+// Sizes and positions reach a kernel as data, so a new shape compiles nothing.
+
+struct Params {
+{% for field in fields %}
+    {{ field }}: u32,
+{% endfor %}
+    // Scalar operands, then the views that `walk` reads.
+    @align(16) words: array<vec4<u32>, 120>,
+}
+
+@group(0) @binding(0) var<uniform> p: Params;
+
+{% include "floats.wgsl" %}
+
+{% include "integers.wgsl" %}
+
+alias Bool = u32;
+
+fn and_bool(a: Bool, b: Bool) -> Bool { return a & b; }
+fn or_bool(a: Bool, b: Bool) -> Bool { return a | b; }
+fn xor_bool(a: Bool, b: Bool) -> Bool { return a ^ b; }
+fn not_bool(a: Bool) -> Bool { return a ^ 1u; }
+fn equal_bool(a: Bool, b: Bool) -> Bool { return Bool(a == b); }
+fn add_bool(a: Bool, b: Bool) -> Bool { return a | b; }
+fn max_bool(a: Bool, b: Bool) -> Bool { return a | b; }
+fn mul_bool(a: Bool, b: Bool) -> Bool { return a & b; }
+fn min_bool(a: Bool, b: Bool) -> Bool { return a & b; }
+fn bool_to_float(a: Bool) -> f32 { return f32(a); }
+fn bool_to_int(a: Bool) -> Int { return Int(a, 0u); }
+
+fn float_from_words(words: vec2<u32>) -> f32 { return bitcast<f32>(words.x); }
+fn int_from_words(words: vec2<u32>) -> Int { return words; }
+fn bool_from_words(words: vec2<u32>) -> Bool { return words.x; }
+
+// A dispatch may have too many workgroups for one dimension.
+fn linear_group(id: vec3<u32>, count: vec3<u32>) -> u32 {
+    return id.y * count.x + id.x;
+}

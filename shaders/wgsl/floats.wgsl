@@ -1,0 +1,123 @@
+// IEEE 754 behaviour for the cases that WGSL leaves to the driver. NaN is always tested by its bits, and values
+// are masked with `select`: drivers fold `x != x` away and disagree on `max(0, NaN)`.
+
+alias Float = f32;
+
+fn magnitude_bits(x: f32) -> u32 { return bitcast<u32>(x) & 0x7fffffffu; }
+fn is_nan(x: f32) -> bool { return magnitude_bits(x) > 0x7f800000u; }
+fn is_finite(x: f32) -> bool { return magnitude_bits(x) < 0x7f800000u; }
+fn is_negative(x: f32) -> bool { return bitcast<i32>(x) < 0; }
+// Functions, because a constant expression may not be infinite.
+fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }
+fn infinity() -> f32 { return from_bits(0x7f800000u); }
+fn nan() -> f32 { return from_bits(0x7fc00000u); }
+fn with_sign(x: f32, like: f32) -> f32 { return from_bits(magnitude_bits(x) | (bitcast<u32>(like) & 0x80000000u)); }
+fn keep_nan(result: f32, x: f32) -> f32 { return select(result, x, is_nan(x)); }
+fn ordered(a: f32, b: f32) -> bool { return max(magnitude_bits(a), magnitude_bits(b)) <= 0x7f800000u; }
+
+fn add_float(a: f32, b: f32) -> f32 { return a + b; }
+fn sub_float(a: f32, b: f32) -> f32 { return a - b; }
+fn mul_float(a: f32, b: f32) -> f32 { return a * b; }
+fn div_float(a: f32, b: f32) -> f32 { return a / b; }
+fn min_float(a: f32, b: f32) -> f32 { return keep_nan(keep_nan(min(a, b), a), b); }
+fn max_float(a: f32, b: f32) -> f32 { return keep_nan(keep_nan(max(a, b), a), b); }
+fn equal_float(a: f32, b: f32) -> Bool { return Bool(ordered(a, b) & (a == b)); }
+fn less_float(a: f32, b: f32) -> Bool { return Bool(ordered(a, b) & (a < b)); }
+fn lessorequal_float(a: f32, b: f32) -> Bool { return Bool(ordered(a, b) & (a <= b)); }
+fn isnan_float(x: f32) -> Bool { return Bool(is_nan(x)); }
+fn float_to_bool(x: f32) -> Bool { return Bool(magnitude_bits(x) != 0u); }
+
+fn neg_float(x: f32) -> f32 { return -x; }
+fn abs_float(x: f32) -> f32 { return abs(x); }
+fn sign_float(x: f32) -> f32 { return keep_nan(sign(x), x); }
+fn relu_float(x: f32) -> f32 { return keep_nan(max(x, 0.0), x); }
+fn floor_float(x: f32) -> f32 { return floor(x); }
+fn ceil_float(x: f32) -> f32 { return ceil(x); }
+fn round_float(x: f32) -> f32 { return round(x); }
+fn sqrt_float(x: f32) -> f32 { return select(sqrt(x), nan(), x < 0.0); }
+fn exp_float(x: f32) -> f32 { return keep_nan(select(select(exp(x), infinity(), x > 88.73), 0.0, x < -104.0), x); }
+fn sigmoid_float(x: f32) -> f32 { return keep_nan(select(1.0 / (1.0 + exp(-max(x, -87.0))), 0.0, x < -87.0), x); }
+
+fn log_float(x: f32) -> f32 {
+    let positive = select(log(x), x, !is_finite(x));
+    return select(select(positive, nan(), x < 0.0), -infinity(), magnitude_bits(x) == 0u);
+}
+
+// The built-in overflows to NaN on some drivers, and loses its relative accuracy near 0 on others.
+fn tanh_float(x: f32) -> f32 {
+    let square = x * x;
+    let series = x + x * square * (square * (2.0 / 15.0) - 1.0 / 3.0);
+    return keep_nan(select(1.0 - 2.0 / (exp(2.0 * clamp(x, -15.0, 15.0)) + 1.0), series, abs(x) < 0.08), x);
+}
+
+fn softplus_float(x: f32) -> f32 {
+    let small = exp_float(-abs(x));
+    return relu_float(x) + select(log(1.0 + small), small * (1.0 - small * (0.5 - small / 3.0)), small < 0.01);
+}
+
+// Abramowitz and Stegun's formula 7.1.26, good to 1.5e-7.
+fn erf_float(x: f32) -> f32 {
+    let t = 1.0 / (1.0 + 0.3275911 * min(abs(x), 10.0));
+    let series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
+    return keep_nan(with_sign(1.0 - series * exp_float(-x * x), x), x);
+}
+
+// The built-ins are only accurate from -pi to pi. The three parts of 2 pi keep the subtraction exact.
+fn principal_angle(x: f32) -> f32 {
+    let turns = round(x * 0.15915494309);
+    return fma(turns, -3.0199160e-7, fma(turns, -1.9350052e-3, fma(turns, -6.28125, x)));
+}
+fn sin_float(x: f32) -> f32 { return select(nan(), sin(principal_angle(x)), is_finite(x)); }
+fn cos_float(x: f32) -> f32 { return select(nan(), cos(principal_angle(x)), is_finite(x)); }
+
+fn pow_float(base: f32, power: f32) -> f32 {
+    if power == 0.0 && !is_nan(power) || base == 1.0 && !is_nan(base) {
+        return 1.0;
+    }
+    let whole = floor(power) == power;
+    if whole && abs(power) <= 64.0 && !is_nan(power) {
+        // Exact wherever the result is, and right for a negative base.
+        var result = 1.0;
+        var square = base;
+        for (var bits = u32(abs(power)); bits > 0u; bits >>= 1u) {
+            result = select(result, result * square, (bits & 1u) == 1u);
+            square *= square;
+        }
+        return select(result, 1.0 / result, power < 0.0);
+    }
+    let size = select(exp_float(power * log_float(abs(base))), 1.0, abs(base) == 1.0);
+    let signed = select(size, with_sign(size, base), whole && floor(power * 0.5) != power * 0.5);
+    return select(signed, nan(), !ordered(base, power) || base < 0.0 && is_finite(base) && !whole);
+}
+
+// C's fmod, exactly: long division of the mantissas.
+fn rem_float(a: f32, b: f32) -> f32 {
+    let bits = vec2(magnitude_bits(a), magnitude_bits(b));
+    if !is_finite(a) || is_nan(b) || bits.y == 0u {
+        return nan();
+    }
+    if bits.x < bits.y {
+        return a;
+    }
+    let exponents = max(bits >> vec2(23u), vec2(1u));
+    let mantissas = bits - ((exponents - 1u) << vec2(23u));
+    var rest = mantissas.x % mantissas.y;
+    for (var shift = exponents.x - exponents.y; shift > 0u; shift -= min(shift, 8u)) {
+        rest = (rest << min(shift, 8u)) % mantissas.y;
+    }
+    return with_sign(f32(rest) * 1.1920928955078125e-7 * from_bits(exponents.y << 23u), a);
+}
+
+fn mod_float(a: f32, b: f32) -> f32 {
+    let rest = rem_float(a, b);
+    let shifted = select(rest, rest + b, is_negative(rest) != is_negative(b));
+    return select(shifted, with_sign(0.0, b), magnitude_bits(rest) == 0u);
+}
+
+// Rounds to the nearest float16. Drivers remove a conversion there and back.
+fn round_to_half(x: f32) -> f32 {
+    let bits = magnitude_bits(x);
+    let normal = from_bits((bits + 0xfffu + ((bits >> 13u) & 1u)) & 0xffffe000u);
+    let rounded = select(normal, round(abs(x) * 16777216.0) / 16777216.0, bits < 0x38800000u);
+    return keep_nan(with_sign(select(rounded, infinity(), bits >= 0x477ff000u), x), x);
+}
