@@ -83,12 +83,12 @@ impl Writer<'_> {
             Op::Loop => {
                 let body = self.subgraph(node, &node.blocks[0])?;
                 let count = if self.graph.integer(node.inputs[0]) == Some(i64::MAX) { "" } else { x };
-                return Ok(self.add_many(
-                    "Loop",
-                    &[&[count], &inputs[1..]].concat(),
-                    vec![("body", body)],
-                    node.outputs.len(),
-                ));
+                let mut outputs =
+                    self.add_many("Loop", &[&[count], &inputs[1..]].concat(), vec![("body", body)], node.outputs.len());
+                for (name, &value) in outputs.iter_mut().zip(&node.outputs).skip(inputs.len() - 2) {
+                    *name = self.with_row_shape(name, value);
+                }
+                return Ok(outputs);
             }
             Op::Pack | Op::Unpack | Op::Tuple(_) | Op::List(_) => bail!(Unsupported, "ONNX has no such operator"),
         };
@@ -168,7 +168,35 @@ impl Writer<'_> {
             let shape = self.constant(codes.into());
             return self.add("Reshape", &[x, &shape]);
         }
-        let shape = self.vector_of(&node.inputs[1..]);
+        let sizes: Vec<_> = node.inputs[1..].iter().map(|&size| self.entry(size)).collect();
+        self.reshape_exactly(x, &sizes)
+    }
+
+    /// After a loop of no trips, ONNX Runtime gives 0 for each size of a collected value that is not declared.
+    fn with_row_shape(&mut self, rows: &str, value: ValueId) -> String {
+        let shape = self.graph.shape(value);
+        let origin = |dim: &Dim| dim.source().filter(|&(source, _)| source < value && self.is_named(source));
+        let origins: Vec<_> = shape.iter().enumerate().map(|(axis, dim)| origin(dim).filter(|_| axis > 0)).collect();
+        if origins.iter().all(Option::is_none) {
+            return rows.into();
+        }
+        let entry = |(axis, origin): (usize, Option<(ValueId, Option<usize>)>)| {
+            let (source, source_axis) =
+                origin.map_or((rows.into(), Some(axis)), |(source, axis)| (self.name(source), axis));
+            match (shape[axis].fixed(), source_axis) {
+                (Some(size), _) => Entry::Number(size),
+                (None, Some(axis)) if origin.is_none_or(|(source, _)| !self.graph.shape(source).is_empty()) => {
+                    Entry::Scalar(self.size(&source, axis))
+                }
+                _ => Entry::Scalar(self.cast(&source, DType::I64)),
+            }
+        };
+        let entries: Vec<_> = origins.into_iter().enumerate().map(entry).collect();
+        self.reshape_exactly(rows, &entries)
+    }
+
+    fn reshape_exactly(&mut self, x: &str, sizes: &[Entry]) -> String {
+        let shape = self.vector(sizes);
         self.add_with("Reshape", &[x, &shape], if self.opset >= 14 { vec![("allowzero", Int(1))] } else { vec![] })
     }
 

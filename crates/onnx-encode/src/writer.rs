@@ -223,6 +223,10 @@ impl<'a> Writer<'a> {
         }
     }
 
+    pub fn is_named(&self, value: ValueId) -> bool {
+        self.names.contains_key(&value)
+    }
+
     /// What a value is called.
     pub fn name(&mut self, value: ValueId) -> String {
         let Some(constant) = self.graph.constant(value) else { return self.names[&value].clone() };

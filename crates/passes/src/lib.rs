@@ -10,6 +10,7 @@
 //!
 //! This crate is internal to Unspool: only what the `unspool` crate re-exports is stable.
 
+mod batch;
 mod dead;
 mod hoist;
 mod lists;
@@ -19,6 +20,7 @@ mod projection;
 mod simplify;
 mod tuples;
 
+pub use batch::batch;
 pub use dead::remove_dead;
 pub use hoist::hoist;
 pub use lists::lower_lists;

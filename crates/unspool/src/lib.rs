@@ -1,1 +1,68 @@
+//! Recurrent networks on any GPU, batched automatically and exported to ONNX.
+//!
+//! A [`Model`] is loaded from ONNX or a PyTorch state dict, or built in Rust from [`nn`] layers and [`Var`]
+//! arithmetic. A [`Session`] runs it on a [`Device`]. [`Model::batch`] turns a model for one example into one for a
+//! batch, [`Model::export`] writes ONNX, and [`Streams`] keeps many sequences' state between calls.
+//!
+//! ```
+//! use unspool::{Batching, DType, Device, Model, Session, Tensor};
+//!
+//! // Written for one sequence: its running sum.
+//! let one = Model::build(|g| {
+//!     let x = g.input("x", DType::F32, ["time"]);
+//!     let (_, sums) = g.scan(x, g.constant(0.0_f32), |sum, step| (sum + step, sum + step));
+//!     g.output("sums", sums);
+//! })?;
+//! let batched = one.batch(Batching::new().ragged("time"))?;
+//! let mut session = Session::new(&batched, &Device::auto()?)?;
+//! let results = session.run_sequences(&[vec![1.0_f32, 2.0, 3.0].into(), vec![5.0_f32].into()])?;
+//! assert_eq!(results[0]["sums"], Tensor::from(vec![1.0_f32, 3.0, 6.0]));
+//! assert_eq!(results[1]["sums"], Tensor::from(vec![5.0_f32]));
+//! # Ok::<(), unspool::Error>(())
+//! ```
+//!
+//! Warnings go to the `log` crate. The feature `cli` (default) builds the command, and `onnxruntime` adds
+//! `OnnxRuntime` for cross-checks.
 
+#![deny(missing_docs)]
+
+pub mod arrays;
+mod batching;
+mod collate;
+mod device;
+mod engine;
+mod export;
+mod files;
+mod inputs;
+mod model;
+pub mod nn;
+#[cfg(feature = "onnxruntime")]
+mod onnxruntime;
+mod outputs;
+mod pipelines;
+mod search;
+mod session;
+mod state_dict;
+mod streams;
+mod weights;
+
+pub use batching::Batching;
+pub use device::{Device, DeviceTensor};
+pub use export::{Export, ExportOptions, WeightsAs};
+pub use half::f16;
+pub use inputs::Argument;
+pub use model::{Model, Port};
+#[cfg(feature = "onnxruntime")]
+pub use onnxruntime::OnnxRuntime;
+pub use outputs::Outputs;
+pub use search::{Hypotheses, Search, beam_search, greedy_search};
+pub use session::{Counters, KernelTime, Session, SessionOptions};
+pub use state_dict::StateDictOptions;
+pub use streams::{Stream, StreamOptions, Streams};
+pub use unspool_ir::{
+    Axis, Builder, DType, Element, Error, ErrorKind, Operand, PadMode, Result, Signature, State, Tensor, Var, axes,
+    sizes,
+};
+pub use weights::Weights;
+/// The version of wgpu that [`Device::from_wgpu`] takes.
+pub use wgpu;

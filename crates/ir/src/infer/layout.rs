@@ -61,7 +61,7 @@ pub fn slice_bounds(size: &Dim, start: &Dim, end: &Dim, step: i64) -> (Dim, Dim)
         let first = clamp(start, &zero, size);
         (first.clone(), &clamp(end, &zero, size) - &first)
     } else {
-        let first = clamp(start, &zero, &last);
+        let first = if start.is(-1) { last.clone() } else { clamp(start, &zero, &last) };
         (first.clone(), &first - &clamp(end, &Dim::Fixed(-1), &last))
     };
     let stride = step.saturating_abs().min(FAR);

@@ -76,7 +76,10 @@ impl Simplifier<'_> {
         for rule in self.rules {
             match rule {
                 Rule::Transposes => merge_transposes(draft, op, inputs),
-                Rule::Products => fold_transposes(draft, op, inputs),
+                Rule::Products => {
+                    merge_rows(draft, op, inputs);
+                    fold_transposes(draft, op, inputs);
+                }
                 Rule::Expands if op.is_elementwise() => drop_expands(draft, inputs),
                 Rule::Identities => identities::absorb(draft, op, inputs),
                 Rule::Expands | Rule::Fold | Rule::FoldKeepingNames | Rule::Repeats => {}
@@ -151,6 +154,17 @@ fn merge_transposes<'g>(draft: &'g Draft, op: &mut Op, inputs: &mut Vec<Var<'g>>
     {
         outer.iter_mut().for_each(|axis| *axis = inner[*axis]);
         *inputs = source;
+    }
+}
+
+/// A vector's product, once batched, is a stack of one-row matrices. Their rows are better off as one matrix.
+fn merge_rows<'g>(draft: &'g Draft, op: &mut Op, inputs: &mut Vec<Var<'g>>) {
+    if let Op::Squeeze(axis @ 1..) = *op
+        && let Some((product @ Op::MatMul { transpose_a: false, .. }, factors)) = draft.definition(inputs[0])
+        && let Some((Op::Unsqueeze(inserted), rows)) = draft.definition(factors[0])
+        && (inserted, factors[0].rank(), factors[1].rank(), factors.len()) == (axis, axis + 2, 2, 2)
+    {
+        (*op, *inputs) = (product, vec![rows[0], factors[1]]);
     }
 }
 

@@ -1,0 +1,93 @@
+//! The `unspool` command. Results go to stdout or the named file, and warnings and progress to stderr.
+
+mod arguments;
+mod bench;
+mod check;
+mod demo;
+mod made_up;
+mod terminal;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use unspool::{Device, Model, Session, arrays};
+
+use arguments::Command;
+use terminal::Progress;
+
+fn main() -> ExitCode {
+    terminal::show_warnings();
+    match run(Command::parse(), &mut std::io::stdout()) {
+        Ok(code) => code,
+        Err(error)
+            if error
+                .downcast_ref()
+                .is_some_and(|error: &std::io::Error| error.kind() == std::io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            terminal::note(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command, out: &mut impl Write) -> Result<ExitCode> {
+    match command {
+        Command::Demo { output } => demo::run(output, out)?,
+        Command::Devices => {
+            Device::adapters().iter().try_for_each(|adapter| writeln!(out, "{adapter}"))?;
+            writeln!(out, "{}\n\nauto takes: {}", Device::cpu(), Device::auto()?)?;
+        }
+        Command::Run { model, inputs, output, running } => {
+            let (model, inputs, progress) = (model.load()?, inputs.read()?, Progress::new());
+            let mut session = Session::with_options(&model, &running.device()?, &progress.attach(running.options()))?;
+            let outputs = progress.during(|| session.run(inputs))?;
+            arrays::write_npz(output, outputs.iter())?;
+        }
+        Command::Export { model, export } => export.write(&model.load()?, out)?,
+        Command::Batch { model, ragged, shared, export } => {
+            let batching = ragged.iter().fold(unspool::Batching::new(), |batching, label| batching.ragged(label));
+            let batching = shared.iter().fold(batching, |batching, input| batching.shared(input));
+            export.write(&model.load()?.batch(batching)?, out)?;
+        }
+        Command::Inspect { model, graph, dot } => {
+            let model = model.load()?;
+            dot.map(|path| model.draw(path)).transpose()?;
+            inspect(&model, out)?;
+            if graph {
+                write!(out, "\n{model}")?;
+            }
+        }
+        Command::Check(arguments) => return check::run(&arguments, out),
+        Command::Bench(arguments) => bench::run(&arguments, out)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn inspect(model: &Model, out: &mut impl Write) -> Result<()> {
+    let mut section = |title: &str, lines: Vec<String>| {
+        writeln!(out, "{title}{}", if lines.is_empty() { ": none" } else { ":" })?;
+        lines.iter().try_for_each(|line| writeln!(out, "  {line}"))
+    };
+    section("inputs", model.inputs().iter().map(ToString::to_string).collect())?;
+    section("outputs", model.outputs().iter().map(ToString::to_string).collect())?;
+    let axes = model
+        .inputs()
+        .iter()
+        .flat_map(|port| port.axes.iter().flatten().enumerate().map(move |(index, axis)| (port, index, axis)));
+    let dynamic = axes
+        .filter(|(.., axis)| axis.size().is_none())
+        .map(|(port, index, axis)| format!("{}:{index}={axis}", port.name));
+    section("dynamic axes", dynamic.map(|line| line.escape_debug().to_string()).collect())?;
+    let parameters = model.parameters();
+    let title = format!("parameters ({} numbers)", parameters.iter().map(|(_, tensor)| tensor.len()).sum::<usize>());
+    section(
+        &title,
+        parameters.iter().map(|(name, x)| format!("{}: {}{:?}", name.escape_debug(), x.dtype(), x.shape())).collect(),
+    )?;
+    Ok(section("operators", model.operators().iter().map(|(name, count)| format!("{name}: {count}")).collect())?)
+}

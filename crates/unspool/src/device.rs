@@ -1,0 +1,156 @@
+//! Where models run, and tensors that stay there.
+
+use std::fmt;
+use std::sync::Arc;
+
+use unspool_cpu::Kernels;
+use unspool_gpu_rnn::{Gpu, GpuOptions, Recorder, Tuning, Value, adapters};
+use unspool_ir::{DType, Result, Tensor, error};
+
+/// A GPU, or the CPU path. Clones are cheap and share the device. Printing one names it.
+#[derive(Clone)]
+pub struct Device(pub(crate) Backend);
+
+#[derive(Clone)]
+pub(crate) enum Backend {
+    Cpu(Kernels),
+    Gpu(Arc<Gpu>, Arc<Tuning>),
+}
+
+fn describe(info: &wgpu::AdapterInfo) -> String {
+    let kind = if info.device_type == wgpu::DeviceType::Cpu { "software driver" } else { "GPU" };
+    let driver = format!("{} {}", info.driver, info.driver_info);
+    format!("{} ({kind}, {:?}, {})", info.name, info.backend, driver.trim())
+}
+
+impl Device {
+    /// The best hardware GPU, or else the CPU path.
+    pub fn auto() -> Result<Self> {
+        match adapters().iter().find(|adapter| adapter.get_info().device_type != wgpu::DeviceType::Cpu) {
+            Some(adapter) => Gpu::open(adapter, GpuOptions::default()).map(Self::from_gpu),
+            None => Ok(Self::cpu()),
+        }
+    }
+
+    /// The best adapter, a software one included.
+    ///
+    /// `WGPU_BACKEND`, `WGPU_ADAPTER_NAME` and `WGPU_POWER_PREF` choose among adapters.
+    pub fn gpu() -> Result<Self> {
+        Self::gpu_with(GpuOptions::default())
+    }
+
+    /// The CPU path, which needs no driver. It uses rayon's threads, so `RAYON_NUM_THREADS` limits them.
+    pub fn cpu() -> Self {
+        Self(Backend::Cpu(Kernels::Tuned))
+    }
+
+    /// A slow evaluator on the CPU that computes products and recurrent layers in float64, for checking the others.
+    pub fn reference() -> Self {
+        Self(Backend::Cpu(Kernels::Plain))
+    }
+
+    /// A device that the program has opened itself. WebGPU's default limits are enough; `SUBGROUP` may help.
+    pub fn from_wgpu(device: wgpu::Device, queue: wgpu::Queue) -> Self {
+        Self::from_gpu(Gpu::adopt(device, queue))
+    }
+
+    /// Describes each adapter that [`gpu`](Self::gpu) chooses among, best first.
+    pub fn adapters() -> Vec<String> {
+        adapters().iter().map(|adapter| describe(&adapter.get_info())).collect()
+    }
+
+    /// Whether this is the GPU path, be it on a software driver.
+    pub fn is_gpu(&self) -> bool {
+        matches!(self.0, Backend::Gpu(..))
+    }
+
+    fn from_gpu(gpu: Gpu) -> Self {
+        let tuning = Arc::new(Tuning::for_gpu(&gpu));
+        Self(Backend::Gpu(Arc::new(gpu), tuning))
+    }
+
+    /// For Unspool's own tests; not stable.
+    #[doc(hidden)]
+    pub fn gpu_with(options: GpuOptions) -> Result<Self> {
+        let missing =
+            || error!(Device, "there is no GPU adapter; install a Vulkan, Metal or DX12 driver, or use the CPU path");
+        Gpu::open(adapters().first().ok_or_else(missing)?, options).map(Self::from_gpu)
+    }
+
+    /// This device under each table of kernels, the default first. For `bench --tune` and the tests; not stable.
+    #[doc(hidden)]
+    pub fn tunings(&self) -> Vec<(String, Self)> {
+        let Backend::Gpu(gpu, _) = &self.0 else { return vec![] };
+        let device = |tuning: Tuning| (tuning.name.clone(), Self(Backend::Gpu(gpu.clone(), Arc::new(tuning))));
+        Tuning::candidates(gpu).into_iter().map(device).collect()
+    }
+
+    /// The kernels compiled so far. For Unspool's own tests; not stable.
+    #[doc(hidden)]
+    pub fn kernels(&self) -> Vec<unspool_gpu_rnn::Kernel> {
+        if let Backend::Gpu(gpu, _) = &self.0 { gpu.kernels() } else { vec![] }
+    }
+
+    pub(crate) fn recorder(&self) -> Result<Option<Recorder>> {
+        let Backend::Gpu(gpu, tuning) = &self.0 else { return Ok(None) };
+        Recorder::new(gpu.clone(), tuning.clone()).map(Some)
+    }
+
+    /// Equal for devices that can share buffers; 0 for the CPU.
+    pub(crate) fn address(&self) -> usize {
+        if let Backend::Gpu(gpu, _) = &self.0 { Arc::as_ptr(gpu) as usize } else { 0 }
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Backend::Cpu(Kernels::Tuned) => f.write_str("CPU"),
+            Backend::Cpu(Kernels::Plain) => f.write_str("CPU (reference)"),
+            Backend::Gpu(gpu, _) => f.write_str(&describe(&gpu.info)),
+        }
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({self})")
+    }
+}
+
+/// A result that has stayed on its device. Any session on that device takes it as an input.
+#[derive(Clone)]
+pub struct DeviceTensor {
+    pub(crate) value: Value,
+    pub(crate) device: Device,
+}
+
+impl DeviceTensor {
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.value.dtype()
+    }
+
+    /// The size of each axis.
+    pub fn shape(&self) -> &[usize] {
+        self.value.shape()
+    }
+
+    /// Copies the tensor to the host.
+    pub fn to_host(&self) -> Result<Tensor> {
+        let tensor = match (&self.value, self.device.recorder()?) {
+            (Value::Host(tensor), _) => tensor.clone(),
+            (value, recorder) => recorder
+                .expect("only a GPU makes such values")
+                .call(|recorder| recorder.to_host(&[value.clone()]))?
+                .remove(0),
+        };
+        Ok(tensor.cast(tensor.dtype()))
+    }
+}
+
+impl fmt::Debug for DeviceTensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?} on {}", self.dtype(), self.shape(), self.device)
+    }
+}

@@ -1,0 +1,123 @@
+//! Matching what a caller gives to what a model takes.
+
+use std::collections::HashMap;
+
+use unspool_gpu_rnn::Value;
+use unspool_ir::{DType, Result, Tensor, bail, ensure};
+
+use crate::{Device, DeviceTensor, Port};
+
+/// An input of a run. It is made with `into` from a [`Tensor`] or a [`DeviceTensor`], or from a reference to either.
+#[derive(Clone, Debug)]
+pub struct Argument(DeviceTensor);
+
+impl From<Tensor> for Argument {
+    fn from(tensor: Tensor) -> Self {
+        Self(DeviceTensor { value: Value::Host(tensor), device: Device::cpu() })
+    }
+}
+
+impl From<&Tensor> for Argument {
+    fn from(tensor: &Tensor) -> Self {
+        tensor.clone().into()
+    }
+}
+
+impl From<DeviceTensor> for Argument {
+    fn from(tensor: DeviceTensor) -> Self {
+        Self(tensor)
+    }
+}
+
+impl From<&DeviceTensor> for Argument {
+    fn from(tensor: &DeviceTensor) -> Self {
+        Self(tensor.clone())
+    }
+}
+
+pub(crate) fn position<'a>(
+    ports: impl IntoIterator<Item = &'a Port, IntoIter: Clone>,
+    role: &str,
+    name: &str,
+) -> Result<usize> {
+    let ports = ports.into_iter();
+    let Some(position) = ports.clone().position(|port| port.name == name) else {
+        let known = Vec::from_iter(ports.take(20).map(|port| port.name.escape_debug().to_string())).join(", ");
+        bail!(Invalid, "there is no {role} '{}'; expected one of: {known}", name.escape_debug())
+    };
+    Ok(position)
+}
+
+/// Converts a tensor to a port's element type, if that loses nothing but the digits of floats.
+pub(crate) fn converted(port: &Port, tensor: &Tensor) -> Result<Tensor> {
+    let (name, wanted, found) = (&port.name, port.dtype, tensor.dtype());
+    if found == wanted {
+        return Ok(tensor.clone());
+    } else if !wanted.is_float() {
+        ensure!(
+            !found.is_float() || tensor.is_empty(),
+            Invalid,
+            "expected input '{name}' to be {wanted}, found {found}"
+        );
+        if let Some(value) = tensor.to_vec::<i64>().into_iter().find(|&value| wanted.wrap(value) != value) {
+            bail!(Invalid, "input '{name}' holds {value}, which does not fit in {wanted}");
+        }
+    }
+    Ok(tensor.cast(wanted))
+}
+
+pub(crate) fn check_shape(port: &Port, dtype: DType, shape: &[usize]) -> Result<()> {
+    let axes = port.axes.as_deref().unwrap_or_default();
+    let fits = axes.len() == shape.len()
+        && axes.iter().zip(shape).all(|(axis, &size)| axis.size().is_none_or(|own| own == size));
+    ensure!(
+        fits && dtype == port.dtype,
+        Invalid,
+        "expected the input {}, found {dtype}{shape:?}",
+        Port { optional: false, ..port.clone() }
+    );
+    Ok(())
+}
+
+/// The value of each port, or `None` for an optional one that is left out.
+pub(crate) fn resolve<N: AsRef<str>>(
+    ports: &[Port],
+    device: &Device,
+    given: impl Iterator<Item = (N, Argument)>,
+) -> Result<Vec<Option<Value>>> {
+    let mut values = vec![None; ports.len()];
+    for (name, Argument(tensor)) in given {
+        let index = position(ports, "input", name.as_ref())?;
+        let port = &ports[index];
+        let value = match tensor.value {
+            Value::Host(tensor) => Value::Host(converted(port, &tensor)?),
+            value if tensor.device.address() == device.address() => value,
+            _ => bail!(Invalid, "input '{}' is on another device, {}; copy it with to_host", port.name, tensor.device),
+        };
+        check_shape(port, value.dtype(), value.shape())?;
+        ensure!(values[index].replace(value).is_none(), Invalid, "input '{}' is given twice", port.name);
+    }
+    match ports.iter().zip(&values).find(|(port, value)| value.is_none() && !port.optional) {
+        Some((port, _)) => bail!(Invalid, "the input {port} is missing"),
+        None => Ok(values),
+    }
+}
+
+/// Fails unless the equally labelled axes of these inputs have equal sizes.
+pub(crate) fn check_labels<'a>(inputs: impl Iterator<Item = (&'a Port, &'a [usize])>) -> Result<()> {
+    let mut seen = HashMap::new();
+    for (port, shape) in inputs {
+        for (label, size) in
+            port.axes.iter().flatten().zip(shape).filter_map(|(axis, size)| Some((axis.label()?, size)))
+        {
+            let (first, expected) = *seen.entry(label).or_insert((&port.name, size));
+            ensure!(
+                size == expected,
+                Invalid,
+                "'{label}' is {expected} in input '{first}', but {size} in input '{}'",
+                port.name
+            );
+        }
+    }
+    Ok(())
+}

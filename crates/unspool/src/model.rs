@@ -1,0 +1,200 @@
+//! A model: where it comes from, and what it says about itself.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use unspool_ir::{Axis, Builder, DType, Draft, Graph, Labels, Result, Tensor, ensure, to_dot};
+
+use crate::engine::{Compiled, Variant};
+use crate::state_dict::{OPTIONAL_INPUTS, StateDict};
+use crate::{StateDictOptions, Weights, files, pipelines};
+
+/// A program with its weights. Clones are cheap, and all sessions of one model share its weights on a device.
+///
+/// Printing a model shows its graph.
+#[derive(Clone)]
+pub struct Model(pub(crate) Arc<Inner>);
+
+pub(crate) struct Inner {
+    /// As it was built or imported. A state dict's has all of its optional inputs.
+    pub source: Graph,
+    pub state_dict: Option<StateDict>,
+    pub inputs: Vec<Port>,
+    pub outputs: Vec<Port>,
+    /// The label of the axis that batching added.
+    pub batch_label: Option<String>,
+    pub operators: Option<BTreeMap<String, usize>>,
+    pub compiled: Mutex<HashMap<Variant, Arc<Compiled>>>,
+}
+
+/// An input or an output of a model.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Port {
+    /// What callers call it.
+    pub name: String,
+    /// The type of its elements.
+    pub dtype: DType,
+    /// Its axes, or `None` for an output whose rank depends on the inputs.
+    pub axes: Option<Vec<Axis>>,
+    /// Whether it is an input that callers may leave out.
+    pub optional: bool,
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let axes =
+            self.axes.as_ref().map_or("...".into(), |axes| Vec::from_iter(axes.iter().map(Axis::to_string)).join(", "));
+        write!(
+            f,
+            "{}: {}[{}]{}",
+            self.name.escape_debug(),
+            self.dtype,
+            axes.escape_debug(),
+            if self.optional { " (optional)" } else { "" }
+        )
+    }
+}
+
+impl Inner {
+    pub fn new(source: Graph) -> Result<Self> {
+        // Lowering now reports its errors early, and flattens the outputs that are tuples.
+        let typed = pipelines::lower(pipelines::trusting(&source).or_else(|_| unspool_passes::remove_dead(&source))?)?;
+        let input = |input: &unspool_ir::Input| Port {
+            name: input.name.clone(),
+            dtype: input.dtype,
+            axes: Some(input.axes.clone()),
+            optional: input.default.is_some(),
+        };
+        let output = |(output, &value): (&unspool_ir::Output, _)| Port {
+            name: output.name.clone(),
+            dtype: typed.ty(value).dtype().unwrap_or(DType::F32),
+            axes: typed.axes(value),
+            optional: false,
+        };
+        let (inputs, outputs) = (
+            source.inputs.iter().map(input).collect(),
+            typed.outputs.iter().zip(&typed.body.results).map(output).collect(),
+        );
+        Ok(Self {
+            source,
+            state_dict: None,
+            inputs,
+            outputs,
+            batch_label: None,
+            operators: None,
+            compiled: Mutex::default(),
+        })
+    }
+}
+
+impl From<Inner> for Model {
+    fn from(inner: Inner) -> Self {
+        Self(Arc::new(inner))
+    }
+}
+
+impl Model {
+    /// Reads an ONNX file, or a `.safetensors` state dict with one recurrent module in it.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        Self::load_with(path, &StateDictOptions::new())
+    }
+
+    /// Like [`load`](Self::load), with options, which only a state dict takes.
+    pub fn load_with(path: impl AsRef<Path>, options: &StateDictOptions) -> Result<Self> {
+        let path = path.as_ref();
+        files::parse(path, |bytes| {
+            if files::has_extension(path, &["safetensors"]) {
+                return Self::from_state_dict(&Weights::from_safetensors(&bytes)?, options);
+            }
+            ensure!(
+                *options == StateDictOptions::new(),
+                Invalid,
+                "a prefix, batch-first and a nonlinearity are for state dicts"
+            );
+            Self::decode(bytes, Some(files::folder_of(path)))
+        })
+    }
+
+    /// Reads the bytes of an ONNX file that has no external data.
+    pub fn from_onnx(bytes: impl Into<Vec<u8>>) -> Result<Self> {
+        Self::decode(bytes.into(), None)
+    }
+
+    fn decode(bytes: Vec<u8>, folder: Option<&Path>) -> Result<Self> {
+        let decoded = unspool_onnx_decode::decode(bytes, folder)?;
+        Ok(Inner { operators: Some(decoded.operators), ..Inner::new(decoded.graph)? }.into())
+    }
+
+    /// A PyTorch `RNN`, `GRU` or `LSTM` as a model.
+    ///
+    /// It takes `input`, and optionally `lengths`, `h0` and `c0`. It gives `output` (as long as `input`, and zero past
+    /// each sequence's end), `h_n` and `c_n`, all laid out as in PyTorch.
+    pub fn from_state_dict(weights: &Weights, options: &StateDictOptions) -> Result<Self> {
+        let state_dict = StateDict::new(weights, options)?;
+        let mut inner = Inner::new(state_dict.graph(|_| true)?)?;
+        inner.inputs.iter_mut().for_each(|port| port.optional = OPTIONAL_INPUTS.contains(&port.name.as_str()));
+        Ok(Inner { state_dict: Some(state_dict), ..inner }.into())
+    }
+
+    /// Builds a model in Rust. The first mistake in `build` comes back as an error that names its line.
+    ///
+    /// Input axes with one label must have one size when the model runs.
+    pub fn build(build: impl for<'g> FnOnce(Builder<'g>)) -> Result<Self> {
+        let draft = Draft::new(Labels::Trusted);
+        build(Builder::new(&draft));
+        let graph = draft.finish()?;
+        ensure!(!graph.outputs.is_empty(), Invalid, "the model has no output");
+        // The builder assumes nothing about a loop's sizes, so this finds the mistakes that it could not.
+        Ok(Inner::new(pipelines::trusting(&graph)?)?.into())
+    }
+
+    /// What the model takes.
+    pub fn inputs(&self) -> &[Port] {
+        &self.0.inputs
+    }
+
+    /// What the model gives.
+    pub fn outputs(&self) -> &[Port] {
+        &self.0.outputs
+    }
+
+    /// The named weights, sorted by name.
+    pub fn parameters(&self) -> Vec<(&str, &Tensor)> {
+        let graph = &self.0.source;
+        let named = graph.constants().filter_map(|(_, constant)| Some((constant.name.as_deref()?, &constant.tensor)));
+        let defaults = graph.inputs.iter().filter_map(|input| Some((input.name.as_str(), input.default.as_ref()?)));
+        named.chain(defaults).collect::<BTreeMap<_, _>>().into_iter().collect()
+    }
+
+    /// How often each operator occurs: ONNX's for an imported model, and else Unspool's own.
+    pub fn operators(&self) -> BTreeMap<String, usize> {
+        self.0.operators.clone().unwrap_or_else(|| {
+            let mut counts = BTreeMap::new();
+            self.0.source.body.all_nodes().iter().for_each(|node| *counts.entry(node.op.name()).or_default() += 1);
+            counts
+        })
+    }
+
+    /// Draws the graph into a file, in Graphviz's DOT language.
+    pub fn draw(&self, path: impl AsRef<Path>) -> Result<()> {
+        files::replace(path.as_ref(), to_dot(&unspool_passes::remove_dead(&self.0.source)?).as_bytes())
+    }
+}
+
+impl fmt::Display for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        unspool_passes::lower_local_tuples(&self.0.source).as_ref().unwrap_or(&self.0.source).fmt(f)
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model")
+            .field("inputs", &self.0.inputs)
+            .field("outputs", &self.0.outputs)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,75 @@
+//! Tensors with names.
+
+use std::ops::Index;
+
+use unspool_ir::Tensor;
+
+/// Named tensors in a fixed order, such as the results of a run. `outputs["name"]` panics if there is none.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Outputs<T = Tensor>(Vec<(String, T)>);
+
+impl<T> Outputs<T> {
+    /// The tensor with this name.
+    pub fn get(&self, name: &str) -> Option<&T> {
+        self.iter().find(|(own, _)| *own == name).map(|(_, tensor)| tensor)
+    }
+
+    /// The names and tensors, in order.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &T)> {
+        self.0.iter().map(|(name, tensor)| (name.as_str(), tensor))
+    }
+}
+
+impl Outputs {
+    /// The largest difference between these tensors and those of the same names in `expected`. Beyond 1 it is
+    /// relative to the expected value. It is infinite for a missing tensor, another shape, or a NaN on one side only.
+    pub fn largest_difference(&self, expected: &Self) -> f64 {
+        let between = |(a, b): (f64, f64)| match (a - b).abs() / b.abs().max(1.0) {
+            _ if a == b || a.is_nan() && b.is_nan() => 0.0,
+            difference if difference.is_nan() => f64::INFINITY,
+            difference => difference,
+        };
+        let of = |(name, want): (&str, &Tensor)| match self.get(name) {
+            // ONNX Runtime loses the other sizes of an empty loop output.
+            Some(got) if got.is_empty() && want.is_empty() => 0.0,
+            Some(got) if got.shape() != want.shape() => f64::INFINITY,
+            Some(got) if !want.dtype().is_float() && got.to_vec::<i64>() != want.to_vec::<i64>() => f64::INFINITY,
+            Some(got) => got.to_vec().into_iter().zip(want.to_vec()).map(between).fold(0.0, f64::max),
+            None => f64::INFINITY,
+        };
+        expected.iter().map(of).fold(0.0, f64::max)
+    }
+}
+
+impl<T> Default for Outputs<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<T> Index<&str> for Outputs<T> {
+    type Output = T;
+
+    #[track_caller]
+    fn index(&self, name: &str) -> &T {
+        match self.get(name) {
+            Some(tensor) => tensor,
+            None => panic!("there is no tensor '{name}', only {:?}", Vec::from_iter(self.iter().map(|(name, _)| name))),
+        }
+    }
+}
+
+impl<T> IntoIterator for Outputs<T> {
+    type Item = (String, T);
+    type IntoIter = std::vec::IntoIter<(String, T)>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.into_iter()
+    }
+}
+
+impl<N: Into<String>, T> FromIterator<(N, T)> for Outputs<T> {
+    fn from_iter<I: IntoIterator<Item = (N, T)>>(tensors: I) -> Self {
+        Self(tensors.into_iter().map(|(name, tensor)| (name.into(), tensor)).collect())
+    }
+}

@@ -1,0 +1,204 @@
+//! A model as it is for one stream: with a batch of 1, its shared inputs bound, and all its state in the open.
+
+use unspool_ir::{
+    Axis, Constant, Draft, Graph, Input, Labels, Node, Op, Origin, Output, Pass, RecurrentOperands, Result, Rewriter,
+    Tensor, Var, bail, ensure, error,
+};
+use unspool_passes::Rule;
+
+use super::{StreamOptions, causal};
+use crate::model::Inner;
+use crate::{Model, inputs, pipelines};
+
+/// One tensor of a stream's state.
+pub(super) struct StateTensor {
+    pub input: String,
+    pub initial: Tensor,
+}
+
+/// Its inputs are the chunk's and then the state's. Its outputs are the user's and then the state's.
+pub(super) struct OneStream {
+    pub model: Model,
+    pub state: Vec<StateTensor>,
+}
+
+/// One stream fills its chunk, so packing it changes nothing.
+struct WithoutPacking;
+
+impl Pass for WithoutPacking {
+    fn node<'g>(&mut self, rewriter: &Rewriter<'g>, node: &'g Node, inputs: &[Var<'g>]) -> Vec<Var<'g>> {
+        match &node.op {
+            Op::Pack => vec![inputs[0]],
+            Op::Unpack => vec![inputs[0], inputs[0].size(0).expand([inputs[0].size(1)])],
+            _ => rewriter.copy(self, node, inputs),
+        }
+    }
+}
+
+/// The graph with a batch of 1, without the inputs that callers of [`Streams`](super::Streams) do not give.
+fn narrowed(model: &Model, source: &Graph, options: &StreamOptions) -> Result<Graph> {
+    let mut declared = source.inputs.clone();
+    let mut batch_labels = vec![Axis::from("batch")];
+    for (_, input, axis) in &options.state {
+        let axes = &mut declared[inputs::position(model.inputs(), "input", input)?].axes;
+        let Some(axis) = *axis else { continue };
+        let batch = axes
+            .get_mut(axis)
+            .ok_or_else(|| error!(Invalid, "the input '{input}' has no axis {axis} for the batch"))?;
+        ensure!(
+            batch.size().is_none_or(|size| size == 1),
+            Invalid,
+            "axis {axis} of the input '{input}' is fixed at {batch}, not 1"
+        );
+        batch_labels.extend(Some(std::mem::replace(batch, Axis::Fixed(1))).filter(|axis| axis.label().is_some()));
+    }
+    for input in &mut declared {
+        for (index, axis) in input.axes.iter_mut().enumerate() {
+            if batch_labels.contains(axis) {
+                *axis = Axis::Fixed(1);
+            } else if *axis == Axis::Any {
+                *axis = Axis::Named(format!("{}:{index}", input.name));
+            }
+        }
+    }
+    let mut bound = Vec::from_iter(
+        declared
+            .iter()
+            .map(|input| input.default.clone().filter(|_| options.state.iter().all(|state| state.1 != input.name))),
+    );
+    for (name, tensor) in &options.shared {
+        let index = inputs::position(model.inputs(), "input", name)?;
+        let tensor = inputs::converted(&model.inputs()[index], tensor)?;
+        inputs::check_shape(&model.inputs()[index], tensor.dtype(), tensor.shape())?;
+        bound[index] = Some(tensor);
+    }
+
+    let draft = Draft::new(Labels::Trusted);
+    let is_lengths =
+        |index: usize| source.inputs[index].name == "lengths" && source.inputs[index].axes == [Axis::from("batch")];
+    let mut values: Vec<_> = (0..declared.len())
+        .map(|index| match &bound[index] {
+            Some(tensor) => {
+                draft.parameter(Constant { name: Some(declared[index].name.as_str().into()), tensor: tensor.clone() })
+            }
+            None if is_lengths(index) => draft.int(0),
+            None => draft.input(declared[index].clone()),
+        })
+        .collect();
+    if let Some(index) = (0..declared.len()).find(|&index| is_lengths(index) && bound[index].is_none()) {
+        let time = declared
+            .iter()
+            .zip(&values)
+            .find_map(|(input, value)| Some(value.size(input.axes.iter().position(|axis| axis.size().is_none())?)));
+        let time = time.ok_or_else(|| error!(Invalid, "the model takes 'lengths', but no input has a time axis"))?;
+        values[index] = time.expand([1]).cast(declared[index].dtype);
+    }
+    let graph = Rewriter::new(source, &draft).finish(&mut WithoutPacking, &values)?;
+    pipelines::simplify(&pipelines::lower(graph)?, Some(Rule::Fold))
+}
+
+/// Gives each recurrent layer over time its state as inputs, and notes the next state.
+struct Expose {
+    layers: Vec<*const Node>,
+    /// Each state tensor, and its next value.
+    state: Vec<(StateTensor, unspool_ir::ValueId)>,
+}
+
+impl Pass for Expose {
+    fn node<'g>(&mut self, rewriter: &Rewriter<'g>, node: &'g Node, inputs: &[Var<'g>]) -> Vec<Var<'g>> {
+        let (Op::Recurrent(layer), Some(number)) =
+            (&node.op, self.layers.iter().position(|&own| std::ptr::eq(own, node)))
+        else {
+            return rewriter.copy(self, node, inputs);
+        };
+        let (draft, given) = (rewriter.draft, layer.operands(inputs));
+        let initial = |(&output, (name, own)): (&unspool_ir::ValueId, (&str, Option<Var<'g>>))| {
+            let ty = rewriter.source.ty(output).tensor()?;
+            let tensor = own.map_or_else(
+                || Tensor::zeros(ty.dtype, ty.sizes()?).ok(),
+                |own| Some(draft.as_constant(own)?.tensor),
+            )?;
+            Some(StateTensor { input: format!("layer{number}.{name}"), initial: tensor })
+        };
+        let Some(state) =
+            node.outputs[1..].iter().zip([("h", given.h0), ("c", given.c0)]).map(initial).collect::<Option<Vec<_>>>()
+        else {
+            return vec![
+                draft.fail(error!(
+                    Unsupported,
+                    "its initial state is not a constant; name it with StreamOptions::state"
+                )),
+            ];
+        };
+        let mut first = state.iter().map(|state| state.declare(draft));
+        let outputs = draft.recurrent(layer, RecurrentOperands { h0: first.next(), c0: first.next(), ..given });
+        self.state.extend(state.into_iter().zip(outputs[1..].iter().map(|&next| draft.id(next))));
+        outputs
+    }
+}
+
+impl StateTensor {
+    fn declare<'g>(&self, draft: &'g Draft) -> Var<'g> {
+        draft.input(Input::new(
+            &self.input,
+            self.initial.dtype(),
+            self.initial.shape().iter().map(|&size| Axis::Fixed(size)),
+        ))
+    }
+}
+
+impl OneStream {
+    pub fn new(model: &Model, options: &StreamOptions) -> Result<Self> {
+        let graph = match &model.0.state_dict {
+            Some(state_dict) if options.state.is_empty() && options.shared.is_empty() => {
+                narrowed(model, &state_dict.for_one_sequence()?, options)?
+            }
+            _ => narrowed(model, &model.0.source, options)?,
+        };
+        let draft = Draft::new(Labels::Trusted);
+        let _origin = draft.at(Some(Origin::Internal));
+        let named = |input: &Input| options.state.iter().find(|state| state.1 == input.name);
+        let chunk: Vec<_> =
+            graph.inputs.iter().map(|input| named(input).is_none().then(|| draft.input(input.clone()))).collect();
+        let (mut values, mut fed) = (Vec::new(), Vec::new());
+        for (input, chunk) in graph.inputs.iter().zip(chunk) {
+            let Some((output, ..)) = named(input) else {
+                values.extend(chunk);
+                continue;
+            };
+            let Some(shape) = input.axes.iter().map(Axis::size).collect::<Option<Vec<_>>>() else {
+                bail!(Invalid, "the state '{}' must have fixed sizes on all axes but the batch's", input.name)
+            };
+            let state = StateTensor {
+                input: input.name.clone(),
+                initial: input.default.clone().map_or_else(|| Tensor::zeros(input.dtype, shape), Ok)?,
+            };
+            values.push(state.declare(&draft));
+            fed.push((state, inputs::position(model.outputs(), "output", output)?));
+        }
+        let mut expose =
+            Expose { layers: if fed.is_empty() { causal::layers_over_time(&graph)? } else { vec![] }, state: vec![] };
+        let results = Rewriter::new(&graph, &draft).inline(&mut expose, &graph.body, &values);
+        graph.outputs.iter().zip(&results).for_each(|(output, &value)| draft.output(output.clone(), value));
+
+        let exposed = expose.state.into_iter().map(|(state, next)| (state, draft.var(next)));
+        let mut state = Vec::new();
+        for (own, next) in fed.into_iter().map(|(state, output)| (state, results[output])).chain(exposed) {
+            let _origin = draft.at(Some(Origin::Named(format!("the next value of the state '{}'", own.input).into())));
+            let next = draft.apply(Op::AssumeRank(own.initial.shape().len()), &[next]);
+            let fits = own
+                .initial
+                .shape()
+                .iter()
+                .enumerate()
+                .fold(draft.flag(true), |all, (axis, &size)| all & next.size(axis).equal(size));
+            let next = draft.check(next, fits, &format!("expected the shape {:?}", own.initial.shape()));
+            draft.output(
+                Output::new(format!("next {}", own.input)),
+                next.cast(own.initial.dtype()).reshape(own.initial.shape().to_vec()),
+            );
+            state.push(own);
+        }
+        Ok(Self { model: Inner::new(draft.finish()?)?.into(), state })
+    }
+}

@@ -1,0 +1,105 @@
+//! Weights by name.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use half::bf16;
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use unspool_ir::{DType, Result, Tensor, bail, error};
+
+use crate::files;
+
+/// The tensors of a state dict, or of one module in it. Floats of every width become float32.
+///
+/// ```
+/// use unspool::{Tensor, Weights, nn::Linear};
+///
+/// let weights = Weights::from_iter([("head.weight", Tensor::new([1, 2], vec![0.5_f32, 2.0])?)]);
+/// let head = Linear::load(&weights.module("head"))?;
+/// # Ok::<(), unspool::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Weights {
+    /// A tensor that cannot be read is an error only for those who ask for it.
+    tensors: Arc<BTreeMap<String, Result<Tensor>>>,
+    prefix: String,
+}
+
+fn single(tensor: Tensor) -> Tensor {
+    if tensor.dtype().is_float() { tensor.cast(DType::F32) } else { tensor }
+}
+
+fn convert(view: &TensorView) -> Result<Tensor> {
+    let dtype = match view.dtype() {
+        Dtype::BF16 => {
+            let values = view.data().as_chunks().0.iter().map(|&bytes| bf16::from_le_bytes(bytes).to_f32());
+            return Tensor::new(view.shape(), values.collect());
+        }
+        Dtype::F16 => DType::F16,
+        Dtype::F32 => DType::F32,
+        Dtype::F64 => DType::F64,
+        Dtype::U8 => DType::U8,
+        Dtype::I8 => DType::I8,
+        Dtype::I16 => DType::I16,
+        Dtype::I32 => DType::I32,
+        Dtype::I64 => DType::I64,
+        Dtype::BOOL => DType::Bool,
+        other => bail!(Unsupported, "the element type {other} is not supported"),
+    };
+    Tensor::from_le_bytes(dtype, view.shape(), view.data()).map(single)
+}
+
+impl Weights {
+    /// Reads a `.safetensors` file.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        files::parse(path.as_ref(), |bytes| Self::from_safetensors(&bytes))
+    }
+
+    /// Reads the bytes of a `.safetensors` file.
+    pub fn from_safetensors(bytes: &[u8]) -> Result<Self> {
+        let file = SafeTensors::deserialize(bytes)
+            .map_err(|cause| error!(Damaged, "not a whole safetensors file: {cause}"))?;
+        Ok(Self {
+            tensors: Arc::new(file.iter().map(|(name, view)| (name.into(), convert(&view))).collect()),
+            prefix: String::new(),
+        })
+    }
+
+    /// The weights whose names start with `name` and a dot.
+    #[must_use]
+    pub fn module(&self, name: &str) -> Self {
+        let dot = if name.is_empty() || name.ends_with('.') { "" } else { "." };
+        Self { tensors: self.tensors.clone(), prefix: format!("{}{name}{dot}", self.prefix) }
+    }
+
+    /// The names in this module, sorted, without its prefix.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().filter_map(|name| name.strip_prefix(&self.prefix))
+    }
+
+    /// A tensor of this module.
+    pub fn get(&self, name: &str) -> Result<Tensor> {
+        let name = self.full_name(name);
+        match self.tensors.get(&name) {
+            Some(tensor) => tensor.clone().map_err(|error| error.within(format_args!("weight '{name}'"))),
+            None => bail!(Invalid, "the weight '{name}' is missing"),
+        }
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.tensors.contains_key(&self.full_name(name))
+    }
+
+    pub(crate) fn full_name(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+}
+
+impl<N: Into<String>> FromIterator<(N, Tensor)> for Weights {
+    fn from_iter<I: IntoIterator<Item = (N, Tensor)>>(tensors: I) -> Self {
+        let tensors = tensors.into_iter().map(|(name, tensor)| (name.into(), Ok(single(tensor))));
+        Self { tensors: Arc::new(tensors.collect()), prefix: String::new() }
+    }
+}
