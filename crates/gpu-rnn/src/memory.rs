@@ -176,7 +176,7 @@ pub(crate) fn words_of(tensor: &Tensor) -> std::borrow::Cow<'_, [u32]> {
 pub(crate) fn tensor_of(dtype: DType, shape: &[usize], bytes: &[u8]) -> Tensor {
     match class(dtype) {
         Class::Int => i64::tensor(dtype, shape, bytemuck::pod_collect_to_vec(bytes)),
-        Class::Float => f32::tensor(DType::F32, shape, bytemuck::cast_slice(bytes).to_vec()).cast(dtype),
+        Class::Float => f32::tensor(DType::F32, shape, bytemuck::pod_collect_to_vec(bytes)).cast(dtype),
         Class::Bool => bool::tensor(dtype, shape, bytes.iter().step_by(4).map(|&byte| byte != 0).collect()),
     }
 }

@@ -45,7 +45,7 @@ pub(super) fn dropout<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
 }
 
 pub(super) fn gemm<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
-    let reversed = |x: Var<'g>, name| if call.flag(name, false) { x.permute((0..x.rank()).rev()) } else { x };
+    let reversed = |x: Var<'g>, name| if call.flag(name, false) && x.rank() > 1 { x.transpose(-2, -1) } else { x };
     let scaled = |x: Var<'g>, factor: f32| match factor {
         1.0 => x,
         _ if x.dtype().is_float() => x * factor,

@@ -251,8 +251,11 @@ pub(super) fn pad<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     for (axis, amounts) in amounts.enumerate() {
         let (Some(mut before), Some(mut after)) = amounts else { continue };
         if [before, after].iter().any(|&amount| !call.draft.content(amount).is_natural()) {
-            x = x.slice(axis, (-before).maximum(0), (x.size(axis) + after.minimum(0)).maximum(0));
-            (before, after) = (before.maximum(0), after.maximum(0));
+            // Cutting more than the axis has eats into the padding at its other end.
+            let size = x.size(axis);
+            x = x.slice(axis, (-before).maximum(0), (size + after.minimum(0)).maximum(0));
+            let added = |own: Var<'g>, other: Var<'g>| (own + (size + other).minimum(0)).maximum(0);
+            (before, after) = (added(before, after), added(after, before));
         }
         if [before, after].iter().any(|&amount| call.number(amount) != Some(0)) {
             x = mode.map_or_else(|| x.pad(axis, before, after, value), |mode| x.pad_with(axis, before, after, mode));

@@ -180,7 +180,10 @@ pub(super) fn pool<'g>(call: &Call<'_, 'g>, kind: Pooling) -> Outputs<'g> {
     }
     let mean = pooled(padded(x, &extra, 0.0));
     let counts_padding = call.flag("count_include_pad", false);
-    if counts_padding && auto != AutoPad::Explicit
+    // ONNX's own tests count the overhang of `ceil_mode` as padding; PyTorch and ONNX Runtime do not. PyTorch writes the
+    // files in use and has no dilation here, so each is followed where it has a say.
+    let counts_extra = auto != AutoPad::Explicit || window.dilations.iter().any(|&gap| gap > 1);
+    if counts_padding && counts_extra
         || extra.iter().all(Option::is_none) && (counts_padding || window.pads == Window::dense(axes).pads)
     {
         return one(mean);

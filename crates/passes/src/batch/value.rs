@@ -1,6 +1,6 @@
 //! A value of the one-example program as the batched graph holds it, and the small steps that all rules share.
 
-use unspool_ir::{Dim, Dims, Draft, Operand, Var};
+use unspool_ir::{Dim, Dims, Draft, Op, Operand, Var, error};
 
 use super::Batcher;
 
@@ -158,13 +158,17 @@ impl<'g> Batcher<'g> {
     }
 
     fn for_each_example(&self, shared: Var<'g>) -> Var<'g> {
-        let ranks = self.draft.ty(shared).ranks();
-        if ranks.count_ones() > 1 {
-            return self
-                .draft
-                .fail(unspool_ir::error!(Unsupported, "cannot batch a shared value whose rank is not known"));
+        match self.draft.definition(shared) {
+            // A placeholder stays one, so that its branch's result keeps the other side's type.
+            Some((Op::Undefined { dtype, rank }, _)) => self.draft.apply(Op::Undefined { dtype, rank: rank + 1 }, &[]),
+            Some((check, operands)) if self.draft.is_undefined(shared) => {
+                self.draft.apply(check, &[self.for_each_example(operands[0]), operands[1]])
+            }
+            _ if self.draft.ty(shared).ranks().count_ones() > 1 => {
+                self.draft.fail(error!(Unsupported, "cannot batch a shared value whose rank is not known"))
+            }
+            _ => shared.expand([vec![self.count], shared.sizes()].concat()),
         }
-        shared.expand([vec![self.count], shared.sizes()].concat())
     }
 
     /// With `filler` in the padding and in inactive examples. A shared value gets it if no example is active.

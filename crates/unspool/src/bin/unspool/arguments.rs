@@ -200,6 +200,7 @@ enum Weights {
 }
 
 #[derive(Args)]
+#[group(skip)]
 pub struct Export {
     /// Where the model goes
     #[arg(long, value_name = "OUT.onnx", required_unless_present = "print")]

@@ -1,0 +1,80 @@
+//! Interleaved timing.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use unspool::{Counters, Device, Model, Outputs, Session};
+
+/// Each turn is about this long, so that quick calls are timed warm.
+const TURN_MS: f64 = 150.0;
+/// Between turns, while the last contender's threads stop spinning.
+const PAUSE: Duration = Duration::from_millis(60);
+const TOLERANCE: f64 = 1e-3;
+
+/// Makes this many calls, and gives the milliseconds of each.
+pub type Timer<'a> = Box<dyn FnMut(usize) -> Result<Vec<f64>> + 'a>;
+
+pub struct Contender<'a> {
+    pub name: &'static str,
+    /// Of a first call.
+    pub outputs: Outputs,
+    pub counters: Counters,
+    pub timer: Timer<'a>,
+}
+
+pub fn timer<'a, T>(mut call: impl FnMut() -> unspool::Result<T> + 'a) -> Timer<'a> {
+    Box::new(move |calls| {
+        let one = |_| {
+            let start = Instant::now();
+            call().map(|_| start.elapsed().as_secs_f64() * 1e3)
+        };
+        Ok((0..calls).map(one).collect::<Result<_, _>>()?)
+    })
+}
+
+impl<'a> Contender<'a> {
+    pub fn unspool(name: &'static str, model: &Model, device: &Device, inputs: &'a Outputs) -> Result<Self> {
+        let mut session = Session::new(model, device)?;
+        let outputs = session.run(inputs.iter())?;
+        Ok(Self { name, outputs, counters: session.counters(), timer: timer(move || session.run(inputs.iter())) })
+    }
+}
+
+/// Each contender's name, median milliseconds and counters.
+pub struct Results(Vec<(&'static str, f64, Counters)>);
+
+impl Results {
+    pub fn time(&self, name: &str) -> Option<f64> {
+        self.0.iter().find(|result| result.0 == name).map(|result| result.1)
+    }
+
+    /// How many times as fast `name` is as `other`.
+    pub fn ratio(&self, name: &str, other: &str) -> Option<f64> {
+        Some(self.time(other)? / self.time(name)?)
+    }
+
+    pub fn counters(&self, name: &str) -> Counters {
+        self.0.iter().find(|result| result.0 == name).map(|result| result.2).unwrap_or_default()
+    }
+}
+
+/// Checks each contender's outputs against the first one's, and times them all.
+pub fn race(rounds: usize, mut contenders: Vec<Contender>) -> Result<Results> {
+    for other in &contenders[1..] {
+        let difference = contenders[0].outputs.largest_difference(&other.outputs);
+        ensure!(difference <= TOLERANCE, "{} and {} differ by {difference:.1e}", contenders[0].name, other.name);
+    }
+    let mut times = vec![Vec::new(); contenders.len()];
+    let calls = |contender: &mut Contender| Ok(((TURN_MS / (contender.timer)(1)?[0]) as usize).clamp(1, 500));
+    let calls = contenders.iter_mut().map(calls).collect::<Result<Vec<_>>>()?;
+    for _ in 0..rounds.max(1) {
+        for ((contender, times), &calls) in contenders.iter_mut().zip(&mut times).zip(&calls) {
+            std::thread::sleep(PAUSE);
+            times.extend((contender.timer)(calls)?);
+        }
+    }
+    times.iter_mut().for_each(|times| times.sort_by(f64::total_cmp));
+    Ok(Results(
+        contenders.iter().zip(times).map(|(own, times)| (own.name, times[times.len() / 2], own.counters)).collect(),
+    ))
+}

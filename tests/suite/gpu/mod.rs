@@ -1,0 +1,40 @@
+//! The GPU conformance suite: every kernel variant against the float64 reference.
+
+mod counters;
+mod layers;
+mod operators;
+mod shaders;
+
+use std::sync::LazyLock;
+
+use unspool::{Device, Model, Outputs};
+use unspool_gpu_rnn::GpuOptions;
+
+use crate::support::{assert_close, gpu, run};
+
+/// Each way that the GPU path can run here: with each family of kernels, under WebGPU's default limits with no
+/// optional feature, and with bindings so small that every operand is split.
+fn variants() -> &'static [(String, Device)] {
+    static VARIANTS: LazyLock<Vec<(String, Device)>> = LazyLock::new(|| {
+        let mut all = gpu().tunings();
+        all.retain(|(name, _)| !name.ends_with("the threads"));
+        let baseline = Device::gpu_with(GpuOptions { baseline: true, max_binding_bytes: None }).unwrap();
+        all.extend(baseline.tunings().into_iter().take(2).map(|(name, device)| (format!("baseline, {name}"), device)));
+        all.push((
+            "small bindings".into(),
+            Device::gpu_with(GpuOptions { baseline: true, max_binding_bytes: Some(8192) }).unwrap(),
+        ));
+        all
+    });
+    &VARIANTS
+}
+
+#[track_caller]
+fn check_variants(model: &Model, inputs: &Outputs, what: impl std::fmt::Display) {
+    let expected = run(model, &Device::reference(), inputs).unwrap();
+    assert_close(&run(model, &Device::cpu(), inputs).unwrap(), &expected, format_args!("{what}, CPU"));
+    for (name, device) in variants() {
+        let got = run(model, device, inputs).unwrap_or_else(|error| panic!("{what}, {name}: {error}"));
+        assert_close(&got, &expected, format_args!("{what}, {name}"));
+    }
+}

@@ -1,0 +1,16 @@
+//! Tests across the crates. `cargo xtask test` sets up what they need.
+//!
+//! Those under `gpu` need only an adapter, so the bundle can run them on any host.
+
+mod batching;
+mod conformance;
+mod control_flow;
+mod examples;
+mod export;
+mod gpu;
+mod import;
+mod layers;
+mod passes;
+mod robustness;
+mod streams;
+mod support;

@@ -1,0 +1,123 @@
+//! What the tests share: devices, random tensors, and comparisons.
+
+pub mod onnx;
+pub mod programs;
+pub mod recurrent;
+
+use std::path::PathBuf;
+use std::sync::LazyLock;
+
+use fastrand::Rng;
+use unspool::{Builder, Device, ExportOptions, Model, OnnxRuntime, Outputs, Session, Tensor};
+use unspool_ir::{Draft, Graph, Labels};
+
+pub const TOLERANCE: f64 = 1e-4;
+
+pub fn gpu() -> Device {
+    static GPU: LazyLock<Device> = LazyLock::new(|| Device::gpu().expect("run the tests with `cargo xtask test`"));
+    GPU.clone()
+}
+
+pub fn devices() -> [Device; 2] {
+    [gpu(), Device::cpu()]
+}
+
+/// A path in the checkout.
+pub fn path(relative: &str) -> PathBuf {
+    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("..").join(relative)
+}
+
+/// From -1 to 1.
+pub fn random(rng: &mut Rng, shape: &[usize]) -> Tensor {
+    scaled(rng, shape, 1.0)
+}
+
+pub fn scaled(rng: &mut Rng, shape: &[usize], scale: f32) -> Tensor {
+    Tensor::new(shape, (0..shape.iter().product()).map(|_| (2.0 * rng.f32() - 1.0) * scale).collect()).unwrap()
+}
+
+pub fn floats(values: &[f32]) -> Tensor {
+    values.to_vec().into()
+}
+
+pub fn ints(values: &[i64]) -> Tensor {
+    values.to_vec().into()
+}
+
+pub fn named<const N: usize>(tensors: [(&str, Tensor); N]) -> Outputs {
+    tensors.into_iter().collect()
+}
+
+pub fn graph(build: impl FnOnce(Builder)) -> Graph {
+    let draft = Draft::new(Labels::Trusted);
+    build(Builder::new(&draft));
+    draft.finish().unwrap()
+}
+
+pub fn run(model: &Model, device: &Device, inputs: &Outputs) -> unspool::Result<Outputs> {
+    Session::new(model, device)?.run(inputs.iter())
+}
+
+#[track_caller]
+pub fn assert_close(got: &Outputs, expected: &Outputs, what: impl std::fmt::Display) {
+    for (name, want) in expected.iter() {
+        let difference = got.largest_difference(&named([(name, want.clone())]));
+        assert!(
+            difference <= TOLERANCE,
+            "{what}: '{name}' is off by {difference}\n got {:?}\nwant {want:?}",
+            got.get(name)
+        );
+    }
+}
+
+/// Checks that the error says each of `parts`.
+#[track_caller]
+pub fn assert_refused<T>(result: unspool::Result<T>, parts: &[&str]) {
+    let Err(error) = result else { panic!("expected an error that says {parts:?}") };
+    assert!(parts.iter().all(|part| error.to_string().contains(part)), "expected {parts:?} in: {error}");
+}
+
+/// Checks both devices against the float64 reference, and gives its outputs.
+#[track_caller]
+pub fn check_devices(model: &Model, inputs: &Outputs) -> Outputs {
+    let expected = run(model, &Device::reference(), inputs).unwrap();
+    for device in devices() {
+        let got = run(model, &device, inputs).unwrap();
+        assert_close(&got, &expected, &device);
+        assert!(
+            got.iter().zip(expected.iter()).all(|((_, a), (_, b))| (a.dtype(), a.shape()) == (b.dtype(), b.shape())),
+            "{got:?}"
+        );
+    }
+    expected
+}
+
+/// Checks an export against `expected`: in ONNX Runtime, and imported again.
+#[track_caller]
+pub fn check_export(model: &Model, options: &ExportOptions, inputs: &Outputs, expected: &Outputs) {
+    let export = model.to_onnx(options).unwrap();
+    let outside = OnnxRuntime::new(&export).and_then(|mut runtime| runtime.run(inputs.iter()));
+    assert_close(
+        &outside.unwrap_or_else(|error| panic!("{error}\n{export}")),
+        expected,
+        format_args!("{export}ONNX Runtime"),
+    );
+    let imported = Model::from_onnx(export.to_bytes().unwrap()).unwrap();
+    assert_close(&run(&imported, &Device::cpu(), inputs).unwrap(), expected, "imported again");
+}
+
+/// Checks both devices and the export against the float64 reference, and gives its outputs.
+#[track_caller]
+pub fn check_everywhere(model: &Model, inputs: &Outputs) -> Outputs {
+    let expected = check_devices(model, inputs);
+    check_export(model, &ExportOptions::new(), inputs, &expected);
+    expected
+}
+
+/// Checks that both devices refuse these inputs with an error that says each of `parts`.
+#[track_caller]
+pub fn check_refused(model: &Model, inputs: &Outputs, parts: &[&str]) {
+    for device in devices() {
+        assert_refused(run(model, &device, inputs), parts);
+    }
+}

@@ -1,0 +1,108 @@
+//! Chores: `cargo xtask test`, `bench`, `conformance`, `fetch`, `bundle` and `packages`. What they fetch goes under
+//! `target/`.
+
+mod bundle;
+mod packages;
+mod setup;
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(name = "cargo xtask")]
+enum Task {
+    /// Set up what is missing, and run every test
+    Test {
+        /// Only the tests whose names hold this
+        filter: Option<String>,
+    },
+    /// Run ONNX's operator tests and the published models on both devices, and print the counts
+    Conformance,
+    /// Time Unspool beside its peers; `-- --help` lists the options
+    Bench {
+        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+        arguments: Vec<String>,
+    },
+    /// Fetch published models into target/published; all of them by default
+    Fetch { names: Vec<String> },
+    /// Write target/bundle, which runs the GPU tests and the benchmark on a host without Rust or a network
+    Bundle,
+    /// Check that the crates build and run outside this checkout: packaged, as dependencies, and installed from git
+    Packages,
+}
+
+/// The models that the examples and their tests use.
+const EXAMPLE_MODELS: [&str; 2] = ["g2p", "silero-vad"];
+
+fn cargo(words: &str) -> Command {
+    let mut command = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
+    command.args(words.split(' '));
+    command
+}
+
+fn describe(command: &Command) -> String {
+    let words = [command.get_program()].into_iter().chain(command.get_args()).take(6);
+    Vec::from_iter(words.map(|word| word.to_string_lossy())).join(" ")
+}
+
+fn run(command: &mut Command) -> Result<()> {
+    let status = command.status().with_context(|| format!("cannot start `{}`", describe(command)))?;
+    ensure!(status.success(), "`{}` ended with {status}", describe(command));
+    Ok(())
+}
+
+fn output(command: &mut Command) -> Result<String> {
+    let output =
+        command.stderr(Stdio::inherit()).output().with_context(|| format!("cannot start `{}`", describe(command)))?;
+    ensure!(output.status.success(), "`{}` ended with {}", describe(command), output.status);
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+/// Runs a cargo command that builds, and gives the executable that it built for a target.
+fn build(words: &str, target: &str) -> Result<String> {
+    let messages = output(cargo(words).arg("--message-format=json-render-diagnostics"))?;
+    let mut artifacts = messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+    let executable = artifacts.find_map(|artifact| {
+        Some(artifact["executable"].as_str().filter(|_| artifact["target"]["name"] == target)?.into())
+    });
+    executable.with_context(|| format!("cargo built no executable for {target}"))
+}
+
+/// Builds the tests and sets up all that they need. Gives the environment to run them in.
+fn prepare_tests(models: &[&str]) -> Result<setup::Python> {
+    setup::vulkan_driver(&build("test --workspace --no-run", "unspool")?)?;
+    let python = setup::Python::install()?;
+    python.operator_tests()?;
+    python.fetch(models).map(|()| python)
+}
+
+fn main() -> Result<()> {
+    std::env::set_current_dir(Path::new(env!("CARGO_MANIFEST_DIR")).join(".."))?;
+    match Task::parse() {
+        Task::Test { filter } => {
+            let python = prepare_tests(&EXAMPLE_MODELS)?;
+            run(python.for_command(&mut cargo("test --workspace --no-fail-fast")).args(&filter))?;
+            if filter.is_none() {
+                eprintln!("The GPU tests again, with subgroups of 4 if the driver is Mesa's software one.");
+                run(cargo("test --workspace --test suite gpu::layers").env("LP_NATIVE_VECTOR_WIDTH", "128"))?;
+            }
+            Ok(())
+        }
+        Task::Conformance => {
+            let mut tests = cargo("test --workspace --test suite conformance:: -- --include-ignored --nocapture");
+            run(prepare_tests(&[])?.for_command(&mut tests))
+        }
+        Task::Bench { arguments } => {
+            setup::vulkan_driver(&build("build --release", "unspool")?)?;
+            let python = setup::Python::install()?;
+            python.fetch(&[])?;
+            run(python.for_command(&mut cargo("run --release --package unspool-benches --")).args(arguments))
+        }
+        Task::Fetch { names } => setup::Python::install()?.fetch(&Vec::from_iter(names.iter().map(String::as_str))),
+        Task::Bundle => bundle::write(),
+        Task::Packages => packages::check(),
+    }
+}
