@@ -158,6 +158,8 @@ pub enum Kernel {
         tile: Tile,
         /// Lanes that every subgroup is known to have.
         subgroup: usize,
+        /// Whether weights are loaded as 64-bit integers.
+        wide_loads: bool,
     },
     Persistent {
         #[serde(flatten)]

@@ -40,7 +40,7 @@ params! {
         window_start,
         window_size,
         table_stride,
-        /// Indices for each thread.
+        /// Elements or indices for each thread.
         turns,
         index_stride,
         other_stride,

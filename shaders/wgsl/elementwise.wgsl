@@ -1,7 +1,7 @@
-// A chain of elementwise operators on strided views, one thread for each element. Copies and fills are the
-// shortest such chains.
+// A chain of elementwise operators on strided views, such as a copy. Each thread finds its place once, and then
+// takes `p.turns` elements along the views' first axis.
 
-{% from "macros.wgsl" import walk, expression_buffers, evaluate %}
+{% from "macros.wgsl" import cell, walk, expression_buffers, evaluate %}
 {% include "common.wgsl" %}
 
 {{ expression_buffers(expression, 1) }}
@@ -16,6 +16,16 @@ fn main(
     if index >= p.count {
         return;
     }
-{{ walk("index", expression.loads | length + expression.stores | length, expression.scalars | length) }}
+{% set views = expression.loads | length + expression.stores | length %}
+{% set first = expression.scalars | length %}
+{{ walk("index", views, first, 1) }}
+{% for view in range(views) %}
+    let stride{{ view }} = {{ cell(first, views, "1u", view + 1) }};
+{% endfor %}
+    for (var turn = 0u; turn < p.turns; turn++) {
 {{ evaluate(expression) }}
+{% for view in range(views) %}
+        at{{ view }} += stride{{ view }};
+{% endfor %}
+    }
 }

@@ -90,33 +90,33 @@ fn main(
     var sum{{ r }} = {{ Sum }}();
 {% endfor %}
 
-{% if tile.staging == "Direct" %}
-{% for r in range(R) %}
-    let row{{ r }} = row_start(matrix, first_row + {{ r }}u);
-{% endfor %}
-    for (var k = part; k < p.depth; k += {{ tile.split }}u) {
-        let w = weight(start, MATRIX_ROW + k){{ swizzle }};
-        let at = offset(k);
-{% for r in range(R) %}
-        sum{{ r }} += w * left[row{{ r }} + at];
-{% endfor %}
-    }
-{% elif tile.staging == "Subgroup" %}
-    // Each lane loads one row's element for its whole subgroup.
-{% set L = [subgroup, R] | min %}
+{% if tile.staging != "Workgroup" %}
+    // With subgroups, each lane loads one row's element for all the others.
+{% set L = [subgroup, R] | min if tile.staging == "Subgroup" else 1 %}
 {% for j in range(R // L) %}
-    let row{{ j }} = row_start(matrix, first_row + {{ j * L }}u + sublane % {{ L }}u);
+    let row{{ j }} = row_start(matrix, first_row + {{ j * L }}u{{ " + sublane % " ~ L ~ "u" if L > 1 }});
 {% endfor %}
-    for (var k = 0u; k < p.depth; k++) {
-        let w = weight(start, MATRIX_ROW + k){{ swizzle }};
-        let at = offset(k);
+    // Four elements to a trip, and then the rest: a software driver stores every sum at the end of each trip.
+    let whole = p.depth & ~3u;
+{% for U, first, end in [[4, "4u * part", "whole"], [1, "whole + part", "p.depth"]] %}
+    for (var k = {{ first }}; k < {{ end }}; k += {{ U * tile.split }}u) {
+{% for u in range(U) %}
+        let w{{ u }} = weight(start, MATRIX_ROW + k + {{ u }}u){{ swizzle }};
+        let at{{ u }} = offset(k + {{ u }}u);
+{% endfor %}
 {% for j in range(R // L) %}
-        let x{{ j }} = left[row{{ j }} + at];
+{% for u in range(U) %}
+        let x{{ j }}_{{ u }} = left[row{{ j }} + at{{ u }}];
+{% endfor %}
 {% for l in range(L) %}
-        sum{{ j * L + l }} += w * subgroupBroadcast(x{{ j }}, {{ l }}u);
+{% for u in range(U) %}
+{% set x = "x" ~ j ~ "_" ~ u %}
+        sum{{ j * L + l }} += w{{ u }} * {{ "subgroupBroadcast(" ~ x ~ ", " ~ l ~ "u)" if L > 1 else x }};
+{% endfor %}
 {% endfor %}
 {% endfor %}
     }
+{% endfor %}
 {% else %}
 {% set loads = (R * depth + threads - 1) // threads %}
 {% for load in range(loads) %}
@@ -144,24 +144,31 @@ fn main(
     }
 {% endif %}
 
-    var all_sums = array({% for r in range(R) %}sum{{ r }}, {% endfor %});
     let bias = select(weight(start, BIAS_ROW), vec4(0.0), p.continues == 1u);
-    for (var r = 0u; r < min({{ R }}u, p.rows - first_row); r++) {
-        var sum = all_sums[r];
+    // A few rows to a trip, after which the sums move up: indexing them would take them out of the registers.
+{% set few = 4 if R >= 16 else 1 %}
+    for (var done = 0u; done < min({{ R }}u, p.rows - first_row); done += {{ few }}u) {
+{% for r in range(few) %}
 {% if tile.split > 1 %}
         workgroupBarrier();
-        partial[local] = sum;
+        partial[local] = sum{{ r }};
         workgroupBarrier();
 {% endif %}
-        if group < p.groups && part == r % {{ tile.split }}u {
+        if (group < p.groups) & (first_row + done + {{ r }}u < p.rows) & (part == (done + {{ r }}u) % {{ tile.split }}u) {
 {% if tile.split > 1 %}
-            sum = {% for other in range(tile.split) %}{{ " + " if other }}partial[local % {{ tile.width }}u + {{ other * tile.width }}u]{% endfor %};
+            let sum = {% for other in range(tile.split) %}{{ " + " if other }}partial[local % {{ tile.width }}u + {{ other * tile.width }}u]{% endfor %};
+{% else %}
+            let sum = sum{{ r }};
 {% endif %}
             var total = bias;
 {% for component in components %}
             total.{{ component }} += sum{{ "[" ~ loop.index0 ~ "]" if components | length > 1 }};
 {% endfor %}
-            finish(matrix, first_row + r, p.first_group + group, start, total);
+            finish(matrix, first_row + done + {{ r }}u, p.first_group + group, start, total);
         }
+{% endfor %}
+{% for r in range(few, R) %}
+        sum{{ r - few }} = sum{{ r }};
+{% endfor %}
     }
 }

@@ -6,20 +6,22 @@ const BIAS_ROW = 0u;
 const PEEPHOLE_ROW = 1u;
 const MATRIX_ROW = 2u;
 
-{% if half_weights %}
-@group(0) @binding(1) var<storage, read> weights: array<vec2<u32>>;
+// A software driver pays for each element that it loads, however wide that is.
+{% set words = 2 if half_weights else 4 %}
+@group(0) @binding(1) var<storage, read> weights: array<{{ ["u64", "vec2<u64>"][words // 4] if wide_loads else "vec" ~ words ~ "<u32>" }}>;
 
 fn weight(start: u32, row: u32) -> vec4<f32> {
-    let bits = weights[start + row * PANEL];
-    return vec4(unpack2x16float(bits.x), unpack2x16float(bits.y));
-}
+    let loaded = weights[start + row * PANEL];
+{% if wide_loads and half_weights %}
+    return vec4(unpack2x16float(u32(loaded)), unpack2x16float(u32(loaded >> 32u)));
+{% elif wide_loads %}
+    return bitcast<vec4<f32>>(vec4(u32(loaded.x), u32(loaded.x >> 32u), u32(loaded.y), u32(loaded.y >> 32u)));
+{% elif half_weights %}
+    return vec4(unpack2x16float(loaded.x), unpack2x16float(loaded.y));
 {% else %}
-@group(0) @binding(1) var<storage, read> weights: array<vec4<f32>>;
-
-fn weight(start: u32, row: u32) -> vec4<f32> {
-    return weights[start + row * PANEL];
-}
+    return bitcast<vec4<f32>>(loaded);
 {% endif %}
+}
 
 // Where a group's rows start. Both numbers count from the first of this dispatch.
 fn group_start(matrix: u32, group: u32) -> u32 {
@@ -27,9 +29,10 @@ fn group_start(matrix: u32, group: u32) -> u32 {
 }
 
 @group(0) @binding(2) var<storage, read> tables: array<u32>;
-// Sums that a later dispatch finishes: [matrix, row, group].
+// Sums that a later dispatch finishes: [matrix, panel, row, group], so that a tile reads them in order.
 @group(0) @binding(3) var<storage, read_write> sums: array<vec4<f32>>;
 
 fn sum_position(matrix: u32, row: u32, group: u32) -> u32 {
-    return (matrix * p.sums_rows + p.sums_first + row) * p.sums_groups + group;
+    let panel = matrix * ((p.sums_groups + PANEL - 1u) / PANEL) + group / PANEL;
+    return (panel * p.sums_rows + p.sums_first + row) * PANEL + group % PANEL;
 }

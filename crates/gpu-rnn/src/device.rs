@@ -69,7 +69,8 @@ impl Gpu {
     pub fn open(adapter: &wgpu::Adapter, options: GpuOptions) -> Result<Self> {
         let mut descriptor = wgpu::DeviceDescriptor::default();
         if !options.baseline {
-            descriptor.required_features = adapter.features() & (Features::SUBGROUP | Features::TIMESTAMP_QUERY);
+            descriptor.required_features =
+                adapter.features() & (Features::SUBGROUP | Features::SHADER_INT64 | Features::TIMESTAMP_QUERY);
             descriptor.required_limits = adapter.limits();
         }
         let opened = pollster::block_on(adapter.request_device(&descriptor));
@@ -98,6 +99,10 @@ impl Gpu {
     pub(crate) fn subgroup(&self) -> Option<usize> {
         let size = self.info.subgroup_min_size as usize;
         (self.device.features().contains(Features::SUBGROUP) && size >= 4).then_some(size)
+    }
+
+    pub(crate) fn has_wide_loads(&self) -> bool {
+        self.is_software() && self.device.features().contains(Features::SHADER_INT64)
     }
 
     /// Every kernel that has been compiled on this device.

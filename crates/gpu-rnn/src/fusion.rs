@@ -115,8 +115,19 @@ impl OpenGroup {
         node.reads().any(|value| self.values.contains_key(&value))
     }
 
-    fn product(&self) -> Option<&Node> {
+    pub fn product(&self) -> Option<&Node> {
         self.nodes.first().map(Arc::as_ref).filter(|first| !first.op.is_elementwise())
+    }
+
+    /// This group with the nodes of another, if `node` is all that reads the other's results and then still fits.
+    pub fn absorbing(&self, planner: &Planner, other: &Self, node: &Arc<Node>) -> Option<Self> {
+        let read_outside = other.values.iter().filter(|(_, (_, outside))| *outside > 0);
+        let only_feeds_node =
+            read_outside.into_iter().all(|(value, (_, outside))| *outside == 1 && node.inputs.contains(value));
+        let mut merged =
+            (only_feeds_node && other.dims == self.dims && other.product().is_none()).then(|| self.clone())?;
+        other.nodes.iter().for_each(|own| merged.add(planner, own));
+        merged.accepts(planner, node).then_some(merged)
     }
 
     pub fn accepts(&self, planner: &Planner, node: &Arc<Node>) -> bool {

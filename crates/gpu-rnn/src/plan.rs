@@ -67,8 +67,15 @@ impl Planner<'_> {
             let on_host = node.blocks.is_empty() && self.placement.is_on_host(node.outputs[0]);
             // A group that the node reads is the best home for it, because the value then needs no buffer.
             let homes = (0..open.len()).filter(|&at| !on_host && open[at].accepts(self, node));
-            let mut home = homes.max_by_key(|&at| open[at].is_read_by(node)).map(|at| open.remove(at));
-            steps.extend(open.extract_if(.., |group| group.is_read_by(node)).map(close));
+            let mut home = homes
+                .max_by_key(|&at| (open[at].is_read_by(node), open[at].product().is_some()))
+                .map(|at| open.remove(at));
+            for other in open.extract_if(.., |group| group.is_read_by(node)) {
+                match home.as_ref().and_then(|home| home.absorbing(self, &other, node)) {
+                    Some(merged) => home = Some(merged),
+                    None => steps.push(close(other)),
+                }
+            }
             if home.is_none() && !on_host && (node.op.is_elementwise() || uses_tiles(self.graph, node)) {
                 home = Some(OpenGroup::new(self.graph, node));
             }

@@ -25,6 +25,8 @@ pub struct Tuning {
     pub persistent_share: usize,
     /// The most elements of a lane that a thread takes before more threads join it.
     pub lane_share: usize,
+    /// The most elements that a thread of an elementwise kernel takes.
+    pub max_turns: usize,
     /// Multiplications in one submit, which keeps it far below a desktop's watchdog.
     pub submit_work: u64,
 }
@@ -40,18 +42,13 @@ impl Tuning {
     fn software(staging: Staging) -> Self {
         Self {
             name: format!("software, {staging:?} rows"),
-            tiles: tiles(&[
-                (1, 16, 1, Direct),
-                (4, 16, 1, staging),
-                (8, 16, 1, staging),
-                (16, 16, 1, staging),
-                (32, 16, 1, staging),
-            ]),
+            tiles: tiles(&[1, 4, 8, 16, 32, 48, 64].map(|rows| (rows, 16, 1, if rows > 4 { staging } else { Direct }))),
             parallelism: 32,
-            load_cost: 8,
+            load_cost: 20,
             persistent_sequences: 8,
             persistent_share: 128,
             lane_share: 1024,
+            max_turns: 16,
             submit_work: 20_000_000_000,
         }
     }
@@ -72,6 +69,7 @@ impl Tuning {
             persistent_sequences: 1024,
             persistent_share: 16,
             lane_share: 8,
+            max_turns: 1,
             submit_work: 50_000_000_000,
         }
     }

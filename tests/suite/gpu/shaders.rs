@@ -79,6 +79,7 @@ fn kernels() -> Vec<Kernel> {
             product: product.clone(),
             tile: Tile { rows, width: 16, split, staging },
             subgroup: 4,
+            wide_loads: rows == 1,
         });
     }
     all
@@ -91,6 +92,8 @@ fn translate(kernel: &Kernel) -> anyhow::Result<()> {
     let uses_subgroups = matches!(kernel, Kernel::Product { tile: Tile { staging: Staging::Subgroup, .. }, .. });
     let capabilities = Capabilities::SHADER_FLOAT16_IN_FLOAT32
         | if uses_subgroups { Capabilities::SUBGROUP } else { Capabilities::empty() };
+    let is_wide = matches!(kernel, Kernel::Product { wide_loads: true, .. });
+    let capabilities = capabilities | if is_wide { Capabilities::SHADER_INT64 } else { Capabilities::empty() };
     let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module)?;
     let writes = module.global_variables.iter().filter_map(|(_, global)| match global.space {
         naga::AddressSpace::Storage { access } => {
@@ -106,7 +109,7 @@ fn translate(kernel: &Kernel) -> anyhow::Result<()> {
     msl::write_string(
         &module,
         &info,
-        &msl::Options { lang_version: (2, 1), ..Default::default() },
+        &msl::Options { lang_version: (2, 3), ..Default::default() },
         &Default::default(),
     )?;
     let options = hlsl::Options { shader_model: hlsl::ShaderModel::V6_0, ..Default::default() };

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use unspool_cpu::coalesce;
 use unspool_ir::{DType, Node, Result, Shape, Tensor, broadcast_sizes, error};
 use unspool_shaders::{Class, Expression, Kernel, MAP_THREADS, MapParams, Params};
 
@@ -29,6 +30,22 @@ pub(super) fn params_with_scalars(params: impl Params, scalars: &[Tensor]) -> Ve
     words
 }
 
+/// Splits a factor of some axis off the views, for each thread to loop over. Gives it, and each view's stride on it.
+fn take_turns(views: &mut [View], max_turns: usize) -> (usize, Vec<isize>) {
+    let mut layouts: Vec<_> = views.iter().map(|view| view.layout.clone()).collect();
+    coalesce(&mut layouts);
+    let most = max_turns.min(layouts[0].count() / (2 * MAP_THREADS));
+    let factors = layouts[0]
+        .shape
+        .iter()
+        .enumerate()
+        .filter_map(|(axis, size)| Some(((2..=most).rfind(|turns| size % turns == 0)?, axis)));
+    let Some((turns, axis)) = factors.max() else { return (1, vec![0; views.len()]) };
+    let rest = layouts[0].shape[axis] / turns;
+    views.iter_mut().zip(&layouts).for_each(|(view, layout)| view.layout = layout.narrowed(axis, 0, rest));
+    (turns, layouts.iter().map(|layout| layout.strides[axis] * rest as isize).collect())
+}
+
 fn copying(class: Class, value: &str) -> Expression {
     Expression { loads: vec![class], stores: vec![(class, value.into())], ..Expression::default() }
 }
@@ -49,13 +66,17 @@ impl Recorder {
         fault: Option<Fault>,
     ) -> Result<()> {
         for mut views in self.pieces(views, MAX_THREADS, false)? {
-            let (count, mut bindings) = (views[0].layout.count(), self.bind(&mut views));
+            let mut bindings = self.bind(&mut views);
+            let (turns, strides) = take_turns(&mut views, self.tuning.max_turns);
             let (fault, status) = fault.clone().map(|fault| self.may_fail(fault)).unzip();
             bindings.extend(status);
-            let mut words =
-                params_with_scalars(MapParams { count, fault: fault.unwrap_or(0), ..MapParams::default() }, scalars);
-            write_views(&mut words, &views, None);
-            self.dispatch(pipeline, &words, &bindings, grid(count, MAP_THREADS), count * ELEMENT_WORK)?;
+            let count = views[0].layout.count();
+            let mut words = params_with_scalars(
+                MapParams { count, turns, fault: fault.unwrap_or(0), ..MapParams::default() },
+                scalars,
+            );
+            write_views(&mut words, &views, Some((turns, &strides)));
+            self.dispatch(pipeline, &words, &bindings, grid(count, MAP_THREADS), count * turns * ELEMENT_WORK)?;
         }
         Ok(())
     }
@@ -107,7 +128,7 @@ impl Recorder {
         let result = self.allocate(DType::I64, &[count])?;
         let expression = Expression {
             scalars: vec![Class::Int],
-            stores: vec![(Class::Int, "s0 + Int(index, 0u)".into())],
+            stores: vec![(Class::Int, "s0 + Int(index + turn * p.count, 0u)".into())],
             ..Expression::default()
         };
         for views in self.pieces(vec![View::whole(&result)], MAX_THREADS, true)? {

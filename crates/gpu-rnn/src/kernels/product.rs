@@ -60,7 +60,12 @@ impl Tiles {
             return Ok(pipeline.clone());
         }
         let subgroup = if tile.staging == Staging::Subgroup { gpu.subgroup().unwrap_or(1).min(tile.width) } else { 0 };
-        let pipeline = gpu.pipeline(&Kernel::Product { product: self.product.clone(), tile, subgroup })?;
+        let pipeline = gpu.pipeline(&Kernel::Product {
+            product: self.product.clone(),
+            tile,
+            subgroup,
+            wide_loads: gpu.has_wide_loads(),
+        })?;
         Ok(pipelines.entry(tile).or_insert(pipeline).clone())
     }
 
@@ -270,7 +275,7 @@ impl Recorder {
             (columns[0].shape[0], columns.iter().map(|axis| axis.strides[0]).collect::<Vec<_>>());
         let rows_per_matrix: usize = left.layout.shape[*stack_axes..].iter().product();
         let passes = self.depth_passes(weights);
-        let by_memory = (self.gpu.max_span() / 32) as usize / weights.groups;
+        let by_memory = (self.gpu.max_span() / 32) as usize / weights.padded_groups();
         let by_work = self.tuning.submit_work as usize / (column_count * weights.depth.max(1));
         let views = [vec![View::numbering(&left.layout.shape), left], epilogue].concat();
         for mut views in self.pieces(views, MAX_GROUPS.min(by_memory).min(by_work), true)? {
@@ -292,8 +297,9 @@ impl Recorder {
             }
             table.extend(tiles.product.tabled.then(|| offsets(&inner)).unwrap_or_default());
             let (tables, row_table) = self.tables(&table)?;
-            let sums =
-                (passes.len() > 1).then(|| self.allocate(DType::F32, &[count, weights.groups, 4])).transpose()?;
+            let sums = (passes.len() > 1)
+                .then(|| self.allocate(DType::F32, &[count, weights.padded_groups(), 4]))
+                .transpose()?;
             bindings.splice(0..0, [tables, self.window(sums.as_ref().map_or(&self.unused, |sums| &sums.memory), 0, 0)]);
             let (fault, status) = operands.fault.clone().map(|fault| self.may_fail(fault)).unzip();
             bindings.extend(status);

@@ -174,7 +174,7 @@ impl Recorder {
         let (time, count, directions) = (y.shape()[0], y.shape()[1], y.shape()[2]);
         let room = (self.gpu.max_span() / 4) as usize;
         // The state takes five floats for each unit, which is more than one step's sums do.
-        let per_step = (5 * directions * layer.units.max(layer.width)).max(batch.x.shape()[2]);
+        let per_step = (5 * directions * layer.input.1.padded_groups().max(layer.width)).max(batch.x.shape()[2]);
         let max_count = (room / per_step).min(MAX_GROUPS);
         ensure!(max_count > 0, Limit, "one step of one sequence exceeds this GPU's limit for a binding");
         let is_dense = y.layout.is_dense() || y.layout.permuted([1, 0, 2, 3]).is_dense();
@@ -240,7 +240,7 @@ impl Recorder {
             initial.as_ref().map(|initial| self.copy(initial, place)).transpose()?;
         }
 
-        let row_bytes = (directions * layer.units * 16) as u64;
+        let row_bytes = (directions * layer.input.1.padded_groups() * 16) as u64;
         let by_work = self.tuning.submit_work / (row_bytes / 4 * (batch.x.shape()[2] + layer.width) as u64);
         let max_rows = (MAX_SUMS_BYTES.min(self.gpu.max_span() / 2) / row_bytes).min(by_work).min(MAX_GROUPS as u64);
         let params = ProductParams {
@@ -297,7 +297,7 @@ impl Recorder {
         let first_sums = table.len();
         table.extend(steps.clone().scan(0, |row, step| Some(std::mem::replace(row, *row + packing.live(step) as u32))));
         let (tables, base) = self.tables(&table)?;
-        let sums = self.allocate(DType::F32, &[directions, rows, layer.units, 4])?;
+        let sums = self.allocate(DType::F32, &[directions, rows, layer.input.1.padded_groups(), 4])?;
         let [sums, state, y] = [&sums, state, y].map(|tensor| self.window(&tensor.memory, 0, 0));
         (params.sums_rows, params.lengths) = (rows, base + lengths);
 

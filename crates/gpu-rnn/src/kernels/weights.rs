@@ -27,6 +27,11 @@ pub(crate) struct Weights {
 }
 
 impl Weights {
+    /// The groups, with those that fill the last panel.
+    pub(super) fn padded_groups(&self) -> usize {
+        self.groups.next_multiple_of(GROUPS_PER_PANEL)
+    }
+
     /// Groups from one panel to the next.
     pub(super) fn panel_stride(&self) -> usize {
         (MATRIX_ROW + self.depth) * GROUPS_PER_PANEL

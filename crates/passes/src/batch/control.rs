@@ -302,7 +302,7 @@ impl<'g> Batcher<'g> {
 
     /// A collected value, from its stacked rows and their stacked lengths, which are -1 after an example's end.
     fn collected(
-        &self,
+        &mut self,
         stacks: &mut impl Iterator<Item = Var<'g>>,
         kind: Kind,
         outer: &[Option<Extent<'g>>],
@@ -320,6 +320,7 @@ impl<'g> Batcher<'g> {
                 self.draft.check(value.data, sizes.equal(lengths) | sizes.lt(0), "a collected value changed its shape");
             value.lengths[axis + 1] = Some(lengths);
         }
+        self.zero_padded.extend((kind.ragged == 0).then_some(value.data));
         Some(value)
     }
 }

@@ -95,11 +95,13 @@ struct Batcher<'g> {
     counters: HashMap<ValueId, Dim>,
     /// What is known of each branch and loop, by its first output. It only grows, so the search for it ends.
     kinds: HashMap<ValueId, Kinds>,
+    /// The tensors whose padding is known to hold zeros.
+    zero_padded: Vec<Var<'g>>,
 }
 
 impl<'g> Batcher<'g> {
     fn new(rewriter: Rewriter<'g>, count: Var<'g>) -> Self {
-        let (draft, (values, context, counters, kinds)) = (rewriter.draft, Default::default());
+        let (draft, (values, context, counters, kinds, zero_padded)) = (rewriter.draft, Default::default());
         Self {
             rewriter,
             draft,
@@ -110,6 +112,7 @@ impl<'g> Batcher<'g> {
             extents: vec![HashMap::new()],
             counters,
             kinds,
+            zero_padded,
         }
     }
 
@@ -216,11 +219,12 @@ impl<'g> Batcher<'g> {
         if !matches!(self.draft.ty(value.data), Type::Tensor(_)) || !value.is_ragged() {
             return self.draft.output(Output { name: output.name.clone(), declared }, value.data);
         }
+        let is_clean = self.zero_padded.contains(&value.data);
         for axis in 0..value.rank() {
             value = value.lengths[axis].map_or(value.clone(), |lengths| value.cut(axis, lengths.max(0).maximum(0)));
         }
         let sizes: Vec<_> = (0..value.rank()).map(|axis| value.size(axis).expand([self.count])).collect();
-        self.draft.output(Output::new(&output.name), value.filled(0).data);
+        self.draft.output(Output::new(&output.name), if is_clean { value.data } else { value.filled(0).data });
         self.draft.output(Output::new(format!("{}_shape", output.name)), self.g.stack(1, &sizes));
     }
 }
