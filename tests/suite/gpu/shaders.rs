@@ -90,8 +90,7 @@ fn translate(kernel: &Kernel) -> anyhow::Result<()> {
     let module =
         naga::front::wgsl::parse_str(&source).map_err(|error| anyhow::anyhow!(error.emit_to_string(&source)))?;
     let uses_subgroups = matches!(kernel, Kernel::Product { tile: Tile { staging: Staging::Subgroup, .. }, .. });
-    let capabilities = Capabilities::SHADER_FLOAT16_IN_FLOAT32
-        | if uses_subgroups { Capabilities::SUBGROUP } else { Capabilities::empty() };
+    let capabilities = if uses_subgroups { Capabilities::SUBGROUP } else { Capabilities::empty() };
     let is_wide = matches!(kernel, Kernel::Product { wide_loads: true, .. });
     let capabilities = capabilities | if is_wide { Capabilities::SHADER_INT64 } else { Capabilities::empty() };
     let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module)?;
