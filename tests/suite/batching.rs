@@ -96,7 +96,19 @@ fn check_scalars(model: &Model, expected: [f32; 3], text: Option<Expect>) {
 #[test]
 fn a_branch_runs_both_sides_and_selects() {
     let model = of_scalars(|g, x, n| g.if_else(n.gt(0), || (6 / n).cast(DType::F32), || x));
-    check_scalars(&model, [3.0, -2.0, 2.0], Some(expect![[""]]));
+    check_scalars(
+        &model,
+        [3.0, -2.0, 2.0],
+        Some(expect![[r#"
+        graph(%x: float32[batch], %n: int64[batch])
+          %0: bool[batch] = Less(0, %n)
+          %1: int64[batch] = Select(%0, %n, 1)
+          %2: int64[batch] = Div(6, %1)
+          %3: float32[batch] = Cast(%2)
+          %4: float32[batch] = Select(%0, %3, %x)
+          output y = %4
+    "#]]),
+    );
 }
 
 #[test]
@@ -104,7 +116,18 @@ fn a_counted_loop_runs_to_the_largest_count() {
     check_scalars(
         &of_scalars(|g, x, n| g.for_loop(n, x, |_, x| (x * 2, ())).0),
         [4.0, -2.0, 24.0],
-        Some(expect![[""]]),
+        Some(expect![[r#"
+            graph(%x: float32[batch], %n: int64[batch])
+              %0: int64[1] = ReduceMax<0>(%n)
+              %1: int64[] = Squeeze<0>(%0)
+              %2: float32[batch] = Loop(%1, true, %x)
+                body(%3: int64[], %4: float32[batch])
+                  %5: bool[batch] = Less(%3, %n)
+                  %6: float32[batch] = Mul(%4, 2.0)
+                  %7: float32[batch] = Select(%5, %6, %4)
+                  yield true, %7
+              output y = %2
+        "#]]),
     );
 }
 
@@ -113,7 +136,26 @@ fn a_while_loop_runs_until_no_example_is_active() {
     check_scalars(
         &of_scalars(|g, x, _| g.while_loop(x, |x| x.lt(2), |x| (x + 3, ())).0),
         [4.0, 4.0, 3.0],
-        Some(expect![[""]]),
+        Some(expect![[r#"
+            graph(%x: float32[batch], %n: int64[batch])
+              %0: bool[batch] = Less(%x, 2.0)
+              %1: int64[batch] = Cast(%0)
+              %2: int64[1] = ReduceSum<0>(%1)
+              %3: int64[] = Squeeze<0>(%2)
+              %4: bool[] = Less(0, %3)
+              %5: float32[batch], %6: bool[batch] = Loop(9223372036854775807, %4, %x, %0)
+                body(%7: int64[], %8: float32[batch], %9: bool[batch])
+                  %10: float32[batch] = Add(%8, 3.0)
+                  %11: bool[batch] = Less(%10, 2.0)
+                  %12: float32[batch] = Select(%9, %10, %8)
+                  %13: bool[batch] = And(%9, %11)
+                  %14: int64[batch] = Cast(%13)
+                  %15: int64[1] = ReduceSum<0>(%14)
+                  %16: int64[] = Squeeze<0>(%15)
+                  %17: bool[] = Less(0, %16)
+                  yield %17, %12, %13
+              output y = %5
+        "#]]),
     );
 }
 
@@ -184,7 +226,13 @@ fn a_layer_becomes_one_layer_with_lengths_and_shared_inputs_stay_shared() {
     let (one, mut rng) = (one.unwrap(), Rng::with_seed(0));
     let batched = one.batch(Batching::new().ragged("time").shared("w")).unwrap();
     let ports: Vec<_> = batched.inputs().iter().chain(batched.outputs()).map(ToString::to_string).collect();
-    expect![[""]].assert_eq(&ports.join("\n"));
+    expect![[r#"
+        x: float32[batch_1, time, 2]
+        w: float32[6, batch]
+        time_lengths: int64[batch_1]
+        y: float32[batch_1, ?, batch]
+        y_shape: int64[batch_1, 2]"#]]
+    .assert_eq(&ports.join("\n"));
     assert_eq!(
         (batched.operators()["LSTM"], batched.operators()["MatMul"], batched.operators().get("Loop")),
         (1, 1, None)

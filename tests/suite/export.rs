@@ -60,7 +60,20 @@ fn sample(name: &str) -> (Outputs, Outputs) {
 #[test]
 fn a_plain_model_is_clean_keeps_its_names_and_always_has_the_same_bytes() {
     let options = ExportOptions::new().dynamic_axis("x", 0, "batch");
-    expect![[""]].assert_eq(&perceptron().to_onnx(&options).unwrap().to_string());
+    expect![[r#"
+        opset 17, IR version 8
+        initializer constant_5: int64[2] [0, 12]
+        initializer fc1.bias: float32[40]
+        initializer fc1.weight: float32[40, 12]
+        initializer fc2.weight: float32[2, 40]
+        input x: float[batch, 3, 2, 2]
+        t_6 = Reshape(x, constant_5)
+        t_8 = Gemm(t_6, fc1.weight, fc1.bias) transB=1
+        t_9 = Relu(t_8)
+        y = Gemm(t_9, fc2.weight) transB=1
+        output y: float[batch, 2]
+    "#]]
+    .assert_eq(&perceptron().to_onnx(&options).unwrap().to_string());
     let bytes = || perceptron().to_onnx(&options).unwrap().to_bytes().unwrap();
     assert!((0..5).all(|_| bytes() == bytes()));
 }
@@ -69,7 +82,29 @@ fn a_plain_model_is_clean_keeps_its_names_and_always_has_the_same_bytes() {
 fn each_layer_is_one_node_and_nothing_fixes_the_batch() {
     let model =
         Model::from_state_dict(&recurrent::weights(3, 2, 2, &["_l0", "_l1"]), &StateDictOptions::new()).unwrap();
-    expect![[""]].assert_eq(&model.to_onnx(&ExportOptions::new()).unwrap().to_string());
+    expect![[r#"
+        opset 17, IR version 8
+        initializer bias_ih_l0_folded: float32[1, 12]
+        initializer bias_ih_l1_folded: float32[1, 12]
+        initializer constant_5: int64[1] [2]
+        initializer weight_hh_l0_folded: float32[1, 6, 2]
+        initializer weight_hh_l1_folded: float32[1, 6, 2]
+        initializer weight_ih_l0_folded: float32[1, 6, 2]
+        initializer weight_ih_l1_folded: float32[1, 6, 2]
+        input input: float[time, batch, 2]
+        input lengths: int64[batch]
+        t_1 = Cast(lengths) to=6
+        t_2, t_3 = GRU(input, weight_ih_l0_folded, weight_hh_l0_folded, bias_ih_l0_folded, t_1) hidden_size=2 linear_before_reset=1
+        t_4 = Transpose(t_2) perm=[0, 2, 1, 3]
+        t_6 = Squeeze(t_4, constant_5)
+        t_7 = Cast(lengths) to=6
+        t_8, t_9 = GRU(t_6, weight_ih_l1_folded, weight_hh_l1_folded, bias_ih_l1_folded, t_7) hidden_size=2 linear_before_reset=1
+        t_10 = Transpose(t_8) perm=[0, 2, 1, 3]
+        output = Squeeze(t_10, constant_5)
+        h_n = Concat(t_3, t_9) axis=0
+        output output: float[time, batch, 2]
+        output h_n: float[2, batch, 2]
+    "#]].assert_eq(&model.to_onnx(&ExportOptions::new()).unwrap().to_string());
     let inputs_of_layer =
         |options| exported(&model, &options).node.into_iter().find(|node| node.op_type == "GRU").unwrap().input;
     assert_eq!(inputs_of_layer(ExportOptions::new().lengths(false)).len(), 4);
@@ -90,7 +125,11 @@ fn a_model_built_at_one_size_runs_at_others() {
     };
     let options =
         ExportOptions::new().dynamic_axes("input_1", [0, 2, 3]).dynamic_axis("y", 1, "filters").dynamic_axes("y", [-1]);
-    expect![[""]].assert_eq(&signature(&at([5, 3, 6, 6]), &options));
+    expect![[r#"
+        input input_1: float[input_1_dynamic_axes_1, 3, input_1_dynamic_axes_2, input_1_dynamic_axes_3]
+        output y: float[input_1_dynamic_axes_1, filters, ?, y_dynamic_axes_2]
+        output flat: float[input_1_dynamic_axes_1, ?]"#]]
+    .assert_eq(&signature(&at([5, 3, 6, 6]), &options));
     assert!(at([5, 3, 6, 6]).to_onnx(&options).unwrap().warnings().is_empty());
     let inputs = named([("input_1", random(&mut Rng::with_seed(0), &[2, 3, 9, 4]))]);
     check_export(&at([5, 3, 6, 6]), &options, &inputs, &run(&at([2, 3, 9, 4]), &Device::reference(), &inputs).unwrap());
@@ -104,7 +143,10 @@ fn a_model_built_at_one_size_runs_at_others() {
 fn dynamic_axes_that_make_no_sense_are_warnings_or_errors() {
     let export = |options| perceptron().to_onnx(&options);
     let warned = export(ExportOptions::new().dynamic_axes("x", [0, -4]).dynamic_axes("z", [0, 1])).unwrap();
-    expect![[""]].assert_eq(&warned.warnings().join("\n"));
+    expect![[r#"
+        dynamic axis -4 of 'x' is given more than once; the first one counts
+        dynamic axes are given for 'z', which is no input or output"#]]
+    .assert_eq(&warned.warnings().join("\n"));
     assert_refused(export(ExportOptions::new().dynamic_axes("y", [2])), &["axis 2", "'y'", "out of range"]);
     assert_refused(export(ExportOptions::new().dynamic_axes("x", [0, 1])), &["axis 1 of 'x'", "cannot be dynamic"]);
     assert_refused(export(ExportOptions::new().dynamic_axes("x", [2, 3])), &["axis 2 of 'x'", "cannot be dynamic"]);

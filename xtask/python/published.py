@@ -18,7 +18,13 @@ from cases import Arrays, write_case
 
 def download(entry: dict[str, Any]) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
-        options = ["--quiet", "--no-deps", "--only-binary=:all:", "--ignore-requires-python", "--disable-pip-version-check"]
+        options = [
+            "--quiet",
+            "--no-deps",
+            "--only-binary=:all:",
+            "--ignore-requires-python",
+            "--disable-pip-version-check",
+        ]
         # The wheel is only an archive here, so every machine takes the same one.
         options += ["--platform", "manylinux_2_28_x86_64", "--dest", folder]
         subprocess.run([sys.executable, "-m", "pip", "download", *options, entry["requirement"]], check=True)
@@ -41,7 +47,7 @@ def make_input(rng: np.random.Generator, recipe: dict[str, Any]) -> np.ndarray:
         values = rng.uniform(recipe["range"][0], recipe["range"][1], recipe["shape"])
     else:
         values = np.full(recipe["shape"], recipe["value"])
-    return values.astype(recipe["dtype"])
+    return np.asarray(values, dtype=np.dtype(recipe["dtype"]))
 
 
 def fetch(folder: Path, entry: dict[str, Any]) -> None:

@@ -144,7 +144,8 @@ impl<'g> Batcher<'g> {
             if self.draft.has_failed() {
                 break;
             }
-            let _origin = self.draft.at(Some(node.origin.clone()));
+            // Errors must name the user's operator, not the helpers that it becomes.
+            let _origin = self.draft.at(Some(Origin::Named(node.to_string().into())));
             match self.node(node) {
                 Ok(outputs) => node.outputs.iter().zip(outputs).for_each(|(&id, value)| self.set(id, value)),
                 Err(error) => _ = self.draft.record(error.within(format_args!("cannot batch {node}"))),
