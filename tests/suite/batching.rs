@@ -172,7 +172,7 @@ fn a_side_that_no_example_takes_cannot_fault_or_hang() {
         let faults =
             || g.tensor(floats(&[1.0])).gather(0, 5) + g.while_loop(x, |_| g.constant(true), |x| (x + 1, ())).0;
         g.if_else(n.gt(5), faults, || {
-            g.if_else(x.gt(0), || x.log() * 0, || g.while_loop(x, |x| !x.equal(0), |x| (x + 1, ())).0 - 1)
+            g.if_else(x.gt(0), || x.log() * 0.0, || g.while_loop(x, |x| !x.equal(0), |x| (x + 1, ())).0 - 1)
         })
     });
     check_scalars(&model, [0.0, -1.0, 0.0], None);

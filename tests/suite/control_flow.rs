@@ -84,7 +84,9 @@ fn trips_after_the_end_raise_nothing_change_nothing_and_leave_no_trace() {
         // Softmax makes the condition the device's. One more trip would be out of range on both sides, and divide by 0.
         let ((_, grown, _), rows) =
             g.repeat(100, (g.constant(0_i64), g.zeros(DType::F32, [0]), table), |trip, (at, grown, state)| {
-                let value = state.gather(0, at) + table.gather(0, trip) + (0 / (table.size(0) - at)).cast(DType::F32);
+                let value = state.gather(0, at)
+                    + table.gather(0, trip)
+                    + (g.constant(0_i64) / (table.size(0) - at)).cast(DType::F32);
                 let at = at + state.softmax(0).sum(0).round().cast(DType::I64);
                 (at.lt(table.size(0)), (at, g.concat(0, &[grown, value.unsqueeze(0)]), state), (value, trip))
             });

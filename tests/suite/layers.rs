@@ -80,7 +80,7 @@ fn the_other_layers_give_what_pytorch_gives() {
     let model = Model::build(|g| {
         let image = g.input("image", DType::F32, axes!["batch", 4, 7, 6]);
         let [x, h, c, tokens] = ["input", "h", "c", "lengths"].map(|name| g.tensor(results.get(name).unwrap()));
-        let x = x.gather(0, 0) + image.sum(0).sum(0).sum(0).sum(0) * 0;
+        let x = x.gather(0, 0) + image.sum(0).sum(0).sum(0).sum(0) * 0.0;
         g.output("batch_norm", BatchNorm::load(&of("batch_norm")).unwrap().epsilon(1e-3).forward(image));
         g.output("layer_norm", LayerNorm::load(&of("layer_norm")).unwrap().forward(image));
         g.output(

@@ -355,8 +355,8 @@ fn packs_sink_below_their_consumers_and_cancel() {
 #[test]
 fn every_pass_keeps_the_results_of_random_programs() {
     let rules = [Rule::Fold, Rule::FoldKeepingNames].into_iter().chain(Rule::STRUCTURAL);
-    let mut steps: Vec<Box<dyn Fn(&Graph) -> Result<Graph>>> =
-        vec![Box::new(passes::lower_local_tuples), Box::new(passes::lower_tuples)];
+    type Step = Box<dyn Fn(&Graph) -> Result<Graph>>;
+    let mut steps: Vec<Step> = vec![Box::new(passes::lower_local_tuples), Box::new(passes::lower_tuples)];
     steps.extend(rules.map(|one| Box::new(rule(one)) as _));
     steps.extend([passes::remove_dead, passes::mark_live_rows, passes::hoist].map(|pass| Box::new(pass) as _));
     for seed in 0..150 {

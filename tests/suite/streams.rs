@@ -111,7 +111,8 @@ fn a_model_that_looks_across_chunks_without_state_is_refused_by_name() {
         let weights = Weights::from_iter([("weight", Tensor::zeros(DType::F32, [3, 3, 3]).unwrap())]);
         Conv1d::load(&weights).unwrap().padding([1]).forward(x.transpose(0, 1))
     }
-    let cases: [(fn(Var) -> Var, _); 9] = [
+    type Build = fn(Var) -> Var;
+    let cases: [(Build, _); 9] = [
         (conv, "Conv at"),
         (|x| x.mean(0), "ReduceSum at"),
         (|x| x.softmax(0), "Softmax at"),

@@ -153,7 +153,9 @@ impl Run<'_> {
             return Ok(tensor.clone());
         }
         let tensor = self.recorder.to_host(&[self.value(id)])?.remove(0);
-        self.slots[id.index()].as_mut().map(|slot| slot.1 = Some(Value::Host(tensor.clone())));
+        if let Some(slot) = &mut self.slots[id.index()] {
+            slot.1 = Some(Value::Host(tensor.clone()));
+        }
         Ok(tensor)
     }
 

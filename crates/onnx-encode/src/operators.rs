@@ -129,7 +129,9 @@ impl Writer<'_> {
         }
         let only = self.with_axis("Unsqueeze", x, 0);
         let checked = self.add_with("Gather", &[&only, &failures], vec![]);
-        self.producer(&checked, "Gather").map(|node| node.name = format!("{}: {message}", node.name));
+        if let Some(node) = self.producer(&checked, "Gather") {
+            node.name = format!("{}: {message}", node.name);
+        }
         checked
     }
 

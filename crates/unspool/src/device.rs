@@ -142,7 +142,7 @@ impl DeviceTensor {
             (Value::Host(tensor), _) => tensor.clone(),
             (value, recorder) => recorder
                 .expect("only a GPU makes such values")
-                .call(|recorder| recorder.to_host(&[value.clone()]))?
+                .call(|recorder| recorder.to_host(std::slice::from_ref(value)))?
                 .remove(0),
         };
         Ok(tensor.cast(tensor.dtype()))

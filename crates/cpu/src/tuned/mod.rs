@@ -17,23 +17,28 @@ use product::Panels;
 /// With fewer filters in a group, most of a product's tile would be empty.
 const MIN_FILTERS_FOR_PRODUCT: usize = 4;
 
-/// The packed weights of one graph, by the first output of the node that uses them.
+/// Packed at the first use, and shared by the nodes that apply the same weights in the same way.
+type Packed = Arc<OnceLock<Arc<[Panels]>>>;
+
+/// The packed weights of one graph, by the first output of each node that uses them.
 pub(crate) struct Tuned {
-    packed: HashMap<ValueId, OnceLock<Arc<[Panels]>>>,
+    packed: HashMap<ValueId, Packed>,
 }
 
 impl Tuned {
     pub fn new(graph: &Graph) -> Self {
-        let has_constant_weights = |node: &&Node| {
-            let constant = |value| graph.constant(value).is_some();
-            match &node.op {
-                Op::MatMul { .. } | Op::Conv { .. } => constant(node.inputs[1]),
-                Op::Recurrent(layer) => layer.operands(&node.inputs).weights().all(constant),
-                _ => false,
-            }
+        let mut by_weights = HashMap::<_, Packed>::new();
+        let packed = |node: &'_ Node| {
+            let weights: Vec<_> = match &node.op {
+                Op::MatMul { .. } | Op::Conv { .. } => vec![node.inputs[1]],
+                Op::Recurrent(layer) => layer.operands(&node.inputs).weights().collect(),
+                _ => return None,
+            };
+            let constants: Vec<_> =
+                weights.iter().map(|&value| graph.constant(value).cloned()).collect::<Option<_>>()?;
+            Some((node.outputs[0], by_weights.entry((node.op.clone(), constants)).or_default().clone()))
         };
-        let nodes = graph.body.all_nodes().into_iter().filter(has_constant_weights);
-        Self { packed: nodes.map(|node| (node.outputs[0], OnceLock::new())).collect() }
+        Self { packed: graph.body.all_nodes().into_iter().filter_map(packed).collect() }
     }
 
     fn weights(&self, node: &Node, pack: impl FnOnce() -> Vec<Panels>) -> Arc<[Panels]> {

@@ -295,7 +295,9 @@ impl Recorder {
             if rows == 0 {
                 continue;
             }
-            table.extend(tiles.product.tabled.then(|| offsets(&inner)).unwrap_or_default());
+            if tiles.product.tabled {
+                table.extend(offsets(&inner));
+            }
             let (tables, row_table) = self.tables(&table)?;
             let sums = (passes.len() > 1)
                 .then(|| self.allocate(DType::F32, &[count, weights.padded_groups(), 4]))

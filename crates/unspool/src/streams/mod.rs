@@ -65,8 +65,8 @@ struct Slot {
 
 /// Runs one model over many sequences that arrive in chunks. Their state stays on the device.
 ///
-/// A chunk, and each result, is what the model takes and gives for one stream: a batch axis, if it has one, has size
-/// 1. A state dict takes `input` as `[time, features]`. Results do not depend on how a sequence is cut into chunks,
+/// A chunk, and each result, is what the model takes and gives for one stream: any batch axis has size 1.
+/// A state dict takes `input` as `[time, features]`. Results do not depend on how a sequence is cut into chunks,
 /// or on which other streams share a call.
 ///
 /// ```
