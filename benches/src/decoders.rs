@@ -5,7 +5,7 @@
 mod g2p;
 
 use anyhow::Result;
-use unspool::{Batching, Device, Outputs, Session};
+use unspool::{Batching, Device, NamedTensors, Session};
 
 use crate::Bench;
 use crate::race::{Contender, race, timer};
@@ -14,7 +14,7 @@ use crate::report::{number, row, table, times};
 const STEMS: &str = "act bright count dream form govern hunt invent join light mark nation open paint question read";
 const ENDINGS: &str = "- s ed ing er ers ful less ly ness ment able ist ism ation ability";
 
-fn together(results: &[Outputs]) -> Outputs {
+fn together(results: &[NamedTensors]) -> NamedTensors {
     results.iter().enumerate().map(|(index, result)| (index.to_string(), result["phonemes"].clone())).collect()
 }
 

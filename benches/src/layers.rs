@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use unspool::nn::{LstmCell, Recurrent, RecurrentState};
-use unspool::{Batching, DType, Device, ExportOptions, Model, Outputs, Tensor, Weights, arrays, axes};
+use unspool::{Batching, DType, Device, ExportOptions, Model, NamedTensors, Tensor, Weights, arrays, axes};
 
 use crate::Bench;
 use crate::peers::{ORT_CPU, ORT_WEBGPU, TORCH_PACKED, TORCH_PADDED};
@@ -61,7 +61,7 @@ impl Workload {
         format!("{prefix}{cell} {batch},{steps},{features},{hidden}{}", if ragged { " ragged" } else { "" })
     }
 
-    fn weights(self) -> Result<Outputs> {
+    fn weights(self) -> Result<NamedTensors> {
         let (mut rng, rows, mut all) = (fastrand::Rng::with_seed(0), self.gates * self.hidden, Vec::new());
         for suffix in if self.stacked { &["l0", "l0_reverse", "l1", "l1_reverse"][..] } else { &["l0"] } {
             let features = if suffix.starts_with("l1") { 2 * self.hidden } else { self.features };
@@ -82,7 +82,7 @@ impl Workload {
     }
 
     /// The built-in layer, and its inputs. The lengths are int32, so that the export is the layers alone.
-    fn built_in(self, batch_first: bool) -> Result<(Model, Outputs)> {
+    fn built_in(self, batch_first: bool) -> Result<(Model, NamedTensors)> {
         let layer = Recurrent::load(&self.weights()?.into_iter().collect())?.batch_first(batch_first);
         let mut leading = [("time", self.steps), ("batch", self.batch)];
         leading.rotate_left(batch_first.into());
@@ -96,7 +96,7 @@ impl Workload {
     }
 
     /// The same LSTM as a loop over one sequence, batched.
-    fn by_hand(self) -> Result<(Model, Outputs)> {
+    fn by_hand(self) -> Result<(Model, NamedTensors)> {
         let cell = LstmCell::load(&Weights::from_iter(
             self.weights()?.into_iter().map(|(name, x)| (name.replace("_l0", ""), x)),
         ))?;
@@ -231,7 +231,7 @@ pub fn scaling(bench: &Bench) -> Result<()> {
             .collect::<Result<Vec<_>>>()?;
         // They have different sizes, so there are no results to compare.
         let contenders = ["base", "steps", "batch"].into_iter().zip(&models).map(|(name, (model, inputs))| {
-            Ok(Contender { outputs: Outputs::default(), ..Contender::unspool(name, model, device, inputs)? })
+            Ok(Contender { outputs: NamedTensors::default(), ..Contender::unspool(name, model, device, inputs)? })
         });
         let results = race(bench.arguments.rounds, contenders.collect::<Result<_>>()?)?;
         let memory = |name| Some(results.counters(name).peak_bytes as f64 / results.counters("base").peak_bytes as f64);

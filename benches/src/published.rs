@@ -8,7 +8,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use tempfile::TempDir;
-use unspool::{DType, Device, Model, Outputs, Tensor, arrays};
+use unspool::{DType, Device, Model, NamedTensors, Tensor, arrays};
 
 use crate::Bench;
 use crate::peers::ORT_CPU;
@@ -16,7 +16,7 @@ use crate::race::{Contender, race, timer};
 use crate::report::{number, row, table, times};
 
 /// A folder for the peers, with the file as it was published.
-fn for_peers(model: &Path, inputs: &Outputs) -> Result<TempDir> {
+fn for_peers(model: &Path, inputs: &NamedTensors) -> Result<TempDir> {
     let folder = tempfile::tempdir()?;
     std::fs::copy(model, folder.path().join("model.onnx"))?;
     arrays::write_npz(folder.path().join("inputs.npz"), inputs.iter())?;

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use unspool::{Counters, Device, Model, Outputs, Session};
+use unspool::{Counters, Device, Model, NamedTensors, Session};
 
 /// Each turn is about this long, so that quick calls are timed warm.
 const TURN_MS: f64 = 150.0;
@@ -17,7 +17,7 @@ pub type Timer<'a> = Box<dyn FnMut(usize) -> Result<Vec<f64>> + 'a>;
 pub struct Contender<'a> {
     pub name: &'static str,
     /// Of a first call.
-    pub outputs: Outputs,
+    pub outputs: NamedTensors,
     pub counters: Counters,
     pub timer: Timer<'a>,
 }
@@ -33,7 +33,7 @@ pub fn timer<'a, T>(mut call: impl FnMut() -> unspool::Result<T> + 'a) -> Timer<
 }
 
 impl<'a> Contender<'a> {
-    pub fn unspool(name: &'static str, model: &Model, device: &Device, inputs: &'a Outputs) -> Result<Self> {
+    pub fn unspool(name: &'static str, model: &Model, device: &Device, inputs: &'a NamedTensors) -> Result<Self> {
         let mut session = Session::new(model, device)?;
         let outputs = session.run(inputs.iter())?;
         Ok(Self { name, outputs, counters: session.counters(), timer: timer(move || session.run(inputs.iter())) })

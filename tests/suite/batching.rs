@@ -4,8 +4,8 @@ use expect_test::{Expect, expect};
 use fastrand::Rng;
 use unspool::nn::Recurrent;
 use unspool::{
-    Batching, Builder, DType, Device, ExportOptions, Model, Outputs, Search, Session, Tensor, Var, axes, beam_search,
-    greedy_search,
+    Batching, Builder, DType, Device, ExportOptions, Model, NamedTensors, Search, Session, Tensor, Var, axes,
+    beam_search, greedy_search,
 };
 use unspool_cpu::Layout;
 use unspool_ir::{Draft, Op, Window};
@@ -16,10 +16,11 @@ use crate::support::{
 };
 
 /// Stacks the examples of a random program, with NaN in the padding and two steps more of it than they need.
-fn padded(examples: &[Outputs]) -> Outputs {
+fn padded(examples: &[NamedTensors]) -> NamedTensors {
     let stack = |name: &str, size: usize, filler: f64| {
-        let own =
-            |example: &Outputs| example[name].to_vec::<f64>().into_iter().chain(std::iter::repeat(filler)).take(size);
+        let own = |example: &NamedTensors| {
+            example[name].to_vec::<f64>().into_iter().chain(std::iter::repeat(filler)).take(size)
+        };
         Tensor::from(Vec::from_iter(examples.iter().flat_map(own))).cast(examples[0][name].dtype())
     };
     let mut all = vec![("v", stack("v", 3, 0.0).reshape([examples.len(), 3]).unwrap()), ("n", stack("n", 1, 0.0))];
@@ -35,7 +36,7 @@ fn padded(examples: &[Outputs]) -> Outputs {
 }
 
 /// One example's outputs. All that lies beyond them must be zero.
-fn part(batch: &Outputs, index: usize) -> Outputs {
+fn part(batch: &NamedTensors, index: usize) -> NamedTensors {
     let row = |all: &Tensor| Layout::dense(all.shape()).at(0, index).read(all);
     let own = |(name, all): (&str, &Tensor)| {
         let (padded, shape) = (row(all), batch.get(&format!("{name}_shape")).map(|shapes| row(shapes).to_vec::<i64>()));

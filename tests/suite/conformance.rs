@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use unspool::{Device, ExportOptions, Model, OnnxRuntime, Outputs, Session, arrays};
+use unspool::{Device, ExportOptions, Model, NamedTensors, OnnxRuntime, Session, arrays};
 
 use crate::support::{devices, path};
 
@@ -16,12 +16,12 @@ fn cases(folder: &str) -> Vec<PathBuf> {
     entries.filter(|case| case.join("model.onnx").exists()).collect::<BTreeSet<_>>().into_iter().collect()
 }
 
-type Runner = Box<dyn FnMut(&Outputs) -> unspool::Result<Outputs>>;
+type Runner = Box<dyn FnMut(&NamedTensors) -> unspool::Result<NamedTensors>>;
 
 fn on(device: Device) -> impl Fn(Model) -> unspool::Result<Runner> {
     move |model| {
         Session::new(&model, &device)
-            .map(|mut session| Box::new(move |inputs: &Outputs| session.run(inputs.iter())) as _)
+            .map(|mut session| Box::new(move |inputs: &NamedTensors| session.run(inputs.iter())) as _)
     }
 }
 

@@ -4,7 +4,7 @@ use expect_test::expect;
 use fastrand::Rng;
 use unspool::nn::{Conv2d, Linear};
 use unspool::{
-    DType, Device, ExportOptions, Model, OnnxRuntime, Outputs, StateDictOptions, Tensor, Weights, WeightsAs, axes,
+    DType, Device, ExportOptions, Model, NamedTensors, OnnxRuntime, StateDictOptions, Tensor, Weights, WeightsAs, axes,
 };
 use unspool_ir::{Draft, Op, Reduction};
 use unspool_onnx_proto::GraphProto;
@@ -52,7 +52,7 @@ fn perceptron() -> Model {
 }
 
 /// Inputs for the perceptron, and its outputs.
-fn sample(name: &str) -> (Outputs, Outputs) {
+fn sample(name: &str) -> (NamedTensors, NamedTensors) {
     let x = random(&mut Rng::with_seed(1), &[5, 3, 2, 2]);
     (named([(name, x.clone())]), run(&perceptron(), &Device::reference(), &named([("x", x)])).unwrap())
 }
@@ -186,7 +186,7 @@ fn scalar_and_integer_parameters_keep_their_names() {
 #[test]
 fn weights_can_be_inputs_or_go_to_a_data_file() {
     let (model, (inputs, expected)) = (perceptron(), sample("x"));
-    let all: Outputs = inputs
+    let all: NamedTensors = inputs
         .clone()
         .into_iter()
         .chain(model.parameters().into_iter().map(|(name, x)| (name.into(), x.clone())))

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use prost::Message;
-use unspool::{Batching, DType, Device, Model, OnnxRuntime, Outputs, Session, Tensor};
+use unspool::{Batching, DType, Device, Model, NamedTensors, OnnxRuntime, Session, Tensor};
 use unspool_onnx_proto::{Entry, ModelProto, OperatorSetId};
 
 use crate::support::onnx::{block, file, initializer, load};
@@ -12,7 +12,7 @@ use crate::support::{
 
 /// Checks a file on both devices and through an export against what ONNX Runtime makes of the file itself.
 #[track_caller]
-fn check_file(file: &ModelProto, inputs: &Outputs) {
+fn check_file(file: &ModelProto, inputs: &NamedTensors) {
     let saved = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(saved.path(), file.encode_to_vec()).unwrap();
     let expected = OnnxRuntime::load(saved.path()).unwrap().run(inputs.iter()).unwrap();

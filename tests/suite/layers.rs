@@ -5,7 +5,7 @@ use unspool::nn::{
     BatchNorm, Conv1d, Conv2d, Embedding, GruCell, LayerNorm, Linear, LstmCell, Nonlinearity, Pool, Recurrent, RnnCell,
 };
 use unspool::{
-    DType, Device, ExportOptions, Model, Outputs, Session, StateDictOptions, Tensor, Var, Weights, arrays, axes,
+    DType, Device, ExportOptions, Model, NamedTensors, Session, StateDictOptions, Tensor, Var, Weights, arrays, axes,
 };
 
 use crate::support::{
@@ -19,11 +19,11 @@ fn pytorch() -> (Weights, Weights) {
     (load("modules.safetensors"), load("results.safetensors"))
 }
 
-fn all_of(weights: &Weights, names: &[&str]) -> Outputs {
+fn all_of(weights: &Weights, names: &[&str]) -> NamedTensors {
     names.iter().filter_map(|&name| Some((name, weights.get(name).ok()?))).collect()
 }
 
-fn module(name: &str, options: StateDictOptions) -> (Model, Outputs, Outputs) {
+fn module(name: &str, options: StateDictOptions) -> (Model, NamedTensors, NamedTensors) {
     let (weights, results) = pytorch();
     let options =
         options.prefix(name).nonlinearity(if name == "relu" { Nonlinearity::Relu } else { Nonlinearity::Tanh });
@@ -52,7 +52,7 @@ fn a_list_of_sequences_needs_no_padding_in_either_layout() {
         let part = |all: &Tensor, index: usize, steps: usize| {
             unspool_cpu::Layout::dense(all.shape()).at(1, index).narrowed(0, 0, steps.min(all.shape()[0])).read(all)
         };
-        let example = |all: &Outputs, index| {
+        let example = |all: &NamedTensors, index| {
             let steps = |name| {
                 if matches!(name, "input" | "output") {
                     inputs["lengths"].to_vec::<i64>()[index] as usize
@@ -63,7 +63,7 @@ fn a_list_of_sequences_needs_no_padding_in_either_layout() {
             all.iter()
                 .filter(|(name, _)| *name != "lengths")
                 .map(|(name, x)| (name, part(x, index, steps(name))))
-                .collect::<Outputs>()
+                .collect::<NamedTensors>()
         };
         let results = Session::new(&model, &gpu())
             .unwrap()
@@ -154,7 +154,7 @@ fn arrays_are_read_in_any_order_and_written_whole() {
     assert_refused(arrays::read_npy(path("tests/data/objects.npy")), &["objects.npy", "object array", "np.savez"]);
     let (folder, dtypes) =
         (tempfile::tempdir().unwrap(), [DType::F16, DType::F64, DType::U8, DType::I16, DType::I32, DType::Bool]);
-    let all: Outputs = dtypes.map(|dtype| (format!("../a/{dtype}"), counting.cast(dtype))).into_iter().collect();
+    let all: NamedTensors = dtypes.map(|dtype| (format!("../a/{dtype}"), counting.cast(dtype))).into_iter().collect();
     arrays::write_npz(folder.path().join("all.npz"), all.iter()).unwrap();
     assert_eq!(arrays::read_npz(folder.path().join("all.npz")).unwrap(), all);
 }

@@ -12,7 +12,7 @@ use unspool_passes::{self as passes, Rule};
 
 use crate::support::{assert_close, check_export, graph, programs, random, recurrent, run};
 
-fn evaluate(graph: &Arc<Graph>, inputs: &[Tensor]) -> unspool::Outputs {
+fn evaluate(graph: &Arc<Graph>, inputs: &[Tensor]) -> unspool::NamedTensors {
     let (values, _) = Program::new(graph.clone(), Kernels::Plain).run(inputs.to_vec(), Bounds::default()).unwrap();
     values.iter().flat_map(Value::tensors).enumerate().map(|(index, tensor)| (index.to_string(), tensor)).collect()
 }

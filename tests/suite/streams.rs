@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use unspool::nn::{Conv1d, Embedding, Linear, Recurrent};
 use unspool::{
-    DType, Device, Model, Outputs, StateDictOptions, Stream, StreamOptions, Streams, Tensor, Var, Weights, axes,
+    DType, Device, Model, NamedTensors, StateDictOptions, Stream, StreamOptions, Streams, Tensor, Var, Weights, axes,
 };
 
 use crate::support::{assert_close, assert_refused, devices, floats, gpu, ints, named, random, recurrent, run};
@@ -82,7 +82,7 @@ fn tokens(ids: &[i64]) -> [(&'static str, Tensor); 1] {
 
 #[test]
 fn a_call_that_fails_leaves_every_stream_as_it_was() {
-    let whole: Outputs = tokens(&[1, 2, 3]).into_iter().chain([("lengths", ints(&[3]))]).collect();
+    let whole: NamedTensors = tokens(&[1, 2, 3]).into_iter().chain([("lengths", ints(&[3]))]).collect();
     let expected = run(&tagger(), &Device::reference(), &whole).unwrap();
     for device in devices() {
         let [mut streams, mut others] =

@@ -41,13 +41,17 @@ impl Rows {
     }
 
     fn push(&mut self, recorder: &mut Recorder, index: usize, row: Value, capacity: usize) -> Result<()> {
-        match (&mut *self, &row) {
-            (Self::Host(rows), Value::Host(row)) => {
+        match self {
+            Self::Host(rows) => {
+                let row =
+                    row.as_host().cloned().map_or_else(|| recorder.to_host(&[row]).map(|mut one| one.remove(0)), Ok)?;
                 rows.push(row.reshape([&[1], row.shape()].concat())?);
                 return same_shape(&rows[0].shape()[1..], row.shape());
             }
-            (Self::Device(Some(_)), _) => {}
-            _ => *self = Self::Device(Some(recorder.allocate(row.dtype(), &[&[capacity], row.shape()].concat())?)),
+            Self::Device(Some(_)) => {}
+            Self::Device(None) => {
+                *self = Self::Device(Some(recorder.allocate(row.dtype(), &[&[capacity], row.shape()].concat())?))
+            }
         }
         let (place, row) = (self.place(recorder, index)?.expect("it was allocated above"), recorder.to_device(&row)?);
         same_shape(place.shape(), row.shape())?;
@@ -144,16 +148,11 @@ impl Run<'_> {
 
     /// Which of these trips ended the loop, if any did. Fails if a kernel of that trip or an earlier one has.
     fn last_trip(&mut self, recorded: &[Recorded]) -> Result<Option<usize>> {
-        let on_device = recorded
-            .iter()
-            .filter_map(|trip| if let Value::Device(flag) = &trip.condition { Some(flag.clone()) } else { None });
-        let on_device: Vec<_> = on_device.collect();
+        let on_device: Vec<_> = recorded.iter().filter_map(|trip| trip.condition.as_device()).cloned().collect();
         let (read, fault) =
             if on_device.is_empty() { Default::default() } else { self.recorder.read_despite_faults(&on_device)? };
         let mut read = read.iter();
-        let mut flags = recorded
-            .iter()
-            .filter_map(|trip| if let Value::Host(flag) = &trip.condition { Some(flag) } else { read.next() });
+        let mut flags = recorded.iter().filter_map(|trip| trip.condition.as_host().or_else(|| read.next()));
         let end = flags.position(|flag| flag.as_integer() == Some(0));
         match fault {
             Some((number, error)) if end.is_none_or(|last| number < recorded[last].faults_end) => Err(error),

@@ -37,6 +37,15 @@ impl Value {
         }
     }
 
+    /// The tensor, if it is on the host.
+    pub fn as_host(&self) -> Option<&Tensor> {
+        if let Self::Host(tensor) = self { Some(tensor) } else { None }
+    }
+
+    pub(crate) fn as_device(&self) -> Option<&DeviceTensor> {
+        if let Self::Device(tensor) = self { Some(tensor) } else { None }
+    }
+
     pub(crate) fn ty(&self) -> TensorType {
         match self {
             Self::Host(tensor) => TensorType::of(tensor),
@@ -56,14 +65,8 @@ impl Recorder {
 
     /// Values on the host, with one readback at most. Fails if a kernel has.
     pub fn to_host(&mut self, values: &[Value]) -> Result<Vec<Tensor>> {
-        let on_device = values
-            .iter()
-            .filter_map(|value| if let Value::Device(tensor) = value { Some(tensor.clone()) } else { None });
-        let mut read = self.read(&on_device.collect::<Vec<_>>())?.into_iter();
-        Ok(values
-            .iter()
-            .filter_map(|value| if let Value::Host(tensor) = value { Some(tensor.clone()) } else { read.next() })
-            .collect())
+        let mut read = self.read(&Vec::from_iter(values.iter().filter_map(Value::as_device).cloned()))?.into_iter();
+        Ok(values.iter().filter_map(|value| value.as_host().cloned().or_else(|| read.next())).collect())
     }
 }
 
@@ -106,7 +109,10 @@ impl Program {
         let body = &self.graph.body;
         for ((&param, input), &is_needed) in body.params.iter().zip(inputs).zip(&self.host_inputs) {
             run.set(param, input.clone());
-            is_needed.then(|| run.host(param)).transpose()?;
+            if is_needed && input.as_host().is_none() {
+                let copy = Value::Host(run.host(param)?);
+                run.slots[param.index()] = Some(Box::new(Slot(copy, Some(input.clone()))));
+            }
         }
         run.block(body, &self.plan)
     }

@@ -10,7 +10,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use unspool::nn::{Embedding, GruCell, Linear, Recurrent};
-use unspool::{Batching, DType, Device, ExportOptions, Model, Outputs, Search, Session, Tensor, Weights};
+use unspool::{Batching, DType, Device, ExportOptions, Model, NamedTensors, Search, Session, Tensor, Weights};
 use unspool::{arrays, beam_search, greedy_search};
 
 const WEIGHTS: &str = "target/published/g2p/weights.npz";
@@ -63,7 +63,7 @@ pub fn letters(word: &str) -> Result<Tensor> {
 }
 
 /// In ARPAbet.
-pub fn spelling(result: &Outputs) -> String {
+pub fn spelling(result: &NamedTensors) -> String {
     let stressed = VOWELS.split(' ').flat_map(|vowel| (0..3).map(move |stress| format!("{vowel}{stress}")));
     let mut symbols: Vec<_> = stressed.chain(OTHERS.split(' ').map(String::from)).collect();
     symbols.sort();

@@ -12,7 +12,7 @@ use unspool_cpu::Layout;
 use unspool_ir::limits::{MAX_FILE_BYTES, MAX_TENSOR_BYTES, checked_len};
 use unspool_ir::{DType, Element, Result, Tensor, bail, ensure, error, with_element};
 
-use crate::{Outputs, files};
+use crate::{NamedTensors, files};
 
 /// Several times what an array of the highest rank needs.
 const MAX_HEADER_BYTES: u64 = 1024;
@@ -23,7 +23,7 @@ pub fn read_npy(path: impl AsRef<Path>) -> Result<Tensor> {
 }
 
 /// Reads the arrays of an `.npz` file, with their names.
-pub fn read_npz(path: impl AsRef<Path>) -> Result<Outputs> {
+pub fn read_npz(path: impl AsRef<Path>) -> Result<NamedTensors> {
     files::parse(path.as_ref(), |bytes| {
         let damaged = |cause| error!(Damaged, "not a whole npz file: {cause}");
         let mut archive = zip::ZipArchive::new(Cursor::new(bytes)).map_err(damaged)?;

@@ -1,10 +1,10 @@
 //! Turning a model for one example into one for a batch.
 
-use unspool_ir::Result;
+use unspool_ir::{DType, Result, ensure};
 use unspool_passes::Rule;
 
 use crate::model::Inner;
-use crate::{Model, inputs, pipelines};
+use crate::{Model, Port, pipelines};
 
 /// What differs between the examples of a batch. See [`Model::batch`].
 #[derive(Clone, Debug, Default)]
@@ -36,6 +36,14 @@ impl Batching {
     }
 }
 
+/// What batching made of a model.
+pub(crate) struct Batched {
+    /// Of the new axis.
+    pub label: String,
+    /// The outputs that one example has. The others are shapes.
+    own_outputs: Vec<String>,
+}
+
 impl Model {
     /// The model for a batch, in which each example gets exactly what it would get alone.
     ///
@@ -43,24 +51,38 @@ impl Model {
     /// Each ragged label adds the input `LABEL_lengths`, int64 `[batch]`. An output whose shape can differ between
     /// examples is padded with zeros and comes with `NAME_shape`, int64 `[batch, rank]`.
     /// [`Session::run_examples`](crate::Session::run_examples) does all that padding for you.
+    ///
+    /// A state dict counts as the model for one sequence `input: [time, features]`, from a zero state.
     pub fn batch(&self, batching: Batching) -> Result<Self> {
-        batching.shared.iter().try_for_each(|name| inputs::position(self.inputs(), "input", name).map(drop))?;
-        let is_free = |label: &String| {
-            !self.inputs().iter().flat_map(|port| port.axes.iter().flatten()).any(|axis| axis.label() == Some(label))
-        };
-        let label = ["batch".into()]
-            .into_iter()
-            .chain((1..).map(|number| format!("batch_{number}")))
-            .find(is_free)
-            .unwrap_or_default();
         let one = match &self.0.state_dict {
             Some(state_dict) => state_dict.for_one_sequence()?,
             None => pipelines::trusting(&self.0.source)?,
         };
         let one = pipelines::simplify(&pipelines::lower(one)?, Some(Rule::FoldKeepingNames))?;
-        let label = if self.0.state_dict.is_some() { "batch".into() } else { label };
-        let batched = unspool_passes::batch(&one, &label, &batching.ragged, &batching.shared)?;
-        let batched = pipelines::simplify(&batched, Some(Rule::FoldKeepingNames))?;
-        Ok(Inner { batch_label: Some(label), ..Inner::new(batched)? }.into())
+        for name in &batching.shared {
+            ensure!(one.inputs.iter().any(|input| input.name == *name), Invalid, "there is no input '{name}' to share");
+        }
+        let is_free =
+            |label: &String| !one.inputs.iter().flat_map(|input| &input.axes).any(|axis| axis.label() == Some(label));
+        let label = ["batch".into()]
+            .into_iter()
+            .chain((1..).map(|number| format!("batch_{number}")))
+            .find(is_free)
+            .unwrap_or_default();
+        let graph = unspool_passes::batch(&one, &label, &batching.ragged, &batching.shared)?;
+        let batched = Batched { label, own_outputs: one.outputs.iter().map(|output| output.name.clone()).collect() };
+        Ok(Inner { batched: Some(batched), ..Inner::new(pipelines::simplify(&graph, Some(Rule::FoldKeepingNames))?)? }
+            .into())
+    }
+
+    /// The position of the output that gives each example's shape of `output`. A file can only say so by its name
+    /// and type.
+    pub(crate) fn shapes_of(&self, output: &Port) -> Option<usize> {
+        let (name, rank) = (format!("{}_shape", output.name), output.axes.as_ref()?.len().checked_sub(1)?);
+        let is_users = self.0.batched.as_ref().is_some_and(|batched| batched.own_outputs.contains(&name));
+        let fits = |port: &Port| {
+            port.dtype == DType::I64 && matches!(port.axes.as_deref(), Some([_, size]) if size.size() == Some(rank))
+        };
+        self.outputs().iter().position(|port| port.name == name && fits(port) && !is_users)
     }
 }

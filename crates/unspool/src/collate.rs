@@ -1,9 +1,11 @@
 //! Pads examples into a batch and takes the results apart again, guided by the names of a model's ports and axes.
 
+use std::borrow::Borrow;
+
 use unspool_cpu::Layout;
 use unspool_ir::{Axis, Result, Shape, Stored, Tensor, bail, ensure, error, with_stored};
 
-use crate::{Model, Outputs, Port, inputs};
+use crate::{Model, NamedTensors, Port, inputs};
 
 pub(crate) struct Collation<'m> {
     model: &'m Model,
@@ -51,7 +53,7 @@ pub(crate) fn example(all: &Tensor, index: usize, shapes: Option<&Tensor>) -> Te
 
 impl<'m> Collation<'m> {
     pub fn new(model: &'m Model) -> Result<Self> {
-        let batch_label = model.0.batch_label.as_deref().unwrap_or("batch");
+        let batch_label = model.0.batched.as_ref().map_or("batch", |batched| &batched.label);
         let all_labels = || model.inputs().iter().flat_map(labels).flatten();
         if !all_labels().any(|label| label == batch_label) {
             bail!(
@@ -59,12 +61,12 @@ impl<'m> Collation<'m> {
                 "no input has an axis labelled 'batch'; if the model is for one example, call Model::batch first"
             );
         }
+        let others = || all_labels().filter(|&label| label != batch_label);
+        let time = others().find(|&label| label == "time" || others().all(|other| other == label));
         let measured = |port: &'m Port| {
             let label = match port.name.strip_suffix("_lengths") {
                 Some(wanted) => all_labels().find(|&label| label == wanted),
-                None => all_labels()
-                    .find(|&label| label != batch_label)
-                    .filter(|_| port.name == "lengths" && model.0.batch_label.is_none()),
+                None => time.filter(|_| port.name == "lengths" && model.0.batched.is_none()),
             };
             label.filter(|_| labels(port).eq([Some(batch_label)]) && port.dtype.is_integer()).map(|label| (port, label))
         };
@@ -78,20 +80,20 @@ impl<'m> Collation<'m> {
         Some((axis, own))
     }
 
-    pub fn join<N: AsRef<str>>(
+    pub fn join<N: AsRef<str>, T: Borrow<Tensor>>(
         &self,
-        examples: impl IntoIterator<Item = impl IntoIterator<Item = (N, Tensor)>>,
+        examples: impl IntoIterator<Item = impl IntoIterator<Item = (N, T)>>,
     ) -> Result<Batch<'m>> {
         let given = self.model.inputs().iter().filter(|port| self.lengths.iter().all(|(lengths, _)| lengths != port));
         let ports: Vec<_> = given.filter_map(|port| Some((port.name.as_str(), self.for_one(port)?))).collect();
         let (mut columns, mut count) = (vec![Vec::new(); ports.len()], 0);
         for example in examples {
-            let mut add = |(name, tensor): (N, Tensor)| -> Result<()> {
+            let mut add = |(name, tensor): (N, T)| -> Result<()> {
                 let index =
                     inputs::position(ports.iter().map(|(_, (_, port))| port), "input of an example", name.as_ref())?;
                 let port = &ports[index].1.1;
                 ensure!(columns[index].len() == count, Invalid, "each example must give '{}' once", port.name);
-                let tensor = inputs::converted(port, &tensor)?;
+                let tensor = inputs::converted(port, tensor.borrow())?;
                 inputs::check_shape(port, tensor.dtype(), tensor.shape())?;
                 columns[index].push(tensor);
                 Ok(())
@@ -130,13 +132,13 @@ impl<'m> Collation<'m> {
         Ok(batch)
     }
 
-    pub fn split(&self, batch: &Batch, outputs: &Outputs) -> Result<Vec<Outputs>> {
+    pub fn split(&self, batch: &Batch, outputs: &NamedTensors) -> Result<Vec<NamedTensors>> {
         let ports = self.model.outputs();
-        let shapes_of = |port: &Port| outputs.get(&format!("{}_shape", port.name));
-        let is_shapes = |port: &Port| port.name.strip_suffix("_shape").is_some_and(|name| outputs.get(name).is_some());
+        let shapes_of = |port: &Port| self.model.shapes_of(port).map(|at| &outputs[&ports[at].name]);
+        let shapes: Vec<_> = ports.iter().filter_map(|port| Some(&ports[self.model.shapes_of(port)?])).collect();
         let part = |port: &Port, index: usize| -> Result<Tensor> {
             let all = &outputs[&port.name];
-            if self.model.0.batch_label.is_some() || shapes_of(port).is_some() {
+            if self.model.0.batched.is_some() || shapes_of(port).is_some() {
                 return Ok(example(all, index, shapes_of(port)));
             }
             let unknown = || error!(Unsupported, "cannot tell each example's part of the output {port}");
@@ -154,7 +156,11 @@ impl<'m> Collation<'m> {
             Ok(corner(Layout::dense(all.shape()).at(axis, index), &labels(&own).map(size).collect::<Shape>()).read(all))
         };
         let one = |index| {
-            ports.iter().filter(|port| !is_shapes(port)).map(|port| Ok((&port.name, part(port, index)?))).collect()
+            ports
+                .iter()
+                .filter(|port| !shapes.contains(port))
+                .map(|port| Ok((&port.name, part(port, index)?)))
+                .collect()
         };
         (0..batch.count).map(one).collect()
     }

@@ -7,6 +7,9 @@ use unspool_cpu::Kernels;
 use unspool_gpu_rnn::{Gpu, GpuOptions, Recorder, Tuning, Value, adapters};
 use unspool_ir::{DType, Result, Tensor, error};
 
+use crate::SessionOptions;
+use crate::engine::Engine;
+
 /// A GPU, or the CPU path. Clones are cheap and share the device. Printing one names it.
 #[derive(Clone)]
 pub struct Device(pub(crate) Backend);
@@ -24,12 +27,13 @@ fn describe(info: &wgpu::AdapterInfo) -> String {
 }
 
 impl Device {
-    /// The best hardware GPU, or else the CPU path.
+    /// The best hardware GPU that opens, or else the CPU path.
     pub fn auto() -> Result<Self> {
-        match adapters().iter().find(|adapter| adapter.get_info().device_type != wgpu::DeviceType::Cpu) {
-            Some(adapter) => Gpu::open(adapter, GpuOptions::default()).map(Self::from_gpu),
-            None => Ok(Self::cpu()),
-        }
+        let hardware = adapters().into_iter().filter(|adapter| adapter.get_info().device_type != wgpu::DeviceType::Cpu);
+        let mut opened = hardware.filter_map(|adapter| {
+            Gpu::open(&adapter, GpuOptions::default()).inspect_err(|error| log::warn!("{error}")).ok()
+        });
+        Ok(opened.next().map_or_else(Self::cpu, Self::from_gpu))
     }
 
     /// The best adapter, a software one included.
@@ -118,7 +122,8 @@ impl fmt::Debug for Device {
     }
 }
 
-/// A result that has stayed on its device. Any session on that device takes it as an input.
+/// A result that has stayed on its device. Any session on that device takes it as an input of its own
+/// element type.
 #[derive(Clone)]
 pub struct DeviceTensor {
     pub(crate) value: Value,
@@ -138,14 +143,8 @@ impl DeviceTensor {
 
     /// Copies the tensor to the host.
     pub fn to_host(&self) -> Result<Tensor> {
-        let tensor = match (&self.value, self.device.recorder()?) {
-            (Value::Host(tensor), _) => tensor.clone(),
-            (value, recorder) => recorder
-                .expect("only a GPU makes such values")
-                .call(|recorder| recorder.to_host(std::slice::from_ref(value)))?
-                .remove(0),
-        };
-        Ok(tensor.cast(tensor.dtype()))
+        let mut engine = Engine::new(&self.device, &SessionOptions::new())?;
+        Ok(engine.call(|call| call.read(std::slice::from_ref(&self.value)))?.remove(0))
     }
 }
 

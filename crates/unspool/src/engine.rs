@@ -4,7 +4,7 @@ use std::sync::{Arc, PoisonError};
 
 use unspool_cpu::{Bounds, Kernels};
 use unspool_gpu_rnn::{Recorder, Value};
-use unspool_ir::{Constant, Graph, Labels, Result, Tensor};
+use unspool_ir::{Labels, Result, Tensor};
 
 use crate::device::Backend;
 use crate::{Counters, Device, Model, SessionOptions, pipelines};
@@ -101,29 +101,11 @@ impl Call<'_> {
 
     /// Copies values to the host, and fails if a kernel has.
     pub fn read(&mut self, values: &[Value]) -> Result<Vec<Tensor>> {
-        let on_host = |value: &Value| if let Value::Host(tensor) = value { Some(tensor.clone()) } else { None };
         let tensors = match &mut self.recorder {
             Some(recorder) => recorder.to_host(values)?,
-            None => values.iter().filter_map(on_host).collect(),
+            None => values.iter().filter_map(Value::as_host).cloned().collect(),
         };
         // This rounds float16, which is computed in 32 bits.
         Ok(tensors.iter().map(|tensor| tensor.cast(tensor.dtype())).collect())
-    }
-}
-
-impl Model {
-    /// The graph that takes only the inputs that are `given`.
-    pub(crate) fn with_inputs(&self, given: &[bool], labels: Labels) -> Result<Graph> {
-        if let Some(state_dict) = &self.0.state_dict {
-            return state_dict
-                .graph(|name| self.inputs().iter().zip(given).any(|(port, &given)| given && port.name == name));
-        }
-        let mut given = given.iter();
-        pipelines::rebind(&self.0.source, labels, |draft, input| match (given.next(), &input.default) {
-            (Some(false), Some(default)) => {
-                draft.parameter(Constant { name: Some(input.name.as_str().into()), tensor: default.clone() })
-            }
-            _ => draft.input(input.clone()),
-        })
     }
 }

@@ -9,11 +9,17 @@ use crate::{Device, DeviceTensor, Port};
 
 /// An input of a run. It is made with `into` from a [`Tensor`] or a [`DeviceTensor`], or from a reference to either.
 #[derive(Clone, Debug)]
-pub struct Argument(DeviceTensor);
+pub struct Argument(Given);
+
+#[derive(Clone, Debug)]
+enum Given {
+    Host(Tensor),
+    Kept(DeviceTensor),
+}
 
 impl From<Tensor> for Argument {
     fn from(tensor: Tensor) -> Self {
-        Self(DeviceTensor { value: Value::Host(tensor), device: Device::cpu() })
+        Self(Given::Host(tensor))
     }
 }
 
@@ -25,13 +31,13 @@ impl From<&Tensor> for Argument {
 
 impl From<DeviceTensor> for Argument {
     fn from(tensor: DeviceTensor) -> Self {
-        Self(tensor)
+        Self(Given::Kept(tensor))
     }
 }
 
 impl From<&DeviceTensor> for Argument {
     fn from(tensor: &DeviceTensor) -> Self {
-        Self(tensor.clone())
+        tensor.clone().into()
     }
 }
 
@@ -89,10 +95,12 @@ pub(crate) fn resolve<N: AsRef<str>>(
     for (name, Argument(tensor)) in given {
         let index = position(ports, "input", name.as_ref())?;
         let port = &ports[index];
-        let value = match tensor.value {
-            Value::Host(tensor) => Value::Host(converted(port, &tensor)?),
-            value if tensor.device.address() == device.address() => value,
-            _ => bail!(Invalid, "input '{}' is on another device, {}; copy it with to_host", port.name, tensor.device),
+        let value = match tensor {
+            Given::Host(tensor) => Value::Host(converted(port, &tensor)?),
+            Given::Kept(kept) if kept.device.address() == device.address() => kept.value,
+            Given::Kept(kept) => {
+                bail!(Invalid, "input '{}' is on another device, {}; copy it with to_host", port.name, kept.device)
+            }
         };
         check_shape(port, value.dtype(), value.shape())?;
         ensure!(values[index].replace(value).is_none(), Invalid, "input '{}' is given twice", port.name);

@@ -35,10 +35,10 @@ mod export;
 mod files;
 mod inputs;
 mod model;
+mod named;
 pub mod nn;
 #[cfg(feature = "onnxruntime")]
 mod onnxruntime;
-mod outputs;
 mod pipelines;
 mod search;
 mod session;
@@ -52,9 +52,9 @@ pub use export::{Export, ExportOptions, WeightsAs};
 pub use half::f16;
 pub use inputs::Argument;
 pub use model::{Model, Port};
+pub use named::NamedTensors;
 #[cfg(feature = "onnxruntime")]
 pub use onnxruntime::OnnxRuntime;
-pub use outputs::Outputs;
 pub use search::{Hypotheses, Search, beam_search, greedy_search};
 pub use session::{Counters, KernelTime, Session, SessionOptions};
 pub use state_dict::StateDictOptions;

@@ -5,13 +5,17 @@ use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use unspool_ir::{Axis, Builder, DType, Draft, Graph, Labels, Result, Tensor, ensure, to_dot};
+use unspool_ir::{Axis, Builder, Constant, DType, Draft, Graph, Labels, Result, Tensor, ensure, to_dot};
 
+use crate::batching::Batched;
 use crate::engine::{Compiled, Variant};
 use crate::state_dict::{OPTIONAL_INPUTS, StateDict};
 use crate::{StateDictOptions, Weights, files, pipelines};
 
-/// A program with its weights. Clones are cheap, and all sessions of one model share its weights on a device.
+/// A program with its weights. Clones are cheap.
+///
+/// Its sessions on one device share one upload of the weights for each set of optional inputs that they give. The
+/// uploads last as long as the model.
 ///
 /// Printing a model shows its graph.
 #[derive(Clone)]
@@ -23,8 +27,7 @@ pub(crate) struct Inner {
     pub state_dict: Option<StateDict>,
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
-    /// The label of the axis that batching added.
-    pub batch_label: Option<String>,
+    pub batched: Option<Batched>,
     pub operators: Option<BTreeMap<String, usize>>,
     pub compiled: Mutex<HashMap<Variant, Arc<Compiled>>>,
 }
@@ -83,7 +86,7 @@ impl Inner {
             state_dict: None,
             inputs,
             outputs,
-            batch_label: None,
+            batched: None,
             operators: None,
             compiled: Mutex::default(),
         })
@@ -181,6 +184,23 @@ impl Model {
     /// Draws the graph into a file, in Graphviz's DOT language.
     pub fn draw(&self, path: impl AsRef<Path>) -> Result<()> {
         files::replace(path.as_ref(), to_dot(&unspool_passes::remove_dead(&self.0.source)?).as_bytes())
+    }
+}
+
+impl Model {
+    /// The graph that takes only the inputs that are `given`.
+    pub(crate) fn with_inputs(&self, given: &[bool], labels: Labels) -> Result<Graph> {
+        if let Some(state_dict) = &self.0.state_dict {
+            return state_dict
+                .graph(|name| self.inputs().iter().zip(given).any(|(port, &given)| given && port.name == name));
+        }
+        let mut given = given.iter();
+        pipelines::rebind(&self.0.source, labels, |draft, input| match (given.next(), &input.default) {
+            (Some(false), Some(default)) => {
+                draft.parameter(Constant { name: Some(input.name.as_str().into()), tensor: default.clone() })
+            }
+            _ => draft.input(input.clone()),
+        })
     }
 }
 

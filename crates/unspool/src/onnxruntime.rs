@@ -9,7 +9,7 @@ use ort::session::builder::GraphOptimizationLevel;
 use ort::value::{DynValue, PrimitiveTensorElementType};
 use unspool_ir::{Element, Error, Result, Tensor, bail, ensure, error, with_element};
 
-use crate::{Export, Model, Outputs, inputs};
+use crate::{Export, Model, NamedTensors, inputs};
 
 const FIND_LIBRARY: &str = "import importlib.util, pathlib; \
     capi = pathlib.Path(importlib.util.find_spec('onnxruntime').origin).parent / 'capi'; \
@@ -88,7 +88,7 @@ impl OnnxRuntime {
     pub fn run(
         &mut self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl std::borrow::Borrow<Tensor>)>,
-    ) -> Result<Outputs> {
+    ) -> Result<NamedTensors> {
         let is_recurrent = ["RNN", "GRU", "LSTM"].iter().any(|name| self.model.operators().contains_key(*name));
         let mut values = Vec::new();
         for (name, tensor) in inputs {

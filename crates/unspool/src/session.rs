@@ -1,5 +1,6 @@
 //! Running a model on a device.
 
+use std::borrow::Borrow;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,7 +11,7 @@ use unspool_ir::{Labels, Result, Tensor, bail};
 
 use crate::collate::Collation;
 use crate::engine::{Call, Engine};
-use crate::{Argument, Device, DeviceTensor, Model, Outputs, inputs};
+use crate::{Argument, Device, DeviceTensor, Model, NamedTensors, inputs};
 
 /// How a [`Session`] runs.
 #[derive(Clone, Default)]
@@ -118,7 +119,10 @@ impl Session {
     }
 
     /// Runs the model on named inputs. Floats of any width are converted, and so are integers that fit.
-    pub fn run(&mut self, inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Argument>)>) -> Result<Outputs> {
+    pub fn run(
+        &mut self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Argument>)>,
+    ) -> Result<NamedTensors> {
         self.run_and_then(inputs, |call, values| call.read(&values))
     }
 
@@ -126,7 +130,7 @@ impl Session {
     pub fn run_on_device(
         &mut self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Argument>)>,
-    ) -> Result<Outputs<DeviceTensor>> {
+    ) -> Result<NamedTensors<DeviceTensor>> {
         let device = self.engine.device.clone();
         self.run_and_then(inputs, |call, values| {
             call.read(&[])?;
@@ -138,7 +142,7 @@ impl Session {
         &mut self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Argument>)>,
         finish: impl FnOnce(&mut Call, Vec<Value>) -> Result<Vec<T>>,
-    ) -> Result<Outputs<T>> {
+    ) -> Result<NamedTensors<T>> {
         let (ports, source) = (self.model.inputs(), &self.model.0.source);
         let values =
             inputs::resolve(ports, &self.engine.device, inputs.into_iter().map(|(name, value)| (name, value.into())))?;
@@ -159,12 +163,13 @@ impl Session {
     ///
     /// Each example has its inputs without the batch axis, and `shared` has those that have none. This works for a
     /// state dict, for a model from [`Model::batch`], and for any other that names things as those do: an axis
-    /// labelled `batch`, and an input `lengths` or `LABEL_lengths` for each axis that differs between examples.
-    pub fn run_examples<N: AsRef<str>>(
+    /// labelled `batch`, and an input `LABEL_lengths` for each axis that differs between examples. Plain `lengths`
+    /// measures the axis labelled `time`, or else the only other one that has a label.
+    pub fn run_examples<N: AsRef<str>, T: Borrow<Tensor>>(
         &mut self,
-        examples: impl IntoIterator<Item = impl IntoIterator<Item = (N, Tensor)>>,
+        examples: impl IntoIterator<Item = impl IntoIterator<Item = (N, T)>>,
         shared: &[(&str, Tensor)],
-    ) -> Result<Vec<Outputs>> {
+    ) -> Result<Vec<NamedTensors>> {
         let model = self.model.clone();
         let collation = Collation::new(&model)?;
         let batch = collation.join(examples)?;
@@ -182,11 +187,11 @@ impl Session {
     }
 
     /// [`run_examples`](Self::run_examples) for a model whose examples are only its first input.
-    pub fn run_sequences(&mut self, sequences: &[Tensor]) -> Result<Vec<Outputs>> {
+    pub fn run_sequences(&mut self, sequences: &[Tensor]) -> Result<Vec<NamedTensors>> {
         let Some(name) = self.model.inputs().first().map(|port| port.name.clone()) else {
             bail!(Invalid, "the model has no input")
         };
-        self.run_examples(sequences.iter().map(|sequence| [(&name, sequence.clone())]), &[])
+        self.run_examples(sequences.iter().map(|sequence| [(&name, sequence)]), &[])
     }
 
     /// What the latest call did.

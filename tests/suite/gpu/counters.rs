@@ -3,15 +3,15 @@
 use fastrand::Rng;
 use unspool::nn::{Conv1d, Linear, LstmCell, Recurrent};
 use unspool::{
-    Batching, Counters, DType, Device, ErrorKind, Model, Outputs, Search, Session, SessionOptions, StateDictOptions,
-    Tensor, Weights, axes, greedy_search, wgpu,
+    Batching, Counters, DType, Device, ErrorKind, Model, NamedTensors, Search, Session, SessionOptions,
+    StateDictOptions, Tensor, Weights, axes, greedy_search, wgpu,
 };
 
 use crate::support::recurrent::weights;
 use crate::support::{assert_close, assert_refused, check_devices, floats, gpu, ints, named, random, run};
 
 /// Of a warm call.
-fn counters(model: &Model, inputs: &Outputs) -> Counters {
+fn counters(model: &Model, inputs: &NamedTensors) -> Counters {
     let mut session = Session::new(model, &gpu()).unwrap();
     (0..2).for_each(|_| _ = session.run(inputs.iter()).unwrap());
     session.counters()
@@ -21,7 +21,7 @@ fn lstm() -> Model {
     Model::from_state_dict(&weights(4, 3, 130, &["_l0", "_l0_reverse"]), &StateDictOptions::new()).unwrap()
 }
 
-fn sequences(time: usize, lengths: &[i64]) -> Outputs {
+fn sequences(time: usize, lengths: &[i64]) -> NamedTensors {
     named([("input", random(&mut Rng::with_seed(0), &[time, lengths.len(), 3])), ("lengths", ints(lengths))])
 }
 

@@ -7,7 +7,7 @@ mod shaders;
 
 use std::sync::LazyLock;
 
-use unspool::{Device, Model, Outputs};
+use unspool::{Device, Model, NamedTensors};
 use unspool_gpu_rnn::GpuOptions;
 
 use crate::support::{assert_close, gpu, run};
@@ -30,7 +30,7 @@ fn variants() -> &'static [(String, Device)] {
 }
 
 #[track_caller]
-fn check_variants(model: &Model, inputs: &Outputs, what: impl std::fmt::Display) {
+fn check_variants(model: &Model, inputs: &NamedTensors, what: impl std::fmt::Display) {
     let expected = run(model, &Device::reference(), inputs).unwrap();
     assert_close(&run(model, &Device::cpu(), inputs).unwrap(), &expected, format_args!("{what}, CPU"));
     for (name, device) in variants() {

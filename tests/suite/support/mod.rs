@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use fastrand::Rng;
-use unspool::{Builder, Device, ExportOptions, Model, OnnxRuntime, Outputs, Session, Tensor};
+use unspool::{Builder, Device, ExportOptions, Model, NamedTensors, OnnxRuntime, Session, Tensor};
 use unspool_ir::{Draft, Graph, Labels};
 
 pub const TOLERANCE: f64 = 1e-4;
@@ -44,7 +44,7 @@ pub fn ints(values: &[i64]) -> Tensor {
     values.to_vec().into()
 }
 
-pub fn named<const N: usize>(tensors: [(&str, Tensor); N]) -> Outputs {
+pub fn named<const N: usize>(tensors: [(&str, Tensor); N]) -> NamedTensors {
     tensors.into_iter().collect()
 }
 
@@ -54,12 +54,12 @@ pub fn graph(build: impl FnOnce(Builder)) -> Graph {
     draft.finish().unwrap()
 }
 
-pub fn run(model: &Model, device: &Device, inputs: &Outputs) -> unspool::Result<Outputs> {
+pub fn run(model: &Model, device: &Device, inputs: &NamedTensors) -> unspool::Result<NamedTensors> {
     Session::new(model, device)?.run(inputs.iter())
 }
 
 #[track_caller]
-pub fn assert_close(got: &Outputs, expected: &Outputs, what: impl std::fmt::Display) {
+pub fn assert_close(got: &NamedTensors, expected: &NamedTensors, what: impl std::fmt::Display) {
     for (name, want) in expected.iter() {
         let difference = got.largest_difference(&named([(name, want.clone())]));
         assert!(
@@ -79,7 +79,7 @@ pub fn assert_refused<T>(result: unspool::Result<T>, parts: &[&str]) {
 
 /// Checks both devices against the float64 reference, and gives its outputs.
 #[track_caller]
-pub fn check_devices(model: &Model, inputs: &Outputs) -> Outputs {
+pub fn check_devices(model: &Model, inputs: &NamedTensors) -> NamedTensors {
     let expected = run(model, &Device::reference(), inputs).unwrap();
     for device in devices() {
         let got = run(model, &device, inputs).unwrap();
@@ -94,7 +94,7 @@ pub fn check_devices(model: &Model, inputs: &Outputs) -> Outputs {
 
 /// Checks an export against `expected`: in ONNX Runtime, and imported again.
 #[track_caller]
-pub fn check_export(model: &Model, options: &ExportOptions, inputs: &Outputs, expected: &Outputs) {
+pub fn check_export(model: &Model, options: &ExportOptions, inputs: &NamedTensors, expected: &NamedTensors) {
     let export = model.to_onnx(options).unwrap();
     let outside = OnnxRuntime::new(&export).and_then(|mut runtime| runtime.run(inputs.iter()));
     assert_close(
@@ -108,7 +108,7 @@ pub fn check_export(model: &Model, options: &ExportOptions, inputs: &Outputs, ex
 
 /// Checks both devices and the export against the float64 reference, and gives its outputs.
 #[track_caller]
-pub fn check_everywhere(model: &Model, inputs: &Outputs) -> Outputs {
+pub fn check_everywhere(model: &Model, inputs: &NamedTensors) -> NamedTensors {
     let expected = check_devices(model, inputs);
     check_export(model, &ExportOptions::new(), inputs, &expected);
     expected
@@ -116,7 +116,7 @@ pub fn check_everywhere(model: &Model, inputs: &Outputs) -> Outputs {
 
 /// Checks that both devices refuse these inputs with an error that says each of `parts`.
 #[track_caller]
-pub fn check_refused(model: &Model, inputs: &Outputs, parts: &[&str]) {
+pub fn check_refused(model: &Model, inputs: &NamedTensors, parts: &[&str]) {
     for device in devices() {
         assert_refused(run(model, &device, inputs), parts);
     }

@@ -7,14 +7,14 @@ use std::cell::RefCell;
 
 use fastrand::Rng;
 use unspool::nn::{Conv1d, Pool, Recurrent};
-use unspool::{Builder, DType, Outputs, PadMode, Tensor, Var, Weights, axes, sizes};
+use unspool::{Builder, DType, NamedTensors, PadMode, Tensor, Var, Weights, axes, sizes};
 
 use super::{named, random, recurrent};
 
 const DEPTH: usize = 3;
 
 /// Inputs for any program. Neither sequence is empty if `least` is 1.
-pub fn inputs(rng: &mut Rng, least: usize) -> Outputs {
+pub fn inputs(rng: &mut Rng, least: usize) -> NamedTensors {
     let (time, other, count) = (rng.usize(least..7), rng.usize(least..4), rng.i64(-1..5));
     named([
         ("a", random(rng, &[time, 3])),

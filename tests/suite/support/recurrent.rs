@@ -1,7 +1,7 @@
 //! Random recurrent layers, with every option that ONNX has.
 
 use fastrand::Rng;
-use unspool::{DType, Model, Outputs, Tensor, Weights, axes};
+use unspool::{DType, Model, NamedTensors, Tensor, Weights, axes};
 use unspool_ir::{Activation, Cell, Direction, Draft, Real, Recurrent, RecurrentOperands};
 
 use super::{random, scaled};
@@ -30,7 +30,7 @@ const ACTIVATIONS: [Activation; 11] = [
 ];
 
 /// A layer, and two batches for it whose padding holds NaN. Each cell comes up once in six seeds.
-pub fn layer(seed: u64) -> (Model, [Outputs; 2]) {
+pub fn layer(seed: u64) -> (Model, [NamedTensors; 2]) {
     let (mut rng, kind) = (Rng::with_seed(seed), seed as usize % CELLS.len());
     let mut layer =
         Recurrent::new(CELLS[kind], [Direction::Both, Direction::Forward, Direction::Reverse][rng.usize(..3)]);

@@ -87,6 +87,7 @@ pub struct BatchNorm {
     weight: Option<Parameter>,
     bias: Option<Parameter>,
     epsilon: f32,
+    channel_axis: Option<i64>,
 }
 
 impl BatchNorm {
@@ -96,7 +97,14 @@ impl BatchNorm {
         let shape = &[Some(mean.size(0))];
         let (weight, bias) =
             (Parameter::optional(weights, "weight", shape)?, Parameter::optional(weights, "bias", shape)?);
-        Ok(Self { variance: Parameter::load(weights, "running_var", shape)?, mean, weight, bias, epsilon: 1e-5 })
+        Ok(Self {
+            variance: Parameter::load(weights, "running_var", shape)?,
+            mean,
+            weight,
+            bias,
+            epsilon: 1e-5,
+            channel_axis: None,
+        })
     }
 
     /// What is added to the variance; 1e-5 by default.

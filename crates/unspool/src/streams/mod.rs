@@ -4,7 +4,8 @@ mod causal;
 mod one;
 mod tables;
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::borrow::Borrow;
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use unspool_gpu_rnn::Value;
@@ -12,7 +13,7 @@ use unspool_ir::{Axis, Labels, Result, Tensor, bail, ensure};
 
 use crate::collate::{example, stack};
 use crate::engine::Engine;
-use crate::{Batching, Counters, Device, Model, Outputs, Port, SessionOptions, inputs};
+use crate::{Batching, Counters, Device, Model, NamedTensors, Port, SessionOptions, inputs};
 use one::OneStream;
 use tables::{INITIAL_ROW, Tables, as_row};
 
@@ -165,16 +166,16 @@ impl Streams {
     }
 
     /// Copies a stream's state to the host.
-    pub fn save(&mut self, stream: Stream) -> Result<Outputs> {
+    pub fn save(&mut self, stream: Stream) -> Result<NamedTensors> {
         let row = self.rows(stream)?.0;
         let tensors = self.engine.call(|call| self.tables.read(call, &[row]).and_then(|rows| call.read(&rows)))?;
         Ok(self.one.state.iter().zip(tensors).map(|(state, row)| (&state.input, example(&row, 0, None))).collect())
     }
 
     /// Replaces a stream's state by one that was saved, from any stream of the same model on any device.
-    pub fn restore(&mut self, stream: Stream, state: &Outputs) -> Result<()> {
+    pub fn restore(&mut self, stream: Stream, state: &NamedTensors) -> Result<()> {
         let row = self.rows(stream)?.1;
-        let values = host_inputs(self.state_ports(), state.iter().map(|(name, tensor)| (name, tensor.clone())))?;
+        let values = host_inputs(self.state_ports(), state.iter())?;
         let values = values.iter().map(as_row).collect::<Result<Vec<_>>>()?;
         self.engine.call(|call| self.tables.write(call, &[row], &values))?;
         self.slot(stream).map(|slot| slot.is_fresh = false)
@@ -182,11 +183,11 @@ impl Streams {
 
     /// Advances some streams, each by a chunk of its own length, in one batch. Gives these `outputs` for each chunk,
     /// and reads back nothing else. A call that fails leaves every stream as it was.
-    pub fn advance<N: AsRef<str>>(
+    pub fn advance<N: AsRef<str>, T: Borrow<Tensor>>(
         &mut self,
-        chunks: impl IntoIterator<Item = (Stream, impl IntoIterator<Item = (N, Tensor)>)>,
+        chunks: impl IntoIterator<Item = (Stream, impl IntoIterator<Item = (N, T)>)>,
         outputs: &[&str],
-    ) -> Result<Vec<Outputs>> {
+    ) -> Result<Vec<NamedTensors>> {
         outputs.iter().try_for_each(|name| inputs::position(self.outputs(), "output", name).map(drop))?;
         let (mut streams, mut rows, mut given) = (HashSet::new(), (Vec::new(), Vec::new()), Vec::new());
         for (stream, chunk) in chunks {
@@ -202,11 +203,11 @@ impl Streams {
         }
         let (model, data, lengths) = self.join(&given)?;
         let compiled = self.engine.compiled(&model, vec![true; model.inputs().len()], Labels::Trusted)?;
-        let position = |name: &str| model.outputs().iter().position(|port| port.name == name);
-        let is_users = |name: &str| self.one.model.outputs().iter().any(|port| port.name == name);
-        let shapes =
-            |name: &str| Some(format!("{name}_shape")).filter(|name| !is_users(name)).and_then(|name| position(&name));
-        let wanted: Vec<_> = outputs.iter().flat_map(|name| [position(name), shapes(name)]).collect();
+        let positions = |name: &&str| {
+            let at = model.outputs().iter().position(|port| port.name == *name);
+            [at, at.and_then(|at| model.shapes_of(&model.outputs()[at]))]
+        };
+        let wanted: Vec<_> = outputs.iter().flat_map(positions).collect();
         let read = self.engine.call(|call| {
             let state = self.tables.read(call, &rows.0)?;
             let results = call.run(&compiled, &[data, state, lengths].concat())?;
@@ -229,7 +230,7 @@ impl Streams {
 
     /// The model for these chunks, their padded inputs, and the lengths of the axes on which they differ.
     fn join(&mut self, chunks: &[Vec<Tensor>]) -> Result<(Model, Vec<Value>, Vec<Value>)> {
-        let mut lengths = std::collections::BTreeMap::new();
+        let mut lengths = BTreeMap::new();
         for (index, port) in self.inputs().iter().enumerate() {
             for (axis, label) in port.axes.iter().flatten().map(Axis::label).enumerate() {
                 let sizes: Vec<_> = chunks.iter().map(|chunk| chunk[index].shape()[axis] as i64).collect();
@@ -263,12 +264,12 @@ impl Streams {
 }
 
 /// The tensor for each port.
-fn host_inputs<N: AsRef<str>>(ports: &[Port], given: impl Iterator<Item = (N, Tensor)>) -> Result<Vec<Tensor>> {
-    let values = inputs::resolve(ports, &Device::cpu(), given.map(|(name, tensor)| (name, tensor.into())))?;
-    let tensors: Vec<_> = values
-        .into_iter()
-        .filter_map(|value| if let Value::Host(tensor) = value? { Some(tensor) } else { None })
-        .collect();
+fn host_inputs<N: AsRef<str>>(
+    ports: &[Port],
+    given: impl Iterator<Item = (N, impl Borrow<Tensor>)>,
+) -> Result<Vec<Tensor>> {
+    let values = inputs::resolve(ports, &Device::cpu(), given.map(|(name, tensor)| (name, tensor.borrow().into())))?;
+    let tensors: Vec<_> = values.iter().flatten().filter_map(Value::as_host).cloned().collect();
     inputs::check_labels(ports.iter().zip(tensors.iter().map(Tensor::shape))).map(|()| tensors)
 }
 

@@ -1,8 +1,8 @@
 //! A model as it is for one stream: with a batch of 1, its shared inputs bound, and all its state in the open.
 
 use unspool_ir::{
-    Axis, Constant, Draft, Graph, Input, Labels, Node, Op, Origin, Output, Pass, RecurrentOperands, Result, Rewriter,
-    Tensor, Var, bail, ensure, error,
+    Axis, Constant, DType, Dim, Draft, Graph, Input, Labels, Node, Op, Origin, Output, Pass, RecurrentOperands, Result,
+    Rewriter, Tensor, Type, ValueId, Var, bail, ensure, error,
 };
 use unspool_passes::Rule;
 
@@ -22,14 +22,30 @@ pub(super) struct OneStream {
     pub state: Vec<StateTensor>,
 }
 
-/// One stream fills its chunk, so packing it changes nothing.
-struct WithoutPacking;
+/// One stream fills its chunk, so packing by the lengths that say so changes nothing.
+struct WithoutPacking {
+    /// Those lengths in the source, and the chunk's length.
+    full: Option<(ValueId, Dim)>,
+}
 
 impl Pass for WithoutPacking {
     fn node<'g>(&mut self, rewriter: &Rewriter<'g>, node: &'g Node, inputs: &[Var<'g>]) -> Vec<Var<'g>> {
+        let (draft, Some((lengths, time))) = (rewriter.draft, &self.full) else {
+            return rewriter.copy(self, node, inputs);
+        };
+        let is_full = |value: ValueId| {
+            let cast = rewriter.source.definition(value).filter(|node| matches!(node.op, Op::Cast(_)));
+            cast.map_or(value, |cast| cast.inputs[0]) == *lengths
+        };
         match &node.op {
-            Op::Pack => vec![inputs[0]],
-            Op::Unpack => vec![inputs[0], inputs[0].size(0).expand([inputs[0].size(1)])],
+            Op::Pack if is_full(node.inputs[1]) && draft.dim(inputs[0], 0) == *time => vec![inputs[0]],
+            Op::Unpack if !matches!(draft.ty(inputs[0]), Type::Packed(_)) => {
+                let (x, lengths) = (inputs[0], rewriter.get(*lengths).cast(DType::I64));
+                match inputs.get(2).filter(|&&total| draft.content(total) != *time) {
+                    Some(&total) => draft.apply_many(Op::Unpack, &[x.pack_padded(lengths), inputs[1], total]),
+                    None => vec![x, lengths],
+                }
+            }
             _ => rewriter.copy(self, node, inputs),
         }
     }
@@ -85,6 +101,7 @@ fn narrowed(model: &Model, source: &Graph, options: &StreamOptions) -> Result<Gr
             None => draft.input(declared[index].clone()),
         })
         .collect();
+    let mut full = None;
     if let Some(index) = (0..declared.len()).find(|&index| is_lengths(index) && bound[index].is_none()) {
         let time = declared
             .iter()
@@ -92,8 +109,9 @@ fn narrowed(model: &Model, source: &Graph, options: &StreamOptions) -> Result<Gr
             .find_map(|(input, value)| Some(value.size(input.axes.iter().position(|axis| axis.size().is_none())?)));
         let time = time.ok_or_else(|| error!(Invalid, "the model takes 'lengths', but no input has a time axis"))?;
         values[index] = time.expand([1]).cast(declared[index].dtype);
+        full = Some((source.body.params[index], draft.content(time)));
     }
-    let graph = Rewriter::new(source, &draft).finish(&mut WithoutPacking, &values)?;
+    let graph = Rewriter::new(source, &draft).finish(&mut WithoutPacking { full }, &values)?;
     pipelines::simplify(&pipelines::lower(graph)?, Some(Rule::Fold))
 }
 
@@ -101,7 +119,7 @@ fn narrowed(model: &Model, source: &Graph, options: &StreamOptions) -> Result<Gr
 struct Expose {
     layers: Vec<*const Node>,
     /// Each state tensor, and its next value.
-    state: Vec<(StateTensor, unspool_ir::ValueId)>,
+    state: Vec<(StateTensor, ValueId)>,
 }
 
 impl Pass for Expose {
@@ -112,7 +130,7 @@ impl Pass for Expose {
             return rewriter.copy(self, node, inputs);
         };
         let (draft, given) = (rewriter.draft, layer.operands(inputs));
-        let initial = |(&output, (name, own)): (&unspool_ir::ValueId, (&str, Option<Var<'g>>))| {
+        let initial = |(&output, (name, own)): (&ValueId, (&str, Option<Var<'g>>))| {
             let ty = rewriter.source.ty(output).tensor()?;
             let tensor = own.map_or_else(
                 || Tensor::zeros(ty.dtype, ty.sizes()?).ok(),

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::{Args, Parser, ValueEnum};
 use unspool::nn::Nonlinearity;
-use unspool::{Device, ExportOptions, Model, Outputs, SessionOptions, StateDictOptions, WeightsAs, arrays};
+use unspool::{Device, ExportOptions, Model, NamedTensors, SessionOptions, StateDictOptions, WeightsAs, arrays};
 
 use crate::terminal::note;
 
@@ -112,7 +112,7 @@ pub struct Inputs {
 }
 
 impl Inputs {
-    pub fn read(&self) -> Result<Outputs> {
+    pub fn read(&self) -> Result<NamedTensors> {
         let mut all = Vec::new();
         for given in &self.files {
             match given.split_once('=').filter(|_| !Path::new(given).exists()) {

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use unspool::{Device, Model, Outputs, Session};
+use unspool::{Device, Model, NamedTensors, Session};
 
 use crate::arguments::{ModelFile, Running};
 use crate::made_up::GivenOrMadeUp;
@@ -33,7 +33,7 @@ pub struct Arguments {
 }
 
 /// A warm session, and its median and least time in milliseconds.
-fn time(arguments: &Arguments, model: &Model, device: &Device, inputs: &Outputs) -> Result<(Session, f64, f64)> {
+fn time(arguments: &Arguments, model: &Model, device: &Device, inputs: &NamedTensors) -> Result<(Session, f64, f64)> {
     let mut session = Session::with_options(model, device, &arguments.running.options())?;
     let call = |_| {
         let start = Instant::now();

@@ -6,7 +6,9 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use unspool::{DType, Device, ErrorKind, ExportOptions, Model, OnnxRuntime, Outputs, Port, Session, Tensor, arrays};
+use unspool::{
+    DType, Device, ErrorKind, ExportOptions, Model, NamedTensors, OnnxRuntime, Port, Session, Tensor, arrays,
+};
 
 use crate::arguments::ModelFile;
 use crate::made_up::GivenOrMadeUp;
@@ -26,10 +28,10 @@ pub struct Arguments {
 }
 
 /// A name, inputs, and the expected outputs if they are known.
-type Case = (String, Outputs, Option<Outputs>);
+type Case = (String, NamedTensors, Option<NamedTensors>);
 
 /// The files `input_0.pb`, `input_1.pb`, ... of a data set. One without a name is for the port at its position.
-fn numbered<'a>(folder: &Path, stem: &str, ports: impl Iterator<Item = &'a Port>) -> Result<Outputs> {
+fn numbered<'a>(folder: &Path, stem: &str, ports: impl Iterator<Item = &'a Port>) -> Result<NamedTensors> {
     let paths = (0..).map(|index| folder.join(format!("{stem}_{index}.pb"))).take_while(|path| path.exists());
     let read = |(path, port): (_, &Port)| {
         arrays::read_onnx_tensor(path).map(|(name, x)| (if name.is_empty() { port.name.clone() } else { name }, x))
@@ -53,7 +55,12 @@ fn test_cases(folder: &Path, model: &Model) -> Result<Vec<Case>> {
 }
 
 /// The export's outputs. A state dict is exported with the inputs that the case has.
-fn in_onnxruntime(model: &Model, is_state_dict: bool, inputs: &Outputs, outputs: &Outputs) -> unspool::Result<Outputs> {
+fn in_onnxruntime(
+    model: &Model,
+    is_state_dict: bool,
+    inputs: &NamedTensors,
+    outputs: &NamedTensors,
+) -> unspool::Result<NamedTensors> {
     let (mut options, mut inputs) = (ExportOptions::new(), inputs.clone());
     if is_state_dict {
         let states = [("h0", "h_n"), ("c0", "c_n")];
@@ -114,7 +121,7 @@ fn table(
     out: &mut impl Write,
     title: &str,
     model: &Model,
-    columns: &[(&str, Outputs)],
+    columns: &[(&str, NamedTensors)],
     tolerance: Option<f64>,
 ) -> Result<bool> {
     let pairs: Vec<_> = (0..columns.len())

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use unspool::{Axis, DType, Model, Outputs, Port, Tensor};
+use unspool::{Axis, DType, Model, NamedTensors, Port, Tensor};
 
 use crate::arguments::{Inputs, sized};
 use crate::terminal::note;
@@ -25,7 +25,7 @@ pub fn random(rng: &mut fastrand::Rng, shape: &[usize], scale: f32) -> Result<Te
 }
 
 impl GivenOrMadeUp {
-    pub fn get(&self, model: &Model) -> Result<Outputs> {
+    pub fn get(&self, model: &Model) -> Result<NamedTensors> {
         if !self.given.files.is_empty() {
             return self.given.read();
         }

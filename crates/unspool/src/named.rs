@@ -6,9 +6,9 @@ use unspool_ir::Tensor;
 
 /// Named tensors in a fixed order, such as the results of a run. `outputs["name"]` panics if there is none.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Outputs<T = Tensor>(Vec<(String, T)>);
+pub struct NamedTensors<T = Tensor>(Vec<(String, T)>);
 
-impl<T> Outputs<T> {
+impl<T> NamedTensors<T> {
     /// The tensor with this name.
     pub fn get(&self, name: &str) -> Option<&T> {
         self.iter().find(|(own, _)| *own == name).map(|(_, tensor)| tensor)
@@ -20,7 +20,7 @@ impl<T> Outputs<T> {
     }
 }
 
-impl Outputs {
+impl NamedTensors {
     /// The largest difference between these tensors and those of the same names in `expected`. Beyond 1 it is
     /// relative to the expected value. It is infinite for a missing tensor, another shape, or a NaN on one side only.
     pub fn largest_difference(&self, expected: &Self) -> f64 {
@@ -41,13 +41,13 @@ impl Outputs {
     }
 }
 
-impl<T> Default for Outputs<T> {
+impl<T> Default for NamedTensors<T> {
     fn default() -> Self {
         Self(Vec::new())
     }
 }
 
-impl<T> Index<&str> for Outputs<T> {
+impl<T> Index<&str> for NamedTensors<T> {
     type Output = T;
 
     #[track_caller]
@@ -59,7 +59,7 @@ impl<T> Index<&str> for Outputs<T> {
     }
 }
 
-impl<T> IntoIterator for Outputs<T> {
+impl<T> IntoIterator for NamedTensors<T> {
     type Item = (String, T);
     type IntoIter = std::vec::IntoIter<(String, T)>;
 
@@ -68,7 +68,7 @@ impl<T> IntoIterator for Outputs<T> {
     }
 }
 
-impl<N: Into<String>, T> FromIterator<(N, T)> for Outputs<T> {
+impl<N: Into<String>, T> FromIterator<(N, T)> for NamedTensors<T> {
     fn from_iter<I: IntoIterator<Item = (N, T)>>(tensors: I) -> Self {
         Self(tensors.into_iter().map(|(name, tensor)| (name.into(), tensor)).collect())
     }
