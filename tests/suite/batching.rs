@@ -307,3 +307,33 @@ fn a_beam_as_wide_as_the_search_finds_the_best_hypotheses() {
         }
     }
 }
+
+#[test]
+fn each_example_may_have_its_own_limit_of_steps() {
+    let one = Model::build(|g| {
+        let search = Search::new(0, 0, g.input("x", DType::F32, ["time"]).size(0) * 2).beam(2);
+        let logits = g.tensor(vec![-90.0_f32, 5.0, 0.0]);
+        g.output("greedy", greedy_search(g, (), search, |(), _| ((), logits)));
+        g.output("beam", beam_search(g, (), search, |(), _| ((), logits.expand([2, 3]))).tokens);
+    });
+    let batched = one.unwrap().batch(Batching::new().ragged("time")).unwrap();
+    for device in devices() {
+        let sources = [1, 3, 0].map(|steps| floats(&vec![0.0; steps]));
+        let results = Session::new(&batched, &device).unwrap().run_sequences(&sources).unwrap();
+        for (result, steps) in results.iter().zip([2, 6, 0]) {
+            assert_eq!([result["greedy"].to_vec::<i64>(), result["beam"].to_vec()], [vec![1; steps], vec![1; steps]]);
+        }
+    }
+}
+
+#[test]
+fn an_output_of_the_users_is_not_taken_for_the_shapes_of_another() {
+    let one = Model::build(|g| {
+        let x = g.input("x", DType::F32, [2]);
+        g.output("y", x + 1);
+        g.output("y_shape", x.cast(DType::I64).slice(0, 0, 1));
+    });
+    let mut session = Session::new(&one.unwrap().batch(Batching::new()).unwrap(), &Device::cpu()).unwrap();
+    let results = session.run_sequences(&[floats(&[1.0, 5.0])]).unwrap();
+    assert_eq!(results, [named([("y", floats(&[2.0, 6.0])), ("y_shape", ints(&[1]))])]);
+}

@@ -62,11 +62,11 @@ fn a_plain_model_is_clean_keeps_its_names_and_always_has_the_same_bytes() {
     let options = ExportOptions::new().dynamic_axis("x", 0, "batch");
     expect![[r#"
         opset 17, IR version 8
-        initializer constant_5: int64[2] [0, 12]
         initializer fc1.bias: float32[40]
         initializer fc1.weight: float32[40, 12]
         initializer fc2.weight: float32[2, 40]
         input x: float[batch, 3, 2, 2]
+        constant_5 = Constant() value=int64[2] [0, 12]
         t_6 = Reshape(x, constant_5)
         t_8 = Gemm(t_6, fc1.weight, fc1.bias) transB=1
         t_9 = Relu(t_8)
@@ -86,13 +86,13 @@ fn each_layer_is_one_node_and_nothing_fixes_the_batch() {
         opset 17, IR version 8
         initializer bias_ih_l0_folded: float32[1, 12]
         initializer bias_ih_l1_folded: float32[1, 12]
-        initializer constant_5: int64[1] [2]
         initializer weight_hh_l0_folded: float32[1, 6, 2]
         initializer weight_hh_l1_folded: float32[1, 6, 2]
         initializer weight_ih_l0_folded: float32[1, 6, 2]
         initializer weight_ih_l1_folded: float32[1, 6, 2]
         input input: float[time, batch, 2]
         input lengths: int64[batch]
+        constant_5 = Constant() value=int64[1] [2]
         t_1 = Cast(lengths) to=6
         t_2, t_3 = GRU(input, weight_ih_l0_folded, weight_hh_l0_folded, bias_ih_l0_folded, t_1) hidden_size=2 linear_before_reset=1
         t_4 = Transpose(t_2) perm=[0, 2, 1, 3]
@@ -266,6 +266,7 @@ fn source_lines_and_folding_are_options() {
             exported(&model, &options)
                 .node
                 .into_iter()
+                .filter(|node| node.op_type != "Constant")
                 .map(|node| (node.op_type, node.doc_string.contains("export.rs:"))),
         )
     };

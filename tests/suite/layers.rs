@@ -128,7 +128,7 @@ fn a_state_dict_that_is_not_one_whole_module_is_refused_by_name() {
         assert_refused(load(&rest.collect(), StateDictOptions::new()), &[&format!("'{missing}' is missing")]);
     }
     assert_refused(
-        load(&recurrent::weights(4, 3, 2, &["_l0", "_l1"]), StateDictOptions::new()),
+        load(&recurrent::weights(4, 3, 3, &["_l0", "_l1"]), StateDictOptions::new()),
         &["weight_ih_l1", "[8, 2]", "[8, 3]"],
     );
 }
@@ -171,11 +171,11 @@ fn packing(finish: for<'g> fn(Var<'g>, Var<'g>) -> Var<'g>) -> unspool::Result<M
 fn a_pack_and_its_pad_rewrite_the_padding_and_trim_or_extend_time() {
     let x = Tensor::new([3, 2, 1], vec![1.0, 2.0, f32::NAN, 4.0, f32::NAN, 6.0]).unwrap();
     let inputs = |lengths: &[i64]| named([("x", x.clone()), ("lengths", ints(lengths))]);
-    let trimmed = packing(|packed, _| (packed + packed * 2).pad_packed(-1, None).0).unwrap();
+    let trimmed = packing(|packed, _| (packed + packed * 2).pad_packed(-1).0).unwrap();
     assert_eq!(check_everywhere(&trimmed, &inputs(&[1, 2]))["y"].to_vec::<f32>(), [3.0, 6.0, -1.0, 12.0]);
     assert_eq!(check_everywhere(&trimmed, &inputs(&[0, 0]))["y"].shape(), [0, 2, 1]);
     check_refused(&trimmed, &inputs(&[0, 4]), &["lengths"]);
-    let total = packing(|packed, lengths| packed.pad_packed(0, Some(lengths.gather(0, 0) * 4)).0).unwrap();
+    let total = packing(|packed, lengths| packed.pad_packed_to(0, lengths.gather(0, 0) * 4).0).unwrap();
     assert_eq!(
         check_everywhere(&total, &inputs(&[1, 2]))["y"].to_vec::<f32>(),
         [1.0, 2.0, 0.0, 4.0, 0.0, 0.0, 0.0, 0.0]
@@ -186,20 +186,74 @@ fn a_pack_and_its_pad_rewrite_the_padding_and_trim_or_extend_time() {
 #[test]
 fn a_packed_value_that_is_left_over_names_its_node() {
     assert_refused(packing(|packed, _| packed.relu()), &["layers.rs", "left over", "pad_packed"]);
-    assert_refused(packing(|packed, _| packed.cumsum(0).pad_packed(0, None).0), &["CumSum at", "layers.rs", "packed"]);
+    assert_refused(packing(|packed, _| packed.cumsum(0).pad_packed(0).0), &["CumSum at", "layers.rs", "packed"]);
 }
 
 #[test]
 fn packing_inside_a_block_runs_and_exports() {
     let model = packing(|packed, lengths| {
         let (g, gru) = (packed.builder(), Recurrent::load(&recurrent::weights(3, 1, 1, &["_l0"])).unwrap());
-        g.for_loop(2, packed.pad_packed(0, None).0, |_, x| {
-            (gru.forward(x.pack_padded(lengths)).output.pad_packed(0.5, None).0, ())
-        })
-        .0
+        g.for_loop(2, packed.pad_packed(0).0, |_, x| (gru.forward(x.pack_padded(lengths)).output.pad_packed(0.5).0, ()))
+            .0
     });
     check_everywhere(
         &model.unwrap(),
         &named([("x", random(&mut Rng::with_seed(0), &[5, 3, 1])), ("lengths", ints(&[2, 4, 1]))]),
     );
+}
+
+#[test]
+fn batch_norm_finds_its_channels_in_a_packed_batch_and_in_one_example() {
+    let weights = Weights::from_iter([("running_mean", floats(&[1.0, 2.0])), ("running_var", floats(&[1.0, 4.0]))]);
+    let norm = BatchNorm::load(&weights).unwrap().epsilon(0.0);
+    let model = Model::build(|g| {
+        let x = g.input("x", DType::F32, ["time", "batch", "channels"]);
+        g.output("packed", norm.forward(x.pack_padded(g.tensor(vec![2_i64, 1]))).pad_packed_to(0, 2).0);
+        g.output("first", norm.clone().channel_axis(0).forward(x.gather(0, 0)));
+        g.output("last", norm.clone().channel_axis(-1).forward(x.gather(0, 0)));
+    })
+    .unwrap();
+    let threes = |channels: usize| named([("x", floats(&vec![3.0; 4 * channels]).reshape([2, 2, channels]).unwrap())]);
+    let outputs = check_everywhere(&model, &threes(2));
+    assert_eq!(outputs["packed"].to_vec::<f32>(), [2.0, 0.5, 2.0, 0.5, 2.0, 0.5, 0.0, 0.0]);
+    assert_eq!(outputs["first"].to_vec::<f32>(), [2.0, 2.0, 0.5, 0.5]);
+    assert_eq!(outputs["last"].to_vec::<f32>(), [2.0, 0.5, 2.0, 0.5]);
+    check_refused(&model, &threes(1), &["expected 2 channels"]);
+}
+
+#[test]
+fn the_mean_of_a_narrow_type_does_not_overflow() {
+    for (dtype, value, count) in [(DType::F16, 100.0, 70_000), (DType::U8, 200.0, 300)] {
+        let model = Model::build(|g| g.output("y", g.input("x", dtype, ["n"]).mean(0))).unwrap();
+        let outputs = check_everywhere(&model, &named([("x", floats(&vec![value; count]).cast(dtype))]));
+        assert_eq!(outputs["y"].to_vec::<f32>(), [value]);
+    }
+}
+
+#[test]
+fn one_calls_final_state_continues_another() {
+    let lstm = Recurrent::load(&recurrent::weights(4, 3, 3, &["_l0", "_l1"])).unwrap();
+    let model = Model::build(|g| {
+        let x = g.input("x", DType::F32, axes!["time", 3]);
+        g.output("whole", lstm.forward(x).h_n);
+        g.output(
+            "halves",
+            lstm.forward_with(x.slice(0, 2, i64::MAX), None, lstm.forward(x.slice(0, 0, 2)).state()).h_n,
+        );
+    });
+    let outputs = check_everywhere(&model.unwrap(), &named([("x", random(&mut Rng::with_seed(0), &[5, 3]))]));
+    assert_close(&outputs, &named([("halves", outputs["whole"].clone())]), "two halves");
+}
+
+#[test]
+fn plain_lengths_measure_time_or_the_only_other_label() {
+    let echoed = |labels: [&str; 3]| {
+        let model = Model::build(|g| {
+            g.input("x", DType::F32, labels);
+            g.output("y", g.input("lengths", DType::I64, ["batch"]));
+        });
+        Session::new(&model?, &Device::cpu())?.run_sequences(&[Tensor::zeros(DType::F32, [2, 3])?])
+    };
+    assert_eq!(echoed(["batch", "bands", "time"]).unwrap()[0]["y"], Tensor::scalar(3_i64));
+    assert_refused(echoed(["batch", "bands", "frames"]), &["lengths"]);
 }

@@ -305,7 +305,7 @@ fn packs_sink_below_their_consumers_and_cancel() {
             (g.input("x", DType::F32, axes!["time", "batch", 2]), g.input("lengths", DType::I64, ["batch"]));
         let packed = x.pack_padded(lengths);
         let y = Recurrent::load(&recurrent::weights(1, 2, 2, &["_l0"])).unwrap().forward(packed.tanh()).output;
-        g.output("y", (y + packed).pad_packed(0, None).0);
+        g.output("y", (y + packed).pad_packed(0).0);
     });
     let before = passes::simplify(&before, &[Rule::Fold]).unwrap();
     let sunk = passes::sink_packs(&before).unwrap();

@@ -40,8 +40,9 @@ fn mutate_graph(rng: &mut Rng, graph: &mut GraphProto) {
         (3, _) => node.op_type = rng.choice(Vec::from_iter(unspool_onnx_decode::operators())).unwrap().0.into(),
         (4, _) => _ = node.input.pop(),
         (5, _) => {
+            let literals = graph.node.iter_mut().filter_map(|node| node.attribute.first_mut()?.tensor.as_deref_mut());
             _ = rng
-                .choice(&mut graph.initializer)
+                .choice(Vec::from_iter(literals.chain(&mut graph.initializer)))
                 .filter(|x| x.dims.len() < 2)
                 .map(|x| x.raw_data = Some(edge.to_le_bytes().to_vec().into()))
         }

@@ -1,7 +1,7 @@
 //! Chunked equals whole.
 
 use fastrand::Rng;
-use unspool::nn::{Conv1d, Embedding, Linear, Recurrent};
+use unspool::nn::{Conv1d, Embedding, Linear, Recurrent, RecurrentState};
 use unspool::{
     DType, Device, Model, NamedTensors, StateDictOptions, Stream, StreamOptions, Streams, Tensor, Var, Weights, axes,
 };
@@ -70,7 +70,7 @@ fn tagger() -> Model {
         let packed =
             g.input("tokens", DType::I64, ["time", "batch"]).pack_padded(g.input("lengths", DType::I64, ["batch"]));
         let result = Recurrent::load(&recurrent::weights(3, 3, 4, &["_l0"])).unwrap().forward(table.forward(packed));
-        g.output("scores", head.forward(result.output).softmax(2).pad_packed(0, None).0);
+        g.output("scores", head.forward(result.output).softmax(2).pad_packed(0).0);
         g.output("summary", head.forward(result.last_state()));
     });
     built.unwrap()
@@ -160,3 +160,26 @@ const _: () = {
     const fn shareable<T: Send + Sync>() {}
     shareable::<(Model, Device, unspool::DeviceTensor, unspool::Session, Streams)>();
 };
+
+#[test]
+fn a_model_with_lengths_of_its_own_takes_chunks_of_different_lengths() {
+    let gru = Recurrent::load(&recurrent::weights(3, 3, 4, &["_l0"])).unwrap();
+    let model = Model::build(|g| {
+        let (x, lengths) =
+            (g.input("x", DType::F32, axes!["time", "batch", 3]), g.input("lengths", DType::I64, ["batch"]));
+        g.output("y", gru.forward_with(x, Some(lengths), RecurrentState::default()).last_state());
+    })
+    .unwrap();
+    let whole = random(&mut Rng::with_seed(0), &[4, 1, 3]);
+    let expected = run(&model, &Device::reference(), &named([("x", whole.clone()), ("lengths", ints(&[4]))])).unwrap();
+    let chunk =
+        |from: usize, to: usize| [("x", floats(&whole.to_vec()[3 * from..3 * to]).reshape([to - from, 1, 3]).unwrap())];
+    for device in devices() {
+        let mut streams = Streams::new(&model, &device, &StreamOptions::new()).unwrap();
+        let (a, b) = (streams.open().unwrap(), streams.open().unwrap());
+        streams.advance([(a, chunk(0, 1)), (b, chunk(0, 3))], &[]).unwrap();
+        for result in streams.advance([(a, chunk(1, 4)), (b, chunk(3, 4))], &["y"]).unwrap() {
+            assert_close(&result, &expected, &device);
+        }
+    }
+}

@@ -3,7 +3,8 @@
 use std::cell::RefCell;
 
 use crate::{
-    Axis, Block, DType, Dim, Draft, Graph, Input, Labels, Node, Op, Result, Shape, TensorType, Trip, ValueId, Var,
+    Axis, Block, DType, Dim, Draft, Graph, Input, Labels, Node, Op, Origin, Result, Shape, TensorType, Trip, ValueId,
+    Var,
 };
 
 /// A translation, node by node.
@@ -105,6 +106,7 @@ impl<'g> Rewriter<'g> {
     /// Translates the source's body on these inputs, keeps its outputs, and finishes the draft.
     pub fn finish(&self, pass: &mut impl Pass, inputs: &[Var<'g>]) -> Result<Graph> {
         let results = self.inline(pass, &self.source.body, inputs);
+        let _origin = self.draft.at(Some(Origin::Internal));
         for (output, result) in self.source.outputs.iter().zip(results) {
             self.draft.output(output.clone(), result);
         }

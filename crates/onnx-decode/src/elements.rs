@@ -29,7 +29,7 @@ impl<'g> Elements<'g> {
     }
 
     fn follow(&self, tensor: Var<'g>, position: usize, depth: usize) -> Var<'g> {
-        let key = (self.draft.id(tensor), position);
+        let key = (tensor.id(), position);
         if let Some(&known) = self.known.borrow().get(&key).filter(|&&known| self.draft.is_visible(known)) {
             return self.draft.var(known);
         }
@@ -38,9 +38,7 @@ impl<'g> Elements<'g> {
             0 => tensor,
             rank => tensor.flatten(0, rank - 1).gather(0, position),
         });
-        self.known
-            .borrow_mut()
-            .extend([(key, self.draft.id(element)), ((self.draft.id(element), 0), self.draft.id(element))]);
+        self.known.borrow_mut().extend([(key, element.id()), ((element.id(), 0), element.id())]);
         element
     }
 
@@ -93,8 +91,8 @@ impl<'g> Elements<'g> {
             op if op.is_elementwise() => {
                 let operands = inputs.iter().map(|&operand| from(operand, layout(operand)?.broadcast(&shape)));
                 let operands: Vec<_> = operands.collect::<Option<_>>()?;
-                let is_same =
-                    operands == inputs && operands.iter().any(|&operand| self.draft.as_constant(operand).is_none());
+                let is_same = operands.iter().zip(&inputs).all(|(new, old)| new.id() == old.id())
+                    && operands.iter().any(|&operand| self.draft.as_constant(operand).is_none());
                 Some(if is_same { tensor } else { self.apply(op.clone(), &operands) })
             }
             _ => None,

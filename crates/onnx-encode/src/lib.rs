@@ -7,6 +7,7 @@ mod operators;
 mod text;
 mod writer;
 
+use std::collections::HashMap;
 use std::io::Write;
 use std::ops::RangeInclusive;
 
@@ -37,6 +38,8 @@ pub struct Encoded {
     model: ModelProto,
     /// One for each initializer.
     tensors: Vec<Tensor>,
+    /// What each `Constant` node gives, for printing.
+    literals: HashMap<String, Tensor>,
 }
 
 /// Translates a graph.
@@ -49,7 +52,7 @@ pub fn encode(graph: &Graph, options: &Options) -> Result<Encoded> {
         OPSETS.start(),
         OPSETS.end()
     );
-    let (graph, tensors) = writer::Writer::new(graph, options).finish()?;
+    let (graph, tensors, literals) = writer::Writer::new(graph, options).finish()?;
     let model = ModelProto {
         // IR version 7 came with opset 13, and each later one with the opset listed here.
         ir_version: 7 + [15, 19, 21, 23, 24, 25, 28].iter().filter(|&&since| opset >= since).count() as i64,
@@ -58,7 +61,7 @@ pub fn encode(graph: &Graph, options: &Options) -> Result<Encoded> {
         graph: Some(graph),
         opset_import: vec![OperatorSetId { domain: Some(String::new()), version: opset }],
     };
-    Ok(Encoded { model, tensors })
+    Ok(Encoded { model, tensors, literals })
 }
 
 fn file_bytes(tensor: &Tensor) -> u64 {

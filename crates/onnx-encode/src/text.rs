@@ -18,7 +18,7 @@ impl fmt::Display for Encoded {
             };
             writeln!(f, "initializer {}: {content}", proto.name.escape_debug())?;
         }
-        write_graph(f, graph, "")
+        self.write_graph(f, graph, "")
     }
 }
 
@@ -47,24 +47,28 @@ fn setting(attribute: &Attribute) -> Option<String> {
     Some(format!(" {}={value}", attribute.name))
 }
 
-fn write_graph(f: &mut Formatter<'_>, graph: &GraphProto, indent: &str) -> fmt::Result {
-    graph.input.iter().try_for_each(|info| writeln!(f, "{indent}input {}", declaration(info)))?;
-    for node in &graph.node {
-        let [outputs, inputs] = [&node.output, &node.input].map(|names| names.join(", ").escape_debug().to_string());
-        let settings: String = node.attribute.iter().filter_map(setting).collect();
-        let comment = if node.doc_string.is_empty() { "" } else { "  # " };
-        writeln!(
-            f,
-            "{indent}{outputs} = {}({inputs}){settings}{comment}{}",
-            node.op_type,
-            node.doc_string.escape_debug()
-        )?;
-        for (name, inner) in
-            node.attribute.iter().filter_map(|attribute| Some((&attribute.name, attribute.graph.as_ref()?)))
-        {
-            writeln!(f, "{indent}  {name}")?;
-            write_graph(f, inner, &format!("{indent}    "))?;
+impl Encoded {
+    fn write_graph(&self, f: &mut Formatter<'_>, graph: &GraphProto, indent: &str) -> fmt::Result {
+        graph.input.iter().try_for_each(|info| writeln!(f, "{indent}input {}", declaration(info)))?;
+        for node in &graph.node {
+            let [outputs, inputs] =
+                [&node.output, &node.input].map(|names| names.join(", ").escape_debug().to_string());
+            let literal = self.literals.get(&outputs).map(|tensor| format!(" value={tensor:?}"));
+            let settings: String = node.attribute.iter().filter_map(setting).chain(literal).collect();
+            let comment = if node.doc_string.is_empty() { "" } else { "  # " };
+            writeln!(
+                f,
+                "{indent}{outputs} = {}({inputs}){settings}{comment}{}",
+                node.op_type,
+                node.doc_string.escape_debug()
+            )?;
+            for (name, inner) in
+                node.attribute.iter().filter_map(|attribute| Some((&attribute.name, attribute.graph.as_ref()?)))
+            {
+                writeln!(f, "{indent}  {name}")?;
+                self.write_graph(f, inner, &format!("{indent}    "))?;
+            }
         }
+        graph.output.iter().try_for_each(|info| writeln!(f, "{indent}output {}", declaration(info)))
     }
-    graph.output.iter().try_for_each(|info| writeln!(f, "{indent}output {}", declaration(info)))
 }

@@ -19,6 +19,7 @@ pub(crate) enum Setting {
     Floats(Vec<f32>),
     Texts(Vec<&'static str>),
     Graph(GraphProto),
+    Tensor(Tensor),
 }
 
 pub(crate) type Settings = Vec<(&'static str, Setting)>;
@@ -37,6 +38,19 @@ fn attribute((name, setting): (&str, Setting)) -> Attribute {
             Attribute { strings: texts.into_iter().map(Vec::from).collect(), ..of(AttributeKind::Strings) }
         }
         Setting::Graph(graph) => Attribute { graph: Some(Box::new(graph)), ..of(AttributeKind::Graph) },
+        Setting::Tensor(tensor) => {
+            let proto = TensorProto { raw_data: Some(tensor.to_le_bytes().into()), ..header("", &tensor) };
+            Attribute { tensor: Some(Box::new(proto)), ..of(AttributeKind::Tensor) }
+        }
+    }
+}
+
+fn header(name: &str, tensor: &Tensor) -> TensorProto {
+    TensorProto {
+        name: name.into(),
+        dims: tensor.shape().iter().map(|&size| size as i64).collect(),
+        data_type: data_type(tensor.dtype()),
+        ..TensorProto::default()
     }
 }
 
@@ -85,7 +99,9 @@ pub(crate) struct Writer<'a> {
     numbered: usize,
     initializers: BTreeMap<String, Tensor>,
     constants: HashMap<Constant, String>,
-    small_constants: HashMap<(DType, Vec<usize>, Vec<u8>), String>,
+    /// Small constants without a name. They become `Constant` nodes, which leaves the initializers to the weights.
+    literals: Vec<(String, Tensor)>,
+    literal_names: HashMap<(DType, Vec<usize>, Vec<u8>), String>,
     scopes: Vec<Scope>,
     origin: String,
 }
@@ -104,14 +120,15 @@ impl<'a> Writer<'a> {
             numbered: 0,
             initializers: defaults.collect(),
             constants: HashMap::new(),
-            small_constants: HashMap::new(),
+            literals: Vec::new(),
+            literal_names: HashMap::new(),
             scopes: vec![Scope::default()],
             origin: String::new(),
         }
     }
 
-    /// The graph, and the tensor of each of its initializers.
-    pub fn finish(mut self) -> Result<(GraphProto, Vec<Tensor>)> {
+    /// The graph, the tensor of each of its initializers, and that of each `Constant` node by its output.
+    pub fn finish(mut self) -> Result<(GraphProto, Vec<Tensor>, HashMap<String, Tensor>)> {
         let graph = self.graph;
         // Parameters choose their names before anything else is numbered.
         graph.constants().filter(|(_, constant)| constant.name.is_some()).for_each(|(value, _)| _ = self.name(value));
@@ -134,14 +151,17 @@ impl<'a> Writer<'a> {
         rename(&mut proto, &renamed);
         prune(&mut proto, &mut read);
         self.initializers.retain(|name, _| read.contains(name));
-        let header = |(name, tensor): (&String, &Tensor)| TensorProto {
+        proto.initializer = self.initializers.iter().map(|(name, tensor)| header(name, tensor)).collect();
+        let constant_node = |(name, tensor): &(String, Tensor)| NodeProto {
             name: name.clone(),
-            dims: tensor.shape().iter().map(|&size| size as i64).collect(),
-            data_type: data_type(tensor.dtype()),
-            ..TensorProto::default()
+            op_type: "Constant".into(),
+            output: vec![name.clone()],
+            attribute: vec![attribute(("value", Setting::Tensor(tensor.clone())))],
+            ..NodeProto::default()
         };
-        proto.initializer = self.initializers.iter().map(header).collect();
-        Ok((proto, self.initializers.into_values().collect()))
+        self.literals.retain(|(name, _)| read.contains(name));
+        proto.node.splice(..0, self.literals.iter().map(constant_node));
+        Ok((proto, self.initializers.into_values().collect(), self.literals.into_iter().collect()))
     }
 
     fn close(&mut self, name: &str, input: Vec<ValueInfo>, output: Vec<ValueInfo>) -> GraphProto {
@@ -247,12 +267,17 @@ impl<'a> Writer<'a> {
 
     pub fn constant(&mut self, tensor: Tensor) -> String {
         let key = (tensor.len() <= 16).then(|| (tensor.dtype(), tensor.shape().to_vec(), tensor.to_le_bytes()));
-        if let Some(name) = key.as_ref().and_then(|key| self.small_constants.get(key)) {
+        if let Some(name) = key.as_ref().and_then(|key| self.literal_names.get(key)) {
             return name.clone();
         }
         let name = self.fresh("constant");
-        self.initializers.insert(name.clone(), tensor);
-        self.small_constants.extend(key.map(|key| (key, name.clone())));
+        match key {
+            Some(key) => {
+                self.literal_names.insert(key, name.clone());
+                self.literals.push((name.clone(), tensor));
+            }
+            None => _ = self.initializers.insert(name.clone(), tensor),
+        }
         name
     }
 

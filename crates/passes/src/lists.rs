@@ -160,8 +160,8 @@ impl Lists {
         self.forms.get(&list).map_or(Form::Separate(vec![]), |form| form.map(|id| rewriter.draft.var(id)))
     }
 
-    fn set<'g>(&mut self, rewriter: &Rewriter<'g>, list: ValueId, form: Form<Var<'g>>) {
-        self.forms.insert(list, form.map(|value| rewriter.draft.id(value)));
+    fn set(&mut self, list: ValueId, form: Form<Var>) {
+        self.forms.insert(list, form.map(Var::id));
     }
 
     /// The tensors that stand for `values`, whose types are those of `like`, across the edge of a block.
@@ -183,7 +183,7 @@ impl Lists {
         for &value in values {
             tensors = match (rewriter.source.ty(value), tensors) {
                 (Type::List(..), [rows, shapes, rest @ ..]) => {
-                    self.set(rewriter, value, Form::Ragged(*rows, *shapes));
+                    self.set(value, Form::Ragged(*rows, *shapes));
                     rest
                 }
                 (_, [tensor, rest @ ..]) => {
@@ -236,7 +236,7 @@ impl Lists {
                     Form::Ragged(rows, shapes)
                 }
             };
-            self.set(rewriter, node.outputs[at], form);
+            self.set(node.outputs[at], form);
         }
     }
 }
@@ -246,10 +246,10 @@ impl Pass for Lists {
         let g = Builder::new(rewriter.draft);
         let list = || self.get(rewriter, node.inputs[0]);
         match node.op {
-            Op::List(ListOp::Make(_)) => self.set(rewriter, node.outputs[0], Form::Separate(inputs.to_vec())),
+            Op::List(ListOp::Make(_)) => self.set(node.outputs[0], Form::Separate(inputs.to_vec())),
             Op::List(ListOp::Insert) => {
                 let longer = list().insert(inputs[1], inputs.get(2).copied(), rewriter.source.ty(node.outputs[0]));
-                self.set(rewriter, node.outputs[0], longer);
+                self.set(node.outputs[0], longer);
             }
             Op::List(ListOp::At) => return list().at(inputs[1]),
             Op::List(ListOp::Length) => {

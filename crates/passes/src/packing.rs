@@ -65,7 +65,7 @@ impl Pass for Sink {
         }
         let same_time = packs.iter().flatten().all(|(x, _)| draft.dim(*x, 0) == draft.dim(first, 0));
         let first_lengths = lengths;
-        for &(_, other) in packs.iter().flatten().filter(|(_, other)| *other != first_lengths) {
+        for &(_, other) in packs.iter().flatten().filter(|(_, other)| other.id() != first_lengths.id()) {
             lengths = draft.check(lengths, lengths.equal(other), "the packed operands have different lengths");
         }
         let unpacked = |(pack, &input): (&Option<(Var<'g>, _)>, &Var<'g>)| match *pack {
@@ -146,7 +146,7 @@ impl Pass for Cancel {
 /// Whether `x` is a recurrent layer's output for these lengths. The layer has checked them and zeroed the padding.
 fn comes_from_layer<'g>(x: Var<'g>, lengths: Var<'g>) -> bool {
     match Draft::of(x).definition(x) {
-        Some((Op::Recurrent(layer), inputs)) => layer.operands(&inputs).lengths == Some(lengths),
+        Some((Op::Recurrent(layer), inputs)) => layer.operands(&inputs).lengths.map(Var::id) == Some(lengths.id()),
         Some((Op::Reshape | Op::Squeeze(2), inputs)) => {
             Draft::of(x).shape(x).get(..2) == Draft::of(x).shape(inputs[0]).get(..2)
                 && comes_from_layer(inputs[0], lengths)

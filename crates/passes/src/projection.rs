@@ -19,7 +19,8 @@ impl Pass for Projections {
         let mut given = layer.operands(inputs);
         let Some(projection) = given.projection else { return rewriter.copy(self, node, inputs) };
         let usual = Recurrent::new(Cell::Lstm { input_forget: false }, layer.direction);
-        if (layer.cell, &layer.activations, layer.clip, given.peepholes) != (usual.cell, &usual.activations, None, None)
+        if (layer.cell, &layer.activations, layer.clip) != (usual.cell, &usual.activations, None)
+            || given.peepholes.is_some()
         {
             return vec![rewriter.draft.fail(error!(Unsupported, "only the usual LSTM exports with a projection"))];
         }

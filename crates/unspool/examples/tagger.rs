@@ -16,7 +16,7 @@ fn tagger(weights: &Weights) -> Result<Model> {
         let tokens = g.input("tokens", DType::I64, ["time", "batch"]);
         let lengths = g.input("lengths", DType::I64, ["batch"]);
         let packed = embedding.forward(tokens.pack_padded(lengths));
-        let (scores, _) = head.forward(lstm.forward(packed).output).pad_packed(0, Some(tokens.size(0)));
+        let (scores, _) = head.forward(lstm.forward(packed).output).pad_packed_to(0, tokens.size(0));
         g.output("scores", scores);
         g.output("tags", scores.argmax(-1));
     })?)

@@ -14,6 +14,21 @@ impl<T> NamedTensors<T> {
         self.iter().find(|(own, _)| *own == name).map(|(_, tensor)| tensor)
     }
 
+    /// Takes out the tensor with this name.
+    pub fn remove(&mut self, name: &str) -> Option<T> {
+        Some(self.0.remove(self.0.iter().position(|(own, _)| own == name)?).1)
+    }
+
+    /// How many tensors there are.
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// The names and tensors, in order.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &T)> {
         self.0.iter().map(|(name, tensor)| (name.as_str(), tensor))
@@ -65,6 +80,15 @@ impl<T> IntoIterator for NamedTensors<T> {
 
     fn into_iter(self) -> Self::IntoIter {
         self.0.into_iter()
+    }
+}
+
+impl<'a, T> IntoIterator for &'a NamedTensors<T> {
+    type Item = (&'a str, &'a T);
+    type IntoIter = std::vec::IntoIter<Self::Item>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        Vec::from_iter(self.iter()).into_iter()
     }
 }
 

@@ -1,23 +1,24 @@
 //! Decoders, written for one example on top of the public builder. [`Model::batch`](crate::Model::batch) batches them.
 
-use unspool_ir::{Builder, DType, Draft, State, Var, error};
+use unspool_ir::{Builder, DType, Draft, Operand, State, Var, error, sizes};
 
 /// What a decoder looks for.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-pub struct Search {
+pub struct Search<'g> {
     start_token: i64,
     end_token: i64,
-    max_steps: usize,
+    max_steps: Operand<'g>,
     beam: usize,
     best: usize,
     length_penalty: f32,
 }
 
-impl Search {
-    /// The first step is given `start_token`. A hypothesis ends with `end_token`, or after `max_steps` steps.
-    pub fn new(start_token: i64, end_token: i64, max_steps: usize) -> Self {
-        Self { start_token, end_token, max_steps, beam: 4, best: 1, length_penalty: 0.0 }
+impl<'g> Search<'g> {
+    /// The first step is given `start_token`. A hypothesis ends with `end_token`, or after `max_steps` steps: a
+    /// number, or an int64 scalar such as twice the length of the source.
+    pub fn new(start_token: i64, end_token: i64, max_steps: impl Into<Operand<'g>>) -> Self {
+        Self { start_token, end_token, max_steps: max_steps.into(), beam: 4, best: 1, length_penalty: 0.0 }
     }
 
     /// How many unfinished hypotheses a beam search keeps; 4 by default.
@@ -74,7 +75,7 @@ pub struct Hypotheses<'g> {
 pub fn greedy_search<'g, S: State<'g>>(
     g: Builder<'g>,
     start: S,
-    search: Search,
+    search: Search<'g>,
     step: impl FnOnce(S, Var<'g>) -> (S, Var<'g>),
 ) -> Var<'g> {
     let _here = Draft::of(g.constant(true)).here();
@@ -101,12 +102,13 @@ pub fn greedy_search<'g, S: State<'g>>(
 pub fn beam_search<'g, S: State<'g>>(
     g: Builder<'g>,
     start: S,
-    search: Search,
+    search: Search<'g>,
     step: impl FnOnce(S, Var<'g>) -> (S, Var<'g>),
 ) -> Hypotheses<'g> {
     let Search { start_token, end_token, max_steps, beam, best, length_penalty } = search;
     let (draft, never) = (Draft::of(g.constant(true)), f32::NEG_INFINITY);
     let _here = draft.here();
+    let max_steps = g.constant(0_i64).maximum(max_steps);
     if beam == 0 || best == 0 {
         draft.fail(error!(
             Invalid,
@@ -120,7 +122,7 @@ pub fn beam_search<'g, S: State<'g>>(
     // A set of hypotheses is their tokens, lengths and scores.
     let blank = |count: usize| {
         [
-            g.constant(end_token).expand([count, max_steps]),
+            g.constant(end_token).expand(sizes![count, max_steps]),
             g.zeros(DType::I64, [count]),
             g.constant(never).expand([count]),
         ]
@@ -155,7 +157,7 @@ pub fn beam_search<'g, S: State<'g>>(
             let state = each_tensor(state, &mut |tensor| tensor.gather(0, parents));
 
             // Sums only fall, so the most that a hypothesis can still score is its sum over the largest penalty.
-            let largest_penalty = penalty(g.constant(max_steps as i64)).maximum(penalty(trip + 1));
+            let largest_penalty = penalty(max_steps).maximum(penalty(trip + 1));
             let can_improve = (sums.gather(0, 0) / largest_penalty).gt(finished[2].gather(0, -1));
             (can_improve, (state, last, [tokens, lengths + 1, sums], finished), ())
         });

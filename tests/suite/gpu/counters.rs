@@ -185,3 +185,16 @@ fn a_profile_accounts_for_every_dispatch() {
     assert_eq!(kernels.iter().map(|kernel| kernel.dispatches).sum::<u64>(), 7);
     assert!(kernels.iter().any(|kernel| kernel.kernel.starts_with("step") && !kernel.time.is_zero()));
 }
+
+#[test]
+fn an_input_on_the_device_may_be_a_size_or_be_collected_by_a_loop() {
+    let first = Model::build(|g| g.output("n", g.input("x", DType::F32, ["n"]).argmax(0))).unwrap();
+    let second = Model::build(|g| {
+        let n = g.scalar_input("n", DType::I64);
+        g.output("range", g.range(n));
+        g.output("copies", g.for_loop(n, (), |_, ()| ((), n)).1);
+    });
+    let kept = Session::new(&first, &gpu()).unwrap().run_on_device([("x", floats(&[1.0, 2.0, 3.0]))]).unwrap();
+    let outputs = Session::new(&second.unwrap(), &gpu()).unwrap().run([("n", &kept["n"])]).unwrap();
+    assert_eq!([&outputs["range"], &outputs["copies"]].map(|output| output.to_vec::<i64>()), [[0, 1], [2, 2]]);
+}

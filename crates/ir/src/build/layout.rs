@@ -119,8 +119,9 @@ impl<'g> Var<'g> {
 
     /// Reorders the axes: axis `i` of the result is axis `order[i]` of this.
     #[track_caller]
-    pub fn permute(self, order: impl IntoIterator<Item = usize>) -> Self {
-        self.then(Op::Transpose(order.into_iter().collect()), &[])
+    pub fn permute(self, order: impl IntoIterator<Item = impl TryInto<i64>>) -> Self {
+        let _here = self.draft.here();
+        self.then(Op::Transpose(order.into_iter().map(|axis| self.axis(axis)).collect()), &[])
     }
 
     /// Swaps two axes.
@@ -258,12 +259,17 @@ impl<'g> Var<'g> {
         self.then(Op::Pack, &[Operand::from(lengths).index(self.draft)])
     }
 
-    /// Pads a packed batch to `[time, batch, ...]`, and gives the lengths too.
-    ///
-    /// The time axis is as long as the longest sequence, or `total_length`, which must not be shorter.
+    /// Pads a packed batch to `[time, batch, ...]`, as long as its longest sequence, and gives the lengths too.
     #[track_caller]
-    pub fn pad_packed(self, padding: impl Into<Operand<'g>>, total_length: Option<Self>) -> (Self, Self) {
-        let inputs: Vec<_> = [self, self.scalar_like(padding)].into_iter().chain(total_length).collect();
+    pub fn pad_packed(self, padding: impl Into<Operand<'g>>) -> (Self, Self) {
+        let outputs = self.draft.apply_many(Op::Unpack, &[self, self.scalar_like(padding)]);
+        (outputs[0], outputs[1])
+    }
+
+    /// Like [`pad_packed`](Self::pad_packed), to a total length that no sequence may exceed.
+    #[track_caller]
+    pub fn pad_packed_to(self, padding: impl Into<Operand<'g>>, total_length: impl Into<Operand<'g>>) -> (Self, Self) {
+        let inputs = [self, self.scalar_like(padding), total_length.into().index(self.draft)];
         let outputs = self.draft.apply_many(Op::Unpack, &inputs);
         (outputs[0], outputs[1])
     }

@@ -168,7 +168,13 @@ impl<'g> Var<'g> {
     #[track_caller]
     pub fn mean(self, axis: impl TryInto<i64>) -> Self {
         let axis = self.axis(axis);
-        self.sum(axis) / self.size(axis).cast(self.dtype())
+        // In a narrow type the sum and the count would overflow where the mean does not.
+        let wide = match self.dtype() {
+            DType::F16 => DType::F32,
+            dtype if dtype.is_integer() => DType::I64,
+            dtype => dtype,
+        };
+        (self.cast(wide).sum(axis) / self.size(axis).cast(wide)).cast(self.dtype())
     }
 
     /// Gives the last axis a mean of 0 and a variance of 1: layer normalisation without its weights.

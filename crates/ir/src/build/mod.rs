@@ -28,13 +28,6 @@ pub struct Var<'g> {
     pub(crate) id: ValueId,
 }
 
-impl PartialEq for Var<'_> {
-    /// Whether the two are the same value in the graph. [`Var::equal`] compares elements.
-    fn eq(&self, other: &Self) -> bool {
-        std::ptr::eq(self.draft, other.draft) && self.id == other.id
-    }
-}
-
 impl std::fmt::Debug for Var<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "Var({})", self.draft.ty(*self))
@@ -160,6 +153,12 @@ impl<'g> Var<'g> {
         Builder { draft: self.draft }
     }
 
+    /// The value's identity, for side tables. `Var` has no `==`, which would be mistaken for [`equal`](Self::equal).
+    #[doc(hidden)]
+    pub fn id(self) -> ValueId {
+        self.id
+    }
+
     /// The type of a tensor's elements.
     pub fn dtype(self) -> DType {
         self.draft.ty(self).dtype().unwrap_or(DType::F32)
@@ -187,8 +186,10 @@ impl<'g> Var<'g> {
         0
     }
 
+    /// Counts a negative axis from the end.
+    #[doc(hidden)]
     #[track_caller]
-    fn axis(self, axis: impl TryInto<i64>) -> usize {
+    pub fn axis(self, axis: impl TryInto<i64>) -> usize {
         self.axis_among(axis, self.rank())
     }
 

@@ -107,12 +107,7 @@ impl Draft {
         value.draft
     }
 
-    /// A value's id, for side tables.
-    pub fn id(&self, value: Var<'_>) -> ValueId {
-        value.id
-    }
-
-    /// The handle for an id that [`id`](Self::id) or one of this draft's nodes gave.
+    /// The handle for an id that [`Var::id`] or one of this draft's nodes gave.
     pub fn var(&self, id: ValueId) -> Var<'_> {
         Var { draft: self, id }
     }

@@ -119,13 +119,14 @@ impl<'g> Batcher<'g> {
             Unsupported,
             "the rank of a result would differ between examples"
         );
-        if yes.data == no.data && yes.lengths == no.lengths {
+        let ids = |value: &Value| (value.data.id(), Vec::from_iter(value.lengths.iter().map(|own| own.map(Var::id))));
+        if ids(&yes) == ids(&no) {
             return Ok(yes);
         }
         let (mut yes, mut no, mut lengths) = (yes, no, Vec::new());
         for axis in 0..yes.rank() {
             let (a, b) = (yes.extent(axis), no.extent(axis));
-            let is_equal = same(&yes.dims[axis], &no.dims[axis]) && a.lengths == b.lengths;
+            let is_equal = same(&yes.dims[axis], &no.dims[axis]) && a.lengths.map(Var::id) == b.lengths.map(Var::id);
             lengths.push(if is_equal { a.lengths } else { Some(condition.select(a.size(), b.size())) });
             if lengths[axis].is_some() {
                 let padded = a.padded.maximum(b.padded);
@@ -320,7 +321,7 @@ impl<'g> Batcher<'g> {
                 self.draft.check(value.data, sizes.equal(lengths) | sizes.lt(0), "a collected value changed its shape");
             value.lengths[axis + 1] = Some(lengths);
         }
-        self.zero_padded.extend((kind.ragged == 0).then_some(value.data));
+        self.zero_padded.extend((kind.ragged == 0).then_some(value.data.id()));
         Some(value)
     }
 }

@@ -62,10 +62,8 @@ pub fn batch(graph: &Graph, batch_label: &str, ragged: &[String], shared: &[Stri
         lengths.insert(label.as_str(), checked_lengths(given, Var::size(holder, axis + 1)));
     }
     let argument = |(input, &data): (&Input, &Var<'_>)| match is_shared(input) {
-        true => Value::shared(draft.var(draft.id(data))),
-        false => {
-            Value::each(draft.var(draft.id(data)), input.axes.iter().map(|axis| lengths.get(axis.label()?).copied()))
-        }
+        true => Value::shared(draft.var(data.id())),
+        false => Value::each(draft.var(data.id()), input.axes.iter().map(|axis| lengths.get(axis.label()?).copied())),
     };
     let results = batcher.block(&graph.body, graph.inputs.iter().zip(&data).map(argument).collect());
     graph.outputs.iter().zip(results).for_each(|(output, value)| batcher.output(output, value));
@@ -96,7 +94,7 @@ struct Batcher<'g> {
     /// What is known of each branch and loop, by its first output. It only grows, so the search for it ends.
     kinds: HashMap<ValueId, Kinds>,
     /// The tensors whose padding is known to hold zeros.
-    zero_padded: Vec<Var<'g>>,
+    zero_padded: Vec<ValueId>,
 }
 
 impl<'g> Batcher<'g> {
@@ -220,7 +218,7 @@ impl<'g> Batcher<'g> {
         if !matches!(self.draft.ty(value.data), Type::Tensor(_)) || !value.is_ragged() {
             return self.draft.output(Output { name: output.name.clone(), declared }, value.data);
         }
-        let is_clean = self.zero_padded.contains(&value.data);
+        let is_clean = self.zero_padded.contains(&value.data.id());
         for axis in 0..value.rank() {
             value = value.lengths[axis].map_or(value.clone(), |lengths| value.cut(axis, lengths.max(0).maximum(0)));
         }

@@ -54,7 +54,7 @@ pub(super) fn same_as<'g>(op: &Op, inputs: &[Var<'g>], result: Var<'g>) -> Optio
         Op::Squeeze(axis) => through(Op::Unsqueeze(*axis))?,
         Op::Unsqueeze(axis) => through(Op::Squeeze(*axis))?,
         Op::Unary(Unary::Not) => through(Op::Unary(Unary::Not))?,
-        Op::Select if is(0, 1) || inputs[1] == inputs[2] => inputs[1],
+        Op::Select if is(0, 1) || inputs[1].id() == inputs[2].id() => inputs[1],
         Op::Select if is(0, 0) => inputs[2],
         Op::Binary(Binary::And | Binary::Mul | Binary::Div) if is(1, 1) => inputs[0],
         Op::Binary(Binary::Or | Binary::Add | Binary::Sub) if is(1, 0) => inputs[0],

@@ -89,7 +89,7 @@ impl Simplifier<'_> {
 
     fn emit<'g>(&mut self, draft: &'g Draft, node: &Node, op: Op, inputs: &[Var<'g>]) -> Vec<Var<'g>> {
         let merges = self.rules.contains(&Rule::Repeats);
-        let key = (op, inputs.iter().map(|&input| draft.id(input)).collect());
+        let key = (op, inputs.iter().map(|&input| input.id()).collect());
         if let Some(earlier) = self.seen.get(&key).filter(|earlier| earlier.iter().all(|&id| draft.is_visible(id))) {
             return earlier.iter().map(|&id| draft.var(id)).collect();
         }
@@ -108,7 +108,7 @@ impl Simplifier<'_> {
             outputs[0] = self.equal_scalar(draft, outputs[0]);
         }
         if merges {
-            self.seen.insert(key, outputs.iter().map(|&output| draft.id(output)).collect());
+            self.seen.insert(key, outputs.iter().map(|&output| output.id()).collect());
         }
         outputs
     }
@@ -124,7 +124,7 @@ impl Simplifier<'_> {
         match earlier.filter(|&id| draft.is_visible(id) && draft.var(id).dtype() == value.dtype()) {
             Some(earlier) => draft.var(earlier),
             None => {
-                self.scalars.insert(content, draft.id(value));
+                self.scalars.insert(content, value.id());
                 value
             }
         }

@@ -8,7 +8,7 @@ use std::fmt;
 use std::io::Write;
 use std::path::Path;
 
-use unspool_ir::{Axis, Constant, Draft, Graph, Input, Result, Rewriter, Unchanged, ensure};
+use unspool_ir::{Axis, Constant, Draft, Graph, Input, Origin, Result, Rewriter, Unchanged, ensure};
 use unspool_onnx_encode::Encoded;
 use unspool_passes::Rule;
 
@@ -70,7 +70,7 @@ impl Model {
 /// The graph with new inputs, and with its parameters renamed or made inputs too.
 fn with_signature(graph: &Graph, inputs: Vec<Input>, model: &Model, options: &ExportOptions) -> Result<Graph> {
     let draft = Draft::new(graph.labels);
-    let rewriter = Rewriter::new(graph, &draft);
+    let (rewriter, _origin) = (Rewriter::new(graph, &draft), draft.at(Some(Origin::Internal)));
     let outputs = model.outputs().iter().map(|port| renamed(&options.output_names, &port.name).to_string());
     let mut taken: HashSet<_> = inputs.iter().map(|input| input.name.clone()).chain(outputs).collect();
     let keeps_defaults = options.weights != WeightsAs::Inputs;

@@ -1,6 +1,6 @@
 //! Layers that treat each position alone.
 
-use unspool_ir::{Draft, Result, Var};
+use unspool_ir::{Draft, Result, Type, Var};
 
 use super::Parameter;
 use crate::Weights;
@@ -113,11 +113,23 @@ impl BatchNorm {
         Self { epsilon, ..self }
     }
 
+    /// Which axis holds the channels. By default it is the one after the batch: 1, or 2 in a packed batch. A model
+    /// that is written for one example has no batch axis, and must say.
+    #[must_use]
+    pub fn channel_axis(self, axis: i64) -> Self {
+        Self { channel_axis: Some(axis), ..self }
+    }
+
     /// Normalises `[batch, channels, ...]`.
     #[track_caller]
     pub fn forward<'g>(&self, x: Var<'g>) -> Var<'g> {
-        let _here = Draft::of(x).here();
-        let spread = |parameter: &Parameter| parameter.beside(x).widen(x.rank().saturating_sub(1));
+        let draft = Draft::of(x);
+        let _here = draft.here();
+        let axis = self.channel_axis.unwrap_or(if matches!(draft.ty(x), Type::Packed(_)) { 2 } else { 1 });
+        let channels = self.mean.size(0);
+        let x = draft.check(x, x.size(axis).equal(channels), &format!("expected {channels} channels on axis {axis}"));
+        let from_channels_on = x.rank() - x.axis(axis);
+        let spread = |parameter: &Parameter| parameter.beside(x).widen(from_channels_on);
         let scale =
             self.weight.as_ref().map_or(x.scalar_like(1), spread) / (spread(&self.variance) + self.epsilon).sqrt();
         let scaled = (x - spread(&self.mean)) * scale;

@@ -37,13 +37,18 @@ pub struct Recurrent {
 }
 
 /// The state of a [`Recurrent`] module, as `[layers * directions, batch, size]`, or without the batch axis for one
-/// sequence. A part that is missing is zero.
+/// sequence. The default is zero.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RecurrentState<'g> {
-    /// The hidden state.
-    pub h: Option<Var<'g>>,
-    /// An LSTM's cell state.
-    pub c: Option<Var<'g>>,
+    pub(crate) h: Option<Var<'g>>,
+    pub(crate) c: Option<Var<'g>>,
+}
+
+impl<'g> RecurrentState<'g> {
+    /// The hidden state, and an LSTM's cell state, which is zero if it is `None`.
+    pub fn new(h: Var<'g>, c: Option<Var<'g>>) -> Self {
+        Self { h: Some(h), c }
+    }
 }
 
 /// What a [`Recurrent`] module gives.
@@ -60,6 +65,11 @@ pub struct RecurrentOutput<'g> {
 }
 
 impl<'g> RecurrentOutput<'g> {
+    /// `h_n` and `c_n`, as the initial state of a later call or of a decoder.
+    pub fn state(&self) -> RecurrentState<'g> {
+        RecurrentState::new(self.h_n, self.c_n)
+    }
+
     /// The last layer's final hidden state, with the directions side by side: a summary of each sequence.
     #[track_caller]
     pub fn last_state(&self) -> Var<'g> {

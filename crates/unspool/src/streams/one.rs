@@ -150,7 +150,7 @@ impl Pass for Expose {
         };
         let mut first = state.iter().map(|state| state.declare(draft));
         let outputs = draft.recurrent(layer, RecurrentOperands { h0: first.next(), c0: first.next(), ..given });
-        self.state.extend(state.into_iter().zip(outputs[1..].iter().map(|&next| draft.id(next))));
+        self.state.extend(state.into_iter().zip(outputs[1..].iter().map(|&next| next.id())));
         outputs
     }
 }
