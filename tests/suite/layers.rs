@@ -128,7 +128,7 @@ fn a_state_dict_that_is_not_one_whole_module_is_refused_by_name() {
         assert_refused(load(&rest.collect(), StateDictOptions::new()), &[&format!("'{missing}' is missing")]);
     }
     assert_refused(
-        load(&recurrent::weights(4, 3, 3, &["_l0", "_l1"]), StateDictOptions::new()),
+        load(&recurrent::weights(4, 3, 2, &["_l0", "_l1"]), StateDictOptions::new()),
         &["weight_ih_l1", "[8, 2]", "[8, 3]"],
     );
 }

@@ -64,10 +64,13 @@ fn output(command: &mut Command) -> Result<String> {
 /// Runs a cargo command that builds, and gives the executable that it built for a target.
 fn build(words: &str, target: &str) -> Result<String> {
     let messages = output(cargo(words).arg("--message-format=json-render-diagnostics"))?;
-    let mut artifacts = messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
-    let executable = artifacts.find_map(|artifact| {
-        Some(artifact["executable"].as_str().filter(|_| artifact["target"]["name"] == target)?.into())
-    });
+    let artifacts = messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+    // The unit tests of a library or a command are executables too, of the same name.
+    let is_wanted = |artifact: &serde_json::Value| {
+        let is_unit_tests = artifact["profile"]["test"] == true && artifact["target"]["kind"][0] != "test";
+        artifact["target"]["name"] == target && !is_unit_tests
+    };
+    let executable = artifacts.filter(is_wanted).find_map(|artifact| Some(artifact["executable"].as_str()?.into()));
     executable.with_context(|| format!("cargo built no executable for {target}"))
 }
 
