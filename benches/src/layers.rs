@@ -78,7 +78,7 @@ impl Workload {
         let length = |index: usize| {
             if self.ragged { 1 + index * 7 % self.batch * (self.steps - 1) / (self.batch - 1) } else { self.steps }
         };
-        Vec::from_iter((0..self.batch).map(|index| length(index) as i32)).into()
+        (0..self.batch).map(|index| length(index) as i32).collect()
     }
 
     /// The built-in layer, and its inputs. The lengths are int32, so that the export is the layers alone.

@@ -115,7 +115,7 @@ fn a_branch_runs_both_sides_and_selects() {
 #[test]
 fn a_counted_loop_runs_to_the_largest_count() {
     check_scalars(
-        &of_scalars(|g, x, n| g.for_loop(n, x, |_, x| (x * 2, ())).0),
+        &of_scalars(|g, x, n| g.for_loop(n, x, |x, _| (x * 2, ())).0),
         [4.0, -2.0, 24.0],
         Some(expect![[r#"
             graph(%x: float32[batch], %n: int64[batch])
@@ -163,7 +163,7 @@ fn a_while_loop_runs_until_no_example_is_active() {
 #[test]
 fn a_finished_example_never_starts_again() {
     // The condition is false at one trip only.
-    let model = of_scalars(|g, x, n| g.repeat(6, x, |trip, x| (!trip.equal(n), x + 10, ())).0);
+    let model = of_scalars(|g, x, n| g.repeat(6, x, |x, trip| (!trip.equal(n), x + 10, ())).0);
     check_scalars(&model, [31.0, 8.0, 43.0], None);
 }
 

@@ -10,7 +10,7 @@ fn a_pair_is_carried_unchanged_through_a_loop_and_returned() {
         let [first, second] = [(DType::F32, axes!["n"]), (DType::I64, axes![1])]
             .map(|(dtype, axes)| Signature::Tensor(dtype, axes.into()));
         let pair = g.tuple_input("in", &Signature::Tuple(vec![first, Signature::Tuple(vec![second])]));
-        g.output("out", (g.constant(5_i64), g.for_loop(3, pair, |_, pair| (pair, ())).0));
+        g.output("out", (g.constant(5_i64), g.for_loop(3, pair, |pair, _| (pair, ())).0));
     });
     let outputs = check_everywhere(&model.unwrap(), &named([("in.0", floats(&[1.0, 2.0])), ("in.1.0", ints(&[7]))]));
     assert_eq!(
@@ -24,8 +24,8 @@ fn three_pairs_are_swapped_indexed_and_sliced_in_nested_loops_under_a_branch() {
     let model = Model::build(|g| {
         let x = g.input("x", DType::F32, ["n"]);
         let pairs = g.tuple(&[0, 2, 4].map(|first| g.tuple(&[x + first, x + (first + 1)])));
-        let rotate = |_, pairs| {
-            g.for_loop(2, pairs, |_, pairs: Var| {
+        let rotate = |pairs, _| {
+            g.for_loop(2, pairs, |pairs: Var, _| {
                 let [a, b, c] = [0, 1, -1].map(|index| pairs.get(index));
                 (g.tuple(&[b, c, g.tuple(&[a.get(1), a.get(0) + b.tuple_slice(1, 2).get(0)])]), ())
             })
@@ -83,7 +83,7 @@ fn trips_after_the_end_raise_nothing_change_nothing_and_leave_no_trace() {
         let table = g.input("table", DType::F32, ["n"]);
         // Softmax makes the condition the device's. One more trip would be out of range on both sides, and divide by 0.
         let ((_, grown, _), rows) =
-            g.repeat(100, (g.constant(0_i64), g.zeros(DType::F32, [0]), table), |trip, (at, grown, state)| {
+            g.repeat(100, (g.constant(0_i64), g.zeros(DType::F32, [0]), table), |(at, grown, state), trip| {
                 let value = state.gather(0, at)
                     + table.gather(0, trip)
                     + (g.constant(0_i64) / (table.size(0) - at)).cast(DType::F32);
@@ -113,7 +113,7 @@ fn a_fault_before_the_end_is_reported() {
 fn a_loop_of_no_trips_keeps_its_rows_shape_and_runs_none_of_its_invariants() {
     let model = Model::build(|g| {
         let (x, count) = (g.input("x", DType::F32, axes!["batch", 2]), g.scalar_input("count", DType::I64));
-        let rows = g.for_loop(count, x, |_, state| (state + x.gather(0, 5), state)).1;
+        let rows = g.for_loop(count, x, |state, _| (state + x.gather(0, 5), state)).1;
         g.output("y", (rows, rows.sum(0)));
     });
     let outputs = check_everywhere(
@@ -140,13 +140,13 @@ fn the_first_mistake_in_building_names_its_line() {
     let line = line!() + 3;
     let built = Model::build(|g| {
         let x = g.input("x", DType::F32, [2, 3]);
-        let (y, ()) = g.for_loop(2, x, |_, state| (state + x.matmul(x), ()));
+        let (y, ()) = g.for_loop(2, x, |state, _| (state + x.matmul(x), ()));
         g.output("y", y.sum(7));
     });
     assert_refused(built, &[&format!("control_flow.rs:{line}:"), "float32[2, 3]"]);
     let escaped = Model::build(|g| {
         let (x, mut inner) = (g.input("x", DType::F32, [2]), None);
-        g.for_loop(2, x, |_, x| (*inner.insert(x + 1), ()));
+        g.for_loop(2, x, |x, _| (*inner.insert(x + 1), ()));
         g.output("y", inner.unwrap());
     });
     assert_refused(escaped, &["outside the branch, loop or model"]);

@@ -143,7 +143,7 @@ fn inputs_that_do_not_fit_are_refused_by_name() {
     check_refused(&model, &with("lengths", floats(&[1.0, 1.0])), &["'lengths'", "int64", "float32"]);
     check_refused(&model, &with("lenghts", ints(&[1, 1])), &["'lenghts'", "lengths"]);
     check_refused(&model, &with("input", x.clone()), &["twice"]);
-    check_refused(&model, &named([("lengths", ints(&[1, 1]))]), &["input: float32[time, batch, 4] is missing"]);
+    check_refused(&model, &named([("lengths", ints(&[1, 1]))]), &["'input' is missing", "float32[time, batch, 4]"]);
     check_refused(&model, &named([("input", x.reshape([3, 4, 2]).unwrap())]), &["[time, batch, 4]", "[3, 4, 2]"]);
 }
 
@@ -193,7 +193,7 @@ fn a_packed_value_that_is_left_over_names_its_node() {
 fn packing_inside_a_block_runs_and_exports() {
     let model = packing(|packed, lengths| {
         let (g, gru) = (packed.builder(), Recurrent::load(&recurrent::weights(3, 1, 1, &["_l0"])).unwrap());
-        g.for_loop(2, packed.pad_packed(0).0, |_, x| (gru.forward(x.pack_padded(lengths)).output.pad_packed(0.5).0, ()))
+        g.for_loop(2, packed.pad_packed(0).0, |x, _| (gru.forward(x.pack_padded(lengths)).output.pad_packed(0.5).0, ()))
             .0
     });
     check_everywhere(

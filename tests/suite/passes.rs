@@ -41,7 +41,7 @@ fn matrix(g: Builder<'_>) -> Var<'_> {
 fn constants_are_folded_inside_blocks_too() {
     check(
         rule(Rule::Fold),
-        |g, x| g.for_loop(2, x, |_, x| (x * g.constant(2.0_f32).sqrt() + x.size(1).cast(DType::F32), ())).0,
+        |g, x| g.for_loop(2, x, |x, _| (x * g.constant(2.0_f32).sqrt() + x.size(1).cast(DType::F32), ())).0,
         expect![[r#"
             graph(%x: float32[n, 3])
               %0: float32[n, 3] = Loop(2, true, %x)

@@ -380,6 +380,27 @@ impl<T: Element> From<Vec<T>> for Tensor {
     }
 }
 
+impl<T: Element> From<&[T]> for Tensor {
+    /// A tensor with one axis.
+    fn from(values: &[T]) -> Self {
+        values.to_vec().into()
+    }
+}
+
+impl<T: Element, const N: usize> From<[T; N]> for Tensor {
+    /// A tensor with one axis.
+    fn from(values: [T; N]) -> Self {
+        values.to_vec().into()
+    }
+}
+
+impl<T: Element> FromIterator<T> for Tensor {
+    /// A tensor with one axis.
+    fn from_iter<I: IntoIterator<Item = T>>(values: I) -> Self {
+        Vec::from_iter(values).into()
+    }
+}
+
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SHOWN: usize = 16;

@@ -103,7 +103,7 @@ mod tests {
         let g = Builder::new(&draft);
         let x = -g.input("x", DType::F32, [2]);
         let x = g.if_else(g.constant(true), || x.exp(), || x);
-        g.output("y", g.for_loop(2, x, |_, x| (x.exp(), ())).0);
+        g.output("y", g.for_loop(2, x, |x, _| (x.exp(), ())).0);
         draft.finish().unwrap()
     }
 

@@ -94,7 +94,7 @@ impl<'m> Collation<'m> {
                 let port = &ports[index].1.1;
                 ensure!(columns[index].len() == count, Invalid, "each example must give '{}' once", port.name);
                 let tensor = inputs::converted(port, tensor.borrow())?;
-                inputs::check_shape(port, tensor.dtype(), tensor.shape())?;
+                inputs::check_shape(port, tensor.shape())?;
                 columns[index].push(tensor);
                 Ok(())
             };

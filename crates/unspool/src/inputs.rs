@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use unspool_gpu_rnn::Value;
-use unspool_ir::{DType, Result, Tensor, bail, ensure};
+use unspool_ir::{Result, Tensor, bail, ensure};
 
 use crate::{Device, DeviceTensor, Port};
 
@@ -72,16 +72,11 @@ pub(crate) fn converted(port: &Port, tensor: &Tensor) -> Result<Tensor> {
     Ok(tensor.cast(wanted))
 }
 
-pub(crate) fn check_shape(port: &Port, dtype: DType, shape: &[usize]) -> Result<()> {
+pub(crate) fn check_shape(port: &Port, shape: &[usize]) -> Result<()> {
     let axes = port.axes.as_deref().unwrap_or_default();
     let fits = axes.len() == shape.len()
         && axes.iter().zip(shape).all(|(axis, &size)| axis.size().is_none_or(|own| own == size));
-    ensure!(
-        fits && dtype == port.dtype,
-        Invalid,
-        "expected the input {}, found {dtype}{shape:?}",
-        Port { optional: false, ..port.clone() }
-    );
+    ensure!(fits, Invalid, "expected input '{}' to have the shape {}, found {shape:?}", port.name, port.shape_text());
     Ok(())
 }
 
@@ -102,11 +97,15 @@ pub(crate) fn resolve<N: AsRef<str>>(
                 bail!(Invalid, "input '{}' is on another device, {}; copy it with to_host", port.name, kept.device)
             }
         };
-        check_shape(port, value.dtype(), value.shape())?;
+        let (wanted, found) = (port.dtype, value.dtype());
+        ensure!(found == wanted, Invalid, "expected input '{}' to be {wanted}, found {found}", port.name);
+        check_shape(port, value.shape())?;
         ensure!(values[index].replace(value).is_none(), Invalid, "input '{}' is given twice", port.name);
     }
     match ports.iter().zip(&values).find(|(port, value)| value.is_none() && !port.optional) {
-        Some((port, _)) => bail!(Invalid, "the input {port} is missing"),
+        Some((port, _)) => {
+            bail!(Invalid, "input '{}' is missing; expected {}{}", port.name, port.dtype, port.shape_text())
+        }
         None => Ok(values),
     }
 }

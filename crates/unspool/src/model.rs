@@ -46,18 +46,18 @@ pub struct Port {
     pub optional: bool,
 }
 
-impl fmt::Display for Port {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Port {
+    pub(crate) fn shape_text(&self) -> String {
         let axes =
             self.axes.as_ref().map_or("...".into(), |axes| Vec::from_iter(axes.iter().map(Axis::to_string)).join(", "));
-        write!(
-            f,
-            "{}: {}[{}]{}",
-            self.name.escape_debug(),
-            self.dtype,
-            axes.escape_debug(),
-            if self.optional { " (optional)" } else { "" }
-        )
+        format!("[{}]", axes.escape_debug())
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let note = if self.optional { " (optional)" } else { "" };
+        write!(f, "{}: {}{}{note}", self.name.escape_debug(), self.dtype, self.shape_text())
     }
 }
 

@@ -82,7 +82,7 @@ pub fn greedy_search<'g, S: State<'g>>(
     let ((_, _, count), tokens) = g.repeat(
         search.max_steps,
         (start, g.constant(search.start_token), g.constant(0_i64)),
-        |_, (state, last, count)| {
+        |(state, last, count), _| {
             let (state, scores) = step(state, last);
             let token = scores.flatten(0, -1).argmax(0);
             let goes_on = !token.equal(search.end_token);
@@ -144,7 +144,7 @@ pub fn beam_search<'g, S: State<'g>>(
         blank(best),
     );
     let ((.., [tokens, lengths, sums], finished), ()) =
-        g.repeat(max_steps, initial, |trip, (state, last, [tokens, lengths, sums], finished)| {
+        g.repeat(max_steps, initial, |(state, last, [tokens, lengths, sums], finished), trip| {
             let (state, logits) = step(state, last);
             let totals = logits.cast(DType::F32).log_softmax(1) + sums.unsqueeze(1);
             let finished = best_of(finished, [tokens, lengths, totals.gather(1, end_token) / penalty(trip + 1)]);

@@ -66,7 +66,7 @@ fn new_shapes_compile_nothing_and_upload_no_weight() {
 fn a_counted_loop_reads_back_once_and_its_memory_is_flat() {
     let model = Model::build(|g| {
         let (x, count) = (g.input("x", DType::F32, [50_000]), g.scalar_input("count", DType::I64));
-        g.output("y", g.for_loop(count, x, |trip, x| (g.if_else((trip % 2).equal(0), || x.sin(), || x + 0.25), ())).0);
+        g.output("y", g.for_loop(count, x, |x, trip| (g.if_else((trip % 2).equal(0), || x.sin(), || x + 0.25), ())).0);
     });
     let model = model.unwrap();
     let [short, long] = [10, 1000]
@@ -115,7 +115,7 @@ fn a_batched_cell_takes_two_dispatches_a_step_at_any_batch_size() {
 #[test]
 fn a_long_call_is_split_across_submits_and_reports_its_progress() {
     let model =
-        Model::build(|g| g.output("y", g.for_loop(5000, g.input("x", DType::F32, [2]), |_, x| (x + 1, ())).0)).unwrap();
+        Model::build(|g| g.output("y", g.for_loop(5000, g.input("x", DType::F32, [2]), |x, _| (x + 1, ())).0)).unwrap();
     let (sender, reports) = std::sync::mpsc::channel();
     let options = SessionOptions::new().on_progress(move |dispatches| sender.send(dispatches).unwrap());
     let mut session = Session::with_options(&model, &gpu(), &options).unwrap();
@@ -192,7 +192,7 @@ fn an_input_on_the_device_may_be_a_size_or_be_collected_by_a_loop() {
     let second = Model::build(|g| {
         let n = g.scalar_input("n", DType::I64);
         g.output("range", g.range(n));
-        g.output("copies", g.for_loop(n, (), |_, ()| ((), n)).1);
+        g.output("copies", g.for_loop(n, (), |(), _| ((), n)).1);
     });
     let kept = Session::new(&first, &gpu()).unwrap().run_on_device([("x", floats(&[1.0, 2.0, 3.0]))]).unwrap();
     let outputs = Session::new(&second.unwrap(), &gpu()).unwrap().run([("n", &kept["n"])]).unwrap();

@@ -37,11 +37,11 @@ pub fn scaled(rng: &mut Rng, shape: &[usize], scale: f32) -> Tensor {
 }
 
 pub fn floats(values: &[f32]) -> Tensor {
-    values.to_vec().into()
+    values.into()
 }
 
 pub fn ints(values: &[i64]) -> Tensor {
-    values.to_vec().into()
+    values.into()
 }
 
 pub fn named<const N: usize>(tensors: [(&str, Tensor); N]) -> NamedTensors {

@@ -106,13 +106,13 @@ impl<'g> Writer<'g> {
                     .0
             }
             8 => {
-                let step = |trip, (a, (b, c))| ((self.seeing(&[trip, a, b], || self.vector(inner)), (c, a)), ());
+                let step = |(a, (b, c)), trip| ((self.seeing(&[trip, a, b], || self.vector(inner)), (c, a)), ());
                 let (a, (b, _)) =
                     g.for_loop(self.integer(inner).minimum(3), (self.any(1), (self.any(1), self.any(1))), step).0;
                 a - b
             }
             9 => {
-                let step = |trip, v| self.seeing(&[trip, v], || (self.flag(0), self.vector(inner), ()));
+                let step = |v, trip| self.seeing(&[trip, v], || (self.flag(0), self.vector(inner), ()));
                 g.repeat(4, self.any(1), step).0
             }
             10 => g
@@ -177,7 +177,7 @@ impl<'g> Writer<'g> {
                 g.while_loop(x, |all| all.size(0).lt(wanted), grow).0
             }
             17 => g
-                .for_loop(self.any(2).clip(1, 3), (), |trip, ()| ((), x.slice(0, 1, 4) * (trip + 1).cast(DType::F32)))
+                .for_loop(self.any(2).clip(1, 3), (), |(), trip| ((), x.slice(0, 1, 4) * (trip + 1).cast(DType::F32)))
                 .1
                 .flatten(0, 1),
             18 if self.with_layers => self.layer().forward(x).output.slice(1, 1, 4),

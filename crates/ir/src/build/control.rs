@@ -16,7 +16,8 @@ impl<'g> Builder<'g> {
         S::from_var(results.first().copied().unwrap_or(self.draft.poison()))
     }
 
-    /// Runs `body` on `(trip, state)` `count` times. It gives the next state, and values to collect (or `()`).
+    /// Runs `body` on `(state, trip)` `count` times, with trips numbered from 0. It gives the next state, and
+    /// values to collect (or `()`).
     ///
     /// Gives the last state, and the collected values stacked on a new first axis.
     #[track_caller]
@@ -24,10 +25,10 @@ impl<'g> Builder<'g> {
         self,
         count: impl Into<Operand<'g>>,
         initial: S,
-        body: impl FnOnce(Var<'g>, S) -> (S, C),
+        body: impl FnOnce(S, Var<'g>) -> (S, C),
     ) -> (S, C) {
-        self.repeat(count, initial, |trip, state| {
-            let (state, collected) = body(trip, state);
+        self.repeat(count, initial, |state, trip| {
+            let (state, collected) = body(state, trip);
             (self.constant(true), state, collected)
         })
     }
@@ -40,7 +41,7 @@ impl<'g> Builder<'g> {
         condition: impl Fn(&S) -> Var<'g>,
         body: impl FnOnce(S) -> (S, C),
     ) -> (S, C) {
-        self.general_loop(self.draft.int(i64::MAX), condition(&initial), initial, |_, state| {
+        self.general_loop(self.draft.int(i64::MAX), condition(&initial), initial, |state, _| {
             let (state, collected) = body(state);
             (condition(&state), state, collected)
         })
@@ -53,7 +54,7 @@ impl<'g> Builder<'g> {
         self,
         max_trips: impl Into<Operand<'g>>,
         initial: S,
-        body: impl FnOnce(Var<'g>, S) -> (Var<'g>, S, C),
+        body: impl FnOnce(S, Var<'g>) -> (Var<'g>, S, C),
     ) -> (S, C) {
         self.general_loop(max_trips.into().index(self.draft), self.constant(true), initial, body)
     }
@@ -78,7 +79,7 @@ impl<'g> Builder<'g> {
             }
         });
         let count = count.unwrap_or_else(|| self.draft.fail(error!(Invalid, "expected a tensor to scan")));
-        self.for_loop(count, initial, |trip, state| {
+        self.for_loop(count, initial, |state, trip| {
             body(state, X::from_var(sequences.map_tensors(&mut |sequence| sequence.gather(0, trip))))
         })
     }
@@ -95,13 +96,13 @@ impl<'g> Builder<'g> {
         max_trips: Var<'g>,
         condition: Var<'g>,
         initial: S,
-        body: impl FnOnce(Var<'g>, S) -> (Var<'g>, S, C),
+        body: impl FnOnce(S, Var<'g>) -> (Var<'g>, S, C),
     ) -> (S, C) {
         let _here = self.draft.here();
         let mut row_type = Type::Tuple(vec![]);
         let outputs = self.draft.repeat_once(max_trips, condition, &[initial.to_var(self)], |trip, carried| {
             let state = S::from_var(carried[0]);
-            let (condition, state, row) = self.as_user(|| body(trip, state));
+            let (condition, state, row) = self.as_user(|| body(state, trip));
             let (row, mut collected) = (row.to_var(self), Vec::new());
             row_type = self.draft.ty(row);
             row.map_tensors(&mut |tensor| {

@@ -85,7 +85,7 @@ fn narrowed(model: &Model, source: &Graph, options: &StreamOptions) -> Result<Gr
     for (name, tensor) in &options.shared {
         let index = inputs::position(model.inputs(), "input", name)?;
         let tensor = inputs::converted(&model.inputs()[index], tensor)?;
-        inputs::check_shape(&model.inputs()[index], tensor.dtype(), tensor.shape())?;
+        inputs::check_shape(&model.inputs()[index], tensor.shape())?;
         bound[index] = Some(tensor);
     }
 
