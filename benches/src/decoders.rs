@@ -1,6 +1,6 @@
 //! Greedy and beam decoding of 256 words, as one batch and one by one.
 
-#[path = "../../examples/g2p.rs"]
+#[path = "../../crates/unspool/examples/g2p.rs"]
 #[expect(dead_code, reason = "only the example's model is used")]
 mod g2p;
 

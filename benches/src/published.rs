@@ -1,6 +1,6 @@
 //! The published models, whole and as streams.
 
-#[path = "../../examples/vad.rs"]
+#[path = "../../crates/unspool/examples/vad.rs"]
 #[expect(dead_code, reason = "only the example's streams are used")]
 mod vad;
 

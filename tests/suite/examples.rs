@@ -2,13 +2,13 @@
 
 #![expect(dead_code, reason = "each example has a `main`")]
 
-#[path = "../../examples/custom_cell.rs"]
+#[path = "../../crates/unspool/examples/custom_cell.rs"]
 mod custom_cell;
-#[path = "../../examples/g2p.rs"]
+#[path = "../../crates/unspool/examples/g2p.rs"]
 mod g2p;
-#[path = "../../examples/tagger.rs"]
+#[path = "../../crates/unspool/examples/tagger.rs"]
 mod tagger;
-#[path = "../../examples/vad.rs"]
+#[path = "../../crates/unspool/examples/vad.rs"]
 mod vad;
 
 use std::f32::consts::TAU;

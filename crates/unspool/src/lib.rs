@@ -15,9 +15,9 @@
 //! })?;
 //! let batched = one.batch(Batching::new().ragged("time"))?;
 //! let mut session = Session::new(&batched, &Device::auto()?)?;
-//! let results = session.run_sequences(&[vec![1.0_f32, 2.0, 3.0].into(), vec![5.0_f32].into()])?;
-//! assert_eq!(results[0]["sums"], Tensor::from(vec![1.0_f32, 3.0, 6.0]));
-//! assert_eq!(results[1]["sums"], Tensor::from(vec![5.0_f32]));
+//! let results = session.run_sequences(&[[1.0_f32, 2.0, 3.0].into(), [5.0_f32].into()])?;
+//! assert_eq!(results[0]["sums"], Tensor::from([1.0_f32, 3.0, 6.0]));
+//! assert_eq!(results[1]["sums"], Tensor::from([5.0_f32]));
 //! # Ok::<(), unspool::Error>(())
 //! ```
 //!

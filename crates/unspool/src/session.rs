@@ -98,7 +98,7 @@ pub struct KernelTime {
 ///
 /// let model = Model::build(|g| g.output("y", g.input("x", DType::F32, ["n"]).relu()))?;
 /// let mut session = Session::new(&model, &Device::cpu())?;
-/// let outputs = session.run([("x", Tensor::from(vec![-1.0_f32, 2.0]))])?;
+/// let outputs = session.run([("x", Tensor::from([-1.0_f32, 2.0]))])?;
 /// assert_eq!(outputs["y"].as_slice::<f32>()?, [0.0, 2.0]);
 /// # Ok::<(), unspool::Error>(())
 /// ```

@@ -43,11 +43,10 @@ fn every_command_in_the_docs_works() {
     let mut count = 0;
     for page in pages.filter(|page| page.extension().is_some_and(|extension| extension == "md")) {
         let (folder, text) = (workplace(), std::fs::read_to_string(page).unwrap());
-        count += text
-            .lines()
-            .filter_map(|line| line.strip_prefix("unspool "))
-            .map(|line| unspool(&folder, &[], line, 0))
-            .count();
+        for line in text.lines().filter_map(|line| line.strip_prefix("unspool ")) {
+            unspool(&folder, &[], line, 0);
+            count += 1;
+        }
     }
     assert!(count >= 10);
 }
