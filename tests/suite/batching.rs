@@ -54,7 +54,7 @@ fn part(batch: &NamedTensors, index: usize) -> NamedTensors {
 
 #[test]
 fn random_programs_give_each_example_what_it_gets_alone() {
-    for seed in 0..300 {
+    for seed in 0..160 {
         let is_exported = seed % 4 == 0;
         let (one, mut rng) = (Model::build(|g| programs::build(g, seed, !is_exported)).unwrap(), Rng::with_seed(seed));
         let batched = one

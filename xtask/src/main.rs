@@ -1,5 +1,5 @@
-//! Chores: `cargo xtask test`, `bench`, `conformance`, `fetch`, `bundle` and `packages`. What they fetch goes under
-//! `target/`.
+//! Chores: `cargo xtask test`, `bench`, `conformance`, `fetch`, `bundle`, `packages` and `installs`. What they fetch
+//! goes under `target/`.
 
 mod bundle;
 mod packages;
@@ -30,8 +30,10 @@ enum Task {
     Fetch { names: Vec<String> },
     /// Write target/bundle, which runs the GPU tests and the benchmark on a host without Rust or a network
     Bundle,
-    /// Check that the crates build and run outside this checkout: packaged, as dependencies, and installed from git
+    /// Check that the packaged crates build and run outside this checkout
     Packages,
+    /// Check `cargo install --git`, and a path and a git dependency, outside this checkout
+    Installs,
 }
 
 /// The models that the examples and their tests use.
@@ -89,8 +91,12 @@ fn main() -> Result<()> {
             let python = prepare_tests(&EXAMPLE_MODELS)?;
             run(python.for_command(&mut cargo("test --workspace --no-fail-fast")).args(&filter))?;
             if filter.is_none() {
-                eprintln!("The GPU tests again, with subgroups of 4 if the driver is Mesa's software one.");
-                run(cargo("test --workspace --test suite gpu::layers").env("LP_NATIVE_VECTOR_WIDTH", "128"))?;
+                eprintln!(
+                    "The kernels whose threads work together again, with subgroups of 4 if the driver is Mesa's software one."
+                );
+                let mut tests =
+                    cargo("test --workspace --test suite -- in_every_variant persistent any_team_of_threads");
+                run(tests.env("LP_NATIVE_VECTOR_WIDTH", "128"))?;
             }
             Ok(())
         }
@@ -99,13 +105,15 @@ fn main() -> Result<()> {
             run(prepare_tests(&[])?.for_command(&mut tests))
         }
         Task::Bench { arguments } => {
-            setup::vulkan_driver(&build("build --release", "unspool")?)?;
+            let both = "build --release --package unspool --package unspool-benches";
+            setup::vulkan_driver(&build(both, "unspool")?)?;
             let python = setup::Python::install()?;
             python.fetch(&[])?;
-            run(python.for_command(&mut cargo("run --release --package unspool-benches --")).args(arguments))
+            run(python.for_command(&mut Command::new(build(both, "unspool-benches")?)).args(arguments))
         }
         Task::Fetch { names } => setup::Python::install()?.fetch(&Vec::from_iter(names.iter().map(String::as_str))),
         Task::Bundle => bundle::write(),
-        Task::Packages => packages::check(),
+        Task::Packages => packages::check_packaged_crates(),
+        Task::Installs => packages::check_installs(),
     }
 }

@@ -15,31 +15,29 @@ use unspool::{DType, Device, Model, Session, Tensor};
 
 fn main() -> unspool::Result<()> {
     let model = Model::build(|g| g.output("y", g.input("x", DType::F32, ["n"]).sum(0)))?;
-    let outputs = Session::new(&model, &Device::auto()?)?.run([("x", Tensor::from(vec![1.0_f32, 2.0]))])?;
+    let outputs = Session::new(&model, &Device::auto()?)?.run([("x", Tensor::from([1.0_f32, 2.0]))])?;
     assert_eq!(outputs["y"].as_slice::<f32>()?, [3.0]);
     Ok(())
 }
 "#;
 
-pub fn check() -> Result<()> {
-    let (checkout, outside) = (std::env::current_dir()?, tempfile::tempdir()?);
-    // Unoptimised, and in one folder, so that the three builds share their dependencies.
-    let target = checkout.join("target/packages");
-    let cargo_in = |folder: &Path, words: &str| {
-        let mut command = cargo(words);
-        command.current_dir(folder).env("CARGO_TARGET_DIR", &target).env("CARGO_PROFILE_DEV_DEBUG", "false");
-        command
-    };
+/// Builds into the checkout's folder and as the tests do, so that most dependencies are not compiled again.
+fn cargo_in(folder: &Path, words: &str) -> Result<Command> {
+    let mut command = cargo(words);
+    command.env("CARGO_TARGET_DIR", std::path::absolute("target")?).env("CARGO_PROFILE_DEV_DEBUG", "false");
+    command.current_dir(folder);
+    Ok(command)
+}
 
-    eprintln!("Checking the packaged crates.");
-    run(&mut cargo_in(&checkout, &format!("package --quiet --workspace --allow-dirty --no-verify {UNPUBLISHED}")))?;
-    let (unpacked, mut patches) = (outside.path().join("unpacked"), String::new());
-    fs::create_dir(&unpacked)?;
+pub fn check_packaged_crates() -> Result<()> {
+    let (checkout, outside) = (std::env::current_dir()?, tempfile::tempdir()?);
+    run(&mut cargo_in(&checkout, &format!("package --quiet --workspace --allow-dirty --no-verify {UNPUBLISHED}"))?)?;
+    let (unpacked, mut patches) = (outside.path(), String::new());
     let suffix = format!("-{}.crate", env!("CARGO_PKG_VERSION"));
-    for entry in fs::read_dir(target.join("package"))? {
+    for entry in fs::read_dir("target/package")? {
         let (file, path) = entry.map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()))?;
         let Some(name) = file.strip_suffix(&suffix) else { continue };
-        run(Command::new("tar").arg("-xzf").arg(path).arg("--touch").current_dir(&unpacked))?;
+        run(Command::new("tar").arg("-xzf").arg(path).arg("--touch").current_dir(unpacked))?;
         patches += &format!("{name} = {{ path = \"{}\" }}\n", file.trim_end_matches(".crate"));
     }
     fs::write(
@@ -47,13 +45,16 @@ pub fn check() -> Result<()> {
         format!("[workspace]\nresolver = \"3\"\nmembers = [\"unspool*\"]\n[patch.crates-io]\n{patches}"),
     )?;
     fs::copy("Cargo.lock", unpacked.join("Cargo.lock"))?;
-    run(&mut cargo_in(&unpacked, "run --quiet --bin unspool -- demo"))?;
+    run(&mut cargo_in(unpacked, "run --quiet --bin unspool -- demo")?)
+}
+
+pub fn check_installs() -> Result<()> {
+    let (checkout, outside) = (std::env::current_dir()?, tempfile::tempdir()?);
 
     eprintln!("Checking `cargo install --git`, on the latest commit.");
     let (url, installed) = (format!("file://{}", checkout.display()), outside.path().join("installed"));
-    let mut install = cargo_in(outside.path(), "install --quiet --locked --debug unspool --git");
-    let plain = ["opt-level=0", "package.\"*\".opt-level=0"].map(|setting| format!("--config=profile.dev.{setting}"));
-    run(install.arg(&url).arg("--root").arg(&installed).args(plain))?;
+    let mut install = cargo_in(outside.path(), "install --quiet --locked --debug unspool --git")?;
+    run(install.arg(&url).arg("--root").arg(&installed))?;
     run(Command::new(installed.join("bin/unspool")).arg("demo").current_dir(outside.path()))?;
 
     for (kind, source) in [("path", checkout.join("crates/unspool").display().to_string()), ("git", url)] {
@@ -67,8 +68,8 @@ pub fn check() -> Result<()> {
         )?;
         fs::write(user.join("src/main.rs"), PROGRAM)?;
         fs::copy("Cargo.lock", user.join("Cargo.lock"))?;
-        run(&mut cargo_in(&user, "run --quiet"))?;
-        let tree = output(&mut cargo_in(&user, "tree --prefix none --edges normal"))?;
+        run(&mut cargo_in(&user, "run --quiet")?)?;
+        let tree = output(&mut cargo_in(&user, "tree --prefix none --edges normal")?)?;
         let unwanted =
             tree.lines().find(|line| ["clap ", "indicatif ", "ort "].iter().any(|name| line.starts_with(name)));
         ensure!(unwanted.is_none(), "the library alone should not depend on {}", unwanted.unwrap_or_default());
