@@ -19,8 +19,8 @@ pub struct Tuning {
     pub parallelism: usize,
     /// What loading a group of weights costs, in rows multiplied by it.
     pub load_cost: usize,
-    /// The most sequences, counted in each direction, that the persistent kernel takes.
-    pub persistent_sequences: usize,
+    /// The most sequences, counted in each direction, that the persistent kernel takes: short ones, and long ones.
+    pub persistent_sequences: [usize; 2],
     /// The most groups of weights that one of its threads holds.
     pub persistent_share: usize,
     /// The most elements of a lane that a thread takes before more threads join it.
@@ -33,6 +33,8 @@ pub struct Tuning {
 
 /// The largest hidden size whose weights fit the registers of one workgroup.
 const MAX_PERSISTENT_HIDDEN: usize = 128;
+/// The mean length from which a sequence repays the loading of all the weights by its own workgroup.
+const LONG_SEQUENCE: usize = 24;
 
 fn tiles(shapes: &[(usize, usize, usize, Staging)]) -> Vec<Tile> {
     shapes.iter().map(|&(rows, width, split, staging)| Tile { rows, width, split, staging }).collect()
@@ -45,7 +47,7 @@ impl Tuning {
             tiles: tiles(&[1, 4, 8, 16, 32, 48, 64].map(|rows| (rows, 16, 1, if rows > 4 { staging } else { Direct }))),
             parallelism: 32,
             load_cost: 20,
-            persistent_sequences: 8,
+            persistent_sequences: [8, 64],
             persistent_share: 128,
             lane_share: 1024,
             max_turns: 16,
@@ -66,7 +68,7 @@ impl Tuning {
             tiles: tiles(&shapes),
             parallelism: 65_536,
             load_cost: 8,
-            persistent_sequences: 1024,
+            persistent_sequences: [1024; 2],
             persistent_share: 16,
             lane_share: 8,
             max_turns: 1,
@@ -89,8 +91,8 @@ impl Tuning {
         let mut all = vec![default.clone(), Self::hardware(), Self::software(Direct)];
         all.extend(gpu.subgroup().map(|_| Self::software(Subgroup)));
         all.extend([
-            Self { persistent_sequences: 0, ..variant("never persistent") },
-            Self { persistent_sequences: 65_535, ..variant("persistent at any batch") },
+            Self { persistent_sequences: [0; 2], ..variant("never persistent") },
+            Self { persistent_sequences: [65_535; 2], ..variant("persistent at any batch") },
             Self { parallelism: default.parallelism * 4, ..variant("four times the threads") },
             Self { parallelism: default.parallelism / 4, ..variant("a quarter of the threads") },
         ]);
@@ -118,6 +120,12 @@ impl Tuning {
         let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x).min(512);
         let split = hidden.div_ceil(self.persistent_share).min(threads as usize / hidden);
         let fits = hidden <= MAX_PERSISTENT_HIDDEN && hidden <= split * 2 * self.persistent_share;
-        (fits && self.persistent_sequences > 0).then_some(split)
+        (fits && self.persistent_sequences[1] > 0).then_some(split)
+    }
+
+    /// Whether the persistent kernel should run sequences of these lengths, if it can.
+    pub(crate) fn prefers_persistent(&self, lengths: &[usize], directions: usize) -> bool {
+        let are_long = lengths.iter().sum::<usize>() >= LONG_SEQUENCE * lengths.len();
+        directions * lengths.len() <= self.persistent_sequences[usize::from(are_long)]
     }
 }

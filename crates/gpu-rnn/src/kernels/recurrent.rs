@@ -323,7 +323,7 @@ impl Recorder {
         let bindings = [tables, sums, state, y];
         (params.depth_stride, params.row_table) = (1, base + state_rows);
         if let Some(pipeline) =
-            layer.persistent.as_ref().filter(|_| directions * params.batch <= self.tuning.persistent_sequences)
+            layer.persistent.as_ref().filter(|_| self.tuning.prefers_persistent(&packing.lengths, directions))
         {
             let weights = &layer.stages[0].1;
             (params.panel_stride, params.matrix_stride) = (weights.panel_stride(), weights.matrix_stride());
