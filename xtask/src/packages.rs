@@ -34,7 +34,7 @@ pub fn check_packaged_crates() -> Result<()> {
     run(&mut cargo_in(&checkout, &format!("package --quiet --workspace --allow-dirty --no-verify {UNPUBLISHED}"))?)?;
     let (unpacked, mut patches) = (outside.path(), String::new());
     let suffix = format!("-{}.crate", env!("CARGO_PKG_VERSION"));
-    for entry in fs::read_dir("target/package")? {
+    for entry in fs::read_dir(checkout.join("target/package"))? {
         let (file, path) = entry.map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()))?;
         let Some(name) = file.strip_suffix(&suffix) else { continue };
         run(Command::new("tar").arg("-xzf").arg(path).arg("--touch").current_dir(unpacked))?;
