@@ -3,6 +3,7 @@
 # The peers are whichever of PyTorch and ONNX Runtime `python3` has.
 set -eu
 cd "$(dirname "$0")"
+tar -xzf programs.tar.gz
 ./unspool devices
 ./tests gpu::
 ./bench --models models --chart ratios.svg "$@"
