@@ -17,14 +17,34 @@ pub fn draw(path: &Path, device: &str, ratios: &[(String, String, f64)]) -> Resu
     let mut sorted = ratios.to_vec();
     sorted.sort_by_key(|(comparison, ..)| ratios.iter().position(|other| other.0 == *comparison));
     let groups: Vec<_> = sorted.chunk_by(|a, b| a.0 == b.0).collect();
-    let area = SVGBackend::new(path, (860, (LINE as usize * (sorted.len() + 2 * groups.len() + 4)) as u32))
-        .into_drawing_area();
+    let area = SVGBackend::new(
+        path,
+        (
+            860,
+            (LINE as usize * (sorted.len() + 2 * groups.len() + 4)) as u32,
+        ),
+    )
+    .into_drawing_area();
     area.fill(&WHITE)?;
     let text = |words: &str, at, size, align| {
-        area.draw_text(words, &TextStyle::from(("sans-serif", size)).pos(Pos::new(align, VPos::Center)), at)
+        area.draw_text(
+            words,
+            &TextStyle::from(("sans-serif", size)).pos(Pos::new(align, VPos::Center)),
+            at,
+        )
     };
-    text("How many times as fast Unspool is (bars to the left are losses)", (10, LINE), 19, HPos::Left)?;
-    text(&format!("GPU path: {device}"), (10, 2 * LINE + 4), 13, HPos::Left)?;
+    text(
+        "How many times as fast Unspool is (bars to the left are losses)",
+        (10, LINE),
+        19,
+        HPos::Left,
+    )?;
+    text(
+        &format!("GPU path: {device}"),
+        (10, 2 * LINE + 4),
+        13,
+        HPos::Left,
+    )?;
     let mut y = 2 * LINE;
     for group in groups {
         y += 2 * LINE;
@@ -36,9 +56,17 @@ pub fn draw(path: &Path, device: &str, ratios: &[(String, String, f64)]) -> Resu
                 [(EVEN, y - 6), (end, y + 6)],
                 if *ratio >= 1.0 { GAIN } else { LOSS }.filled(),
             ))?;
-            area.draw(&PathElement::new([(EVEN, y - LINE / 2), (EVEN, y + LINE / 2 + 1)], BLACK))?;
+            area.draw(&PathElement::new(
+                [(EVEN, y - LINE / 2), (EVEN, y + LINE / 2 + 1)],
+                BLACK,
+            ))?;
             text(workload, (24, y), 14, HPos::Left)?;
-            text(&format!("{ratio:.2}x"), (end.max(EVEN) + 6, y), 14, HPos::Left)?;
+            text(
+                &format!("{ratio:.2}x"),
+                (end.max(EVEN) + 6, y),
+                14,
+                HPos::Left,
+            )?;
         }
     }
     Ok(area.present()?)

@@ -58,8 +58,16 @@ struct Bench {
 
 fn main() -> Result<()> {
     let (arguments, gpu) = (Arguments::parse(), Device::gpu()?);
-    println!("GPU path: {gpu}\nCPU path: {} threads", rayon::current_num_threads());
-    let mut bench = Bench { arguments, gpu, peers: Peers::start(), ratios: vec![] };
+    println!(
+        "GPU path: {gpu}\nCPU path: {} threads",
+        rayon::current_num_threads()
+    );
+    let mut bench = Bench {
+        arguments,
+        gpu,
+        peers: Peers::start(),
+        ratios: vec![],
+    };
     for &part in Part::value_variants() {
         match part {
             _ if !bench.arguments.parts.is_empty() && !bench.arguments.parts.contains(&part) => {}
@@ -71,5 +79,7 @@ fn main() -> Result<()> {
             Part::Streams => published::streams(&mut bench)?,
         }
     }
-    bench.arguments.chart.as_ref().map_or(Ok(()), |path| chart::draw(path, &bench.gpu.to_string(), &bench.ratios))
+    bench.arguments.chart.as_ref().map_or(Ok(()), |path| {
+        chart::draw(path, &bench.gpu.to_string(), &bench.ratios)
+    })
 }

@@ -30,11 +30,24 @@ impl Peer {
         if name.starts_with("torch") {
             command.env_remove("PYTHONPATH");
         }
-        command.args(["-c", include_str!("../python/peer.py"), name]).stdin(Stdio::piped()).stdout(Stdio::piped());
-        let mut process =
-            command.envs([("ORT_DISABLE_TELEMETRY", "1"), ("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")]).spawn()?;
-        let mut peer = Self { answers: BufReader::new(process.stdout.take().context("no pipe")?), process };
-        let version = peer.answer()?["version"].as_str().unwrap_or_default().into();
+        command
+            .args(["-c", include_str!("../python/peer.py"), name])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
+        let mut process = command
+            .envs([
+                ("ORT_DISABLE_TELEMETRY", "1"),
+                ("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1"),
+            ])
+            .spawn()?;
+        let mut peer = Self {
+            answers: BufReader::new(process.stdout.take().context("no pipe")?),
+            process,
+        };
+        let version = peer.answer()?["version"]
+            .as_str()
+            .unwrap_or_default()
+            .into();
         Ok((peer, version))
     }
 
@@ -66,19 +79,29 @@ pub struct Peers(Vec<(&'static str, RefCell<Peer>)>);
 impl Peers {
     pub fn start() -> Self {
         let start = |name| {
-            let (peer, version) = Peer::start(name).inspect_err(|error| println!("{name}: not here ({error})")).ok()?;
+            let (peer, version) = Peer::start(name)
+                .inspect_err(|error| println!("{name}: not here ({error})"))
+                .ok()?;
             println!("{name}: {version}");
             Some((name, RefCell::new(peer)))
         };
-        Self([ORT_CPU, ORT_WEBGPU, TORCH_PACKED, TORCH_PADDED].into_iter().filter_map(start).collect())
+        Self(
+            [ORT_CPU, ORT_WEBGPU, TORCH_PACKED, TORCH_PADDED]
+                .into_iter()
+                .filter_map(start)
+                .collect(),
+        )
     }
 
     /// Those of `names` that can run the workload in `folder`: its `inputs.npz`, and `model.onnx` or `weights.npz`.
     pub fn contenders<'a>(&'a self, names: &[&str], folder: &Path) -> Vec<Contender<'a>> {
         let load = |(name, peer): &'a (&'static str, RefCell<Peer>)| -> Result<Contender<'a>> {
-            peer.borrow_mut().ask(&json!({"folder": folder, "threads": rayon::current_num_threads()}))?;
+            peer.borrow_mut()
+                .ask(&json!({"folder": folder, "threads": rayon::current_num_threads()}))?;
             let timer = Box::new(|calls| {
-                Ok(serde_json::from_value(peer.borrow_mut().ask(&json!({"calls": calls}))?["times"].take())?)
+                Ok(serde_json::from_value(
+                    peer.borrow_mut().ask(&json!({"calls": calls}))?["times"].take(),
+                )?)
             });
             Ok(Contender {
                 name,
@@ -89,7 +112,11 @@ impl Peers {
         };
         let wanted = self.0.iter().filter(|(name, _)| names.contains(name));
         wanted
-            .filter_map(|peer| load(peer).inspect_err(|error| eprintln!("{} is left out: {error}", peer.0)).ok())
+            .filter_map(|peer| {
+                load(peer)
+                    .inspect_err(|error| eprintln!("{} is left out: {error}", peer.0))
+                    .ok()
+            })
             .collect()
     }
 }

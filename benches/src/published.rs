@@ -26,16 +26,40 @@ fn for_peers(model: &Path, inputs: &NamedTensors) -> Result<TempDir> {
 pub fn models(bench: &mut Bench) -> Result<()> {
     table(
         "Published models, in milliseconds",
-        &["model", "first input", "CPU path", "ORT CPU", "time", "GPU path", "dispatches"],
+        &[
+            "model",
+            "first input",
+            "CPU path",
+            "ORT CPU",
+            "time",
+            "GPU path",
+            "dispatches",
+        ],
     );
-    let mut folders = bench.arguments.models.read_dir()?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    let mut folders = bench
+        .arguments
+        .models
+        .read_dir()?
+        .map(|entry| Ok(entry?.path()))
+        .collect::<Result<Vec<_>>>()?;
     folders.sort();
     for folder in folders {
-        let (name, path) =
-            (folder.file_name().unwrap_or_default().to_string_lossy().into_owned(), folder.join("model.onnx"));
-        let last =
-            (0..).map(|index| folder.join(format!("inputs-{index}.npz"))).take_while(|path| path.exists()).last();
-        let Some(inputs) = last.filter(|_| name.contains(&bench.arguments.only)).map(arrays::read_npz).transpose()?
+        let (name, path) = (
+            folder
+                .file_name()
+                .unwrap_or_default()
+                .to_string_lossy()
+                .into_owned(),
+            folder.join("model.onnx"),
+        );
+        let last = (0..)
+            .map(|index| folder.join(format!("inputs-{index}.npz")))
+            .take_while(|path| path.exists())
+            .last();
+        let Some(inputs) = last
+            .filter(|_| name.contains(&bench.arguments.only))
+            .map(arrays::read_npz)
+            .transpose()?
         else {
             continue;
         };
@@ -44,7 +68,11 @@ pub fn models(bench: &mut Bench) -> Result<()> {
         contenders.push(Contender::unspool("gpu", &model, &bench.gpu, &inputs)?);
         contenders.extend(bench.peers.contenders(&[ORT_CPU], copy.path()));
         let results = race(bench.arguments.rounds, contenders)?;
-        let shape = inputs.iter().next().map(|(_, tensor)| format!("{:?}", tensor.shape())).unwrap_or_default();
+        let shape = inputs
+            .iter()
+            .next()
+            .map(|(_, tensor)| format!("{:?}", tensor.shape()))
+            .unwrap_or_default();
         let [cpu, peer, gpu] = ["cpu", ORT_CPU, "gpu"].map(|name| number(results.time(name)));
         row(
             &name,
@@ -57,11 +85,15 @@ pub fn models(bench: &mut Bench) -> Result<()> {
                 results.counters("gpu").dispatches.to_string(),
             ],
         );
-        bench.ratios.extend(
-            results
-                .ratio("cpu", ORT_CPU)
-                .map(|ratio| ("Published models: CPU path against ORT CPU".into(), name, ratio)),
-        );
+        bench
+            .ratios
+            .extend(results.ratio("cpu", ORT_CPU).map(|ratio| {
+                (
+                    "Published models: CPU path against ORT CPU".into(),
+                    name,
+                    ratio,
+                )
+            }));
     }
     Ok(())
 }
@@ -70,10 +102,20 @@ pub fn models(bench: &mut Bench) -> Result<()> {
 pub fn streams(bench: &mut Bench) -> Result<()> {
     table(
         "Silero VAD as streams, in chunks per second",
-        &["streams", "GPU path", "CPU path", "ORT CPU", "CPU path's ratio"],
+        &[
+            "streams",
+            "GPU path",
+            "CPU path",
+            "ORT CPU",
+            "CPU path's ratio",
+        ],
     );
     let path = bench.arguments.models.join("silero-vad/model.onnx");
-    let (model, mut rng, width) = (Model::load(&path)?, fastrand::Rng::with_seed(0), vad::CONTEXT + vad::CHUNK);
+    let (model, mut rng, width) = (
+        Model::load(&path)?,
+        fastrand::Rng::with_seed(0),
+        vad::CONTEXT + vad::CHUNK,
+    );
     for count in [1, 64, 1024] {
         let samples: Vec<_> = (0..count * width).map(|_| 0.2 * rng.f32() - 0.1).collect();
         let chunks = &samples
@@ -81,31 +123,59 @@ pub fn streams(bench: &mut Bench) -> Result<()> {
             .map(|chunk| Tensor::new([1, width], chunk.to_vec()))
             .collect::<Result<Vec<_>, _>>()?;
         let state = Tensor::zeros(DType::F32, [2, count, 128])?;
-        let inputs =
-            [("input", Tensor::new([count, width], samples)?), ("state", state), ("sr", Tensor::scalar(16_000_i64))];
+        let inputs = [
+            ("input", Tensor::new([count, width], samples)?),
+            ("state", state),
+            ("sr", Tensor::scalar(16_000_i64)),
+        ];
         let folder = for_peers(&path, &inputs.into_iter().collect())?;
         let mut contenders = bench.peers.contenders(&[ORT_CPU], folder.path());
         for (name, device) in [("gpu", &bench.gpu), ("cpu", &Device::cpu())] {
             let mut streams = vad::silero(&model, device)?;
-            let handles = (0..count).map(|_| streams.open()).collect::<Result<Vec<_>, _>>()?;
+            let handles = (0..count)
+                .map(|_| streams.open())
+                .collect::<Result<Vec<_>, _>>()?;
             let mut advance = move || {
                 streams.advance(
-                    handles.iter().zip(chunks).map(|(&own, chunk)| (own, [("input", chunk.clone())])),
+                    handles
+                        .iter()
+                        .zip(chunks)
+                        .map(|(&own, chunk)| (own, [("input", chunk.clone())])),
                     &["output"],
                 )
             };
-            let first = advance()?.iter().flat_map(|result| result["output"].to_vec::<f32>()).collect();
-            let outputs = [("output", Tensor::new([count, 1], first)?)].into_iter().collect();
-            contenders.push(Contender { name, outputs, counters: Default::default(), timer: timer(advance) });
+            let first = advance()?
+                .iter()
+                .flat_map(|result| result["output"].to_vec::<f32>())
+                .collect();
+            let outputs = [("output", Tensor::new([count, 1], first)?)]
+                .into_iter()
+                .collect();
+            contenders.push(Contender {
+                name,
+                outputs,
+                counters: Default::default(),
+                timer: timer(advance),
+            });
         }
         let results = race(bench.arguments.rounds, contenders)?;
-        let rates = ["gpu", "cpu", ORT_CPU].map(|name| number(results.time(name).map(|ms| count as f64 * 1e3 / ms)));
-        row(&count.to_string(), rates.into_iter().chain([times(results.ratio("cpu", ORT_CPU))]));
-        bench.ratios.extend(
-            results
-                .ratio("cpu", ORT_CPU)
-                .map(|ratio| ("Streams: CPU path against ORT CPU".into(), format!("{count} streams"), ratio)),
+        let rates = ["gpu", "cpu", ORT_CPU]
+            .map(|name| number(results.time(name).map(|ms| count as f64 * 1e3 / ms)));
+        row(
+            &count.to_string(),
+            rates
+                .into_iter()
+                .chain([times(results.ratio("cpu", ORT_CPU))]),
         );
+        bench
+            .ratios
+            .extend(results.ratio("cpu", ORT_CPU).map(|ratio| {
+                (
+                    "Streams: CPU path against ORT CPU".into(),
+                    format!("{count} streams"),
+                    ratio,
+                )
+            }));
     }
     Ok(())
 }

@@ -33,10 +33,20 @@ pub fn timer<'a, T>(mut call: impl FnMut() -> unspool::Result<T> + 'a) -> Timer<
 }
 
 impl<'a> Contender<'a> {
-    pub fn unspool(name: &'static str, model: &Model, device: &Device, inputs: &'a NamedTensors) -> Result<Self> {
+    pub fn unspool(
+        name: &'static str,
+        model: &Model,
+        device: &Device,
+        inputs: &'a NamedTensors,
+    ) -> Result<Self> {
         let mut session = Session::new(model, device)?;
         let outputs = session.run(inputs.iter())?;
-        Ok(Self { name, outputs, counters: session.counters(), timer: timer(move || session.run(inputs.iter())) })
+        Ok(Self {
+            name,
+            outputs,
+            counters: session.counters(),
+            timer: timer(move || session.run(inputs.iter())),
+        })
     }
 }
 
@@ -45,7 +55,10 @@ pub struct Results(Vec<(&'static str, f64, Counters)>);
 
 impl Results {
     pub fn time(&self, name: &str) -> Option<f64> {
-        self.0.iter().find(|result| result.0 == name).map(|result| result.1)
+        self.0
+            .iter()
+            .find(|result| result.0 == name)
+            .map(|result| result.1)
     }
 
     /// How many times as fast `name` is as `other`.
@@ -54,7 +67,11 @@ impl Results {
     }
 
     pub fn counters(&self, name: &str) -> Counters {
-        self.0.iter().find(|result| result.0 == name).map(|result| result.2).unwrap_or_default()
+        self.0
+            .iter()
+            .find(|result| result.0 == name)
+            .map(|result| result.2)
+            .unwrap_or_default()
     }
 }
 
@@ -62,19 +79,35 @@ impl Results {
 pub fn race(rounds: usize, mut contenders: Vec<Contender>) -> Result<Results> {
     for other in &contenders[1..] {
         let difference = contenders[0].outputs.largest_difference(&other.outputs);
-        ensure!(difference <= TOLERANCE, "{} and {} differ by {difference:.1e}", contenders[0].name, other.name);
+        ensure!(
+            difference <= TOLERANCE,
+            "{} and {} differ by {difference:.1e}",
+            contenders[0].name,
+            other.name
+        );
     }
     let mut times = vec![Vec::new(); contenders.len()];
-    let calls = |contender: &mut Contender| Ok(((TURN_MS / (contender.timer)(1)?[0]) as usize).clamp(1, 500));
-    let calls = contenders.iter_mut().map(calls).collect::<Result<Vec<_>>>()?;
+    let calls = |contender: &mut Contender| {
+        Ok(((TURN_MS / (contender.timer)(1)?[0]) as usize).clamp(1, 500))
+    };
+    let calls = contenders
+        .iter_mut()
+        .map(calls)
+        .collect::<Result<Vec<_>>>()?;
     for _ in 0..rounds.max(1) {
         for ((contender, times), &calls) in contenders.iter_mut().zip(&mut times).zip(&calls) {
             std::thread::sleep(PAUSE);
             times.extend((contender.timer)(calls)?);
         }
     }
-    times.iter_mut().for_each(|times| times.sort_by(f64::total_cmp));
+    times
+        .iter_mut()
+        .for_each(|times| times.sort_by(f64::total_cmp));
     Ok(Results(
-        contenders.iter().zip(times).map(|(own, times)| (own.name, times[times.len() / 2], own.counters)).collect(),
+        contenders
+            .iter()
+            .zip(times)
+            .map(|(own, times)| (own.name, times[times.len() / 2], own.counters))
+            .collect(),
     ))
 }

@@ -1,20 +1,34 @@
 //! The tables, in Markdown, so that the docs can hold them as they are printed.
 
 pub fn table(title: &str, headings: &[&str]) {
-    println!("\n### {title}\n\n| {} |\n|---|{}", headings.join(" | "), "--:|".repeat(headings.len() - 1));
+    println!(
+        "\n### {title}\n\n| {} |\n|---|{}",
+        headings.join(" | "),
+        "--:|".repeat(headings.len() - 1)
+    );
 }
 
 pub fn row(name: &str, cells: impl IntoIterator<Item = String>) {
-    println!("| {name} | {} |", cells.into_iter().collect::<Vec<_>>().join(" | "));
+    println!(
+        "| {name} | {} |",
+        cells.into_iter().collect::<Vec<_>>().join(" | ")
+    );
 }
 
 /// With three digits or so.
 pub fn number(value: Option<f64>) -> String {
-    value.map_or("-".into(), |value| format!("{value:.*}", (2.0 - value.log10().floor()).clamp(0.0, 3.0) as usize))
+    value.map_or("-".into(), |value| {
+        format!(
+            "{value:.*}",
+            (2.0 - value.log10().floor()).clamp(0.0, 3.0) as usize
+        )
+    })
 }
 
 pub fn times(ratio: Option<f64>) -> String {
-    ratio.map_or("-".into(), |ratio| format!("{ratio:.*}x", if ratio < 10.0 { 2 } else { 1 }))
+    ratio.map_or("-".into(), |ratio| {
+        format!("{ratio:.*}x", if ratio < 10.0 { 2 } else { 1 })
+    })
 }
 
 pub fn mebibytes(bytes: u64) -> String {
@@ -23,6 +37,8 @@ pub fn mebibytes(bytes: u64) -> String {
 
 /// `None` if any is missing, or there is none.
 pub fn geometric_mean(ratios: impl Iterator<Item = Option<f64>>) -> Option<f64> {
-    let logs = ratios.map(|ratio| Some(ratio?.ln())).collect::<Option<Vec<_>>>()?;
+    let logs = ratios
+        .map(|ratio| Some(ratio?.ln()))
+        .collect::<Option<Vec<_>>>()?;
     (!logs.is_empty()).then(|| (logs.iter().sum::<f64>() / logs.len() as f64).exp())
 }

@@ -175,13 +175,20 @@ macro_rules! templates {
 
 static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
     let mut environment = Environment::new();
-    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).build().expect("the delimiters are the default"));
+    environment.set_syntax(
+        SyntaxConfig::builder()
+            .trim_blocks(true)
+            .build()
+            .expect("the delimiters are the default"),
+    );
     let sources = templates!(
         "cell.wgsl" "common.wgsl" "elementwise.wgsl" "floats.wgsl" "indexed.wgsl" "integers.wgsl" "lanes.wgsl"
         "macros.wgsl" "persistent.wgsl" "product.wgsl" "step.wgsl" "weights.wgsl"
     );
     for (name, source) in sources {
-        environment.add_template(name, source).expect("the tests parse every template");
+        environment
+            .add_template(name, source)
+            .expect("the tests parse every template");
     }
     environment
 });
@@ -212,7 +219,9 @@ impl Kernel {
         match self {
             Self::Elementwise { expression } => of(expression),
             Self::Indexed { scatters, .. } => vec![*scatters, false, !scatters, true],
-            Self::Lanes { function, tabled, .. } => {
+            Self::Lanes {
+                function, tabled, ..
+            } => {
                 let more: &[bool] = match function {
                     LaneFunction::Pick => &[true],
                     LaneFunction::Dot => &[false; 2],
@@ -220,9 +229,15 @@ impl Kernel {
                 };
                 [&[false, true], more, &[false][..usize::from(*tabled)]].concat()
             }
-            Self::Product { product: Product { cell: None, expression, .. }, .. } => {
-                [vec![false, false, true, false], of(expression)].concat()
-            }
+            Self::Product {
+                product:
+                    Product {
+                        cell: None,
+                        expression,
+                        ..
+                    },
+                ..
+            } => [vec![false, false, true, false], of(expression)].concat(),
             Self::Product { .. } | Self::Persistent { .. } => vec![false, false, true, true, true],
         }
     }
@@ -230,7 +245,9 @@ impl Kernel {
     /// A short description, for profiles.
     pub fn label(&self) -> String {
         match self {
-            Self::Elementwise { expression } => format!("elementwise, {} operators", expression.lines.len()),
+            Self::Elementwise { expression } => {
+                format!("elementwise, {} operators", expression.lines.len())
+            }
             Self::Indexed { scatters, .. } => if *scatters { "scatter" } else { "gather" }.into(),
             Self::Lanes { function, .. } => format!("{function:?}").to_lowercase(),
             Self::Product { product, tile, .. } => {
@@ -241,9 +258,14 @@ impl Kernel {
                 } else {
                     "product"
                 };
-                format!("{job}, {} rows by {} by {}, {:?}", tile.rows, tile.width, tile.split, tile.staging)
+                format!(
+                    "{job}, {} rows by {} by {}, {:?}",
+                    tile.rows, tile.width, tile.split, tile.staging
+                )
             }
-            Self::Persistent { hidden, split, .. } => format!("persistent, {hidden} units by {split}"),
+            Self::Persistent { hidden, split, .. } => {
+                format!("persistent, {hidden} units by {split}")
+            }
         }
     }
 }

@@ -11,28 +11,41 @@ use crate::support::{devices, path};
 const TOLERANCE: f64 = 1e-3;
 
 fn cases(folder: &str) -> Vec<PathBuf> {
-    let entries =
-        path(folder).read_dir().expect("run the tests with `cargo xtask test`").map(|entry| entry.unwrap().path());
-    entries.filter(|case| case.join("model.onnx").exists()).collect::<BTreeSet<_>>().into_iter().collect()
+    let entries = path(folder)
+        .read_dir()
+        .expect("run the tests with `cargo xtask test`")
+        .map(|entry| entry.unwrap().path());
+    entries
+        .filter(|case| case.join("model.onnx").exists())
+        .collect::<BTreeSet<_>>()
+        .into_iter()
+        .collect()
 }
 
 type Runner = Box<dyn FnMut(&NamedTensors) -> unspool::Result<NamedTensors>>;
 
 fn on(device: Device) -> impl Fn(Model) -> unspool::Result<Runner> {
     move |model| {
-        Session::new(&model, &device)
-            .map(|mut session| Box::new(move |inputs: &NamedTensors| session.run(inputs.iter())) as _)
+        Session::new(&model, &device).map(|mut session| {
+            Box::new(move |inputs: &NamedTensors| session.run(inputs.iter())) as _
+        })
     }
 }
 
-fn is_right(case: &Path, start: &dyn Fn(Model) -> unspool::Result<Runner>) -> unspool::Result<bool> {
+fn is_right(
+    case: &Path,
+    start: &dyn Fn(Model) -> unspool::Result<Runner>,
+) -> unspool::Result<bool> {
     let (mut run, mut right) = (start(Model::load(case.join("model.onnx"))?)?, true);
-    for index in (0..).take_while(|index| *index == 0 || case.join(format!("inputs-{index}.npz")).exists()) {
-        let [inputs, expected] =
-            ["inputs", "expected"].map(|stem| arrays::read_npz(case.join(format!("{stem}-{index}.npz"))).unwrap());
+    for index in
+        (0..).take_while(|index| *index == 0 || case.join(format!("inputs-{index}.npz")).exists())
+    {
+        let [inputs, expected] = ["inputs", "expected"]
+            .map(|stem| arrays::read_npz(case.join(format!("{stem}-{index}.npz"))).unwrap());
         let got = run(&inputs)?;
-        let same_types =
-            expected.iter().all(|(name, want)| (got[name].dtype(), got[name].shape()) == (want.dtype(), want.shape()));
+        let same_types = expected.iter().all(|(name, want)| {
+            (got[name].dtype(), got[name].shape()) == (want.dtype(), want.shape())
+        });
         right &= same_types && got.largest_difference(&expected) <= TOLERANCE;
     }
     Ok(right)
@@ -53,16 +66,23 @@ fn check(title: &str, cases: &[PathBuf], start: &dyn Fn(Model) -> unspool::Resul
         wrong.len(),
         refused.len()
     );
-    assert!(wrong.is_empty() && refused.is_empty(), "wrong: {wrong:#?}\nrefused: {refused:#?}");
+    assert!(
+        wrong.is_empty() && refused.is_empty(),
+        "wrong: {wrong:#?}\nrefused: {refused:#?}"
+    );
 }
 
 #[test]
 fn onnx_operator_tests_pass_on_both_devices_and_after_an_export() {
     let cases = cases("target/operator-tests");
     assert!(cases.len() > 600);
-    devices().into_iter().for_each(|device| check(&format!("operator tests on {device}"), &cases, &on(device)));
+    devices()
+        .into_iter()
+        .for_each(|device| check(&format!("operator tests on {device}"), &cases, &on(device)));
     let again = |model: Model| {
-        on(Device::cpu())(Model::from_onnx(model.to_onnx(&ExportOptions::new().opset(18))?.to_bytes()?)?)
+        on(Device::cpu())(Model::from_onnx(
+            model.to_onnx(&ExportOptions::new().opset(18))?.to_bytes()?,
+        )?)
     };
     check("operator tests exported and imported again", &cases, &again);
 }
@@ -72,22 +92,40 @@ fn onnx_operator_tests_pass_on_both_devices_and_after_an_export() {
 fn published_models_pass_on_both_devices_and_in_onnx_runtime_after_an_export() {
     let cases = cases("target/published");
     assert_eq!(cases.len(), 8);
-    devices().into_iter().for_each(|device| check(&format!("published models on {device}"), &cases, &on(device)));
-    check("published models exported to ONNX Runtime", &cases, &|model| {
-        let mut runtime = OnnxRuntime::new(&model.to_onnx(&ExportOptions::new())?)?;
-        Ok(Box::new(move |inputs| runtime.run(inputs.iter())))
+    devices().into_iter().for_each(|device| {
+        check(
+            &format!("published models on {device}"),
+            &cases,
+            &on(device),
+        )
     });
+    check(
+        "published models exported to ONNX Runtime",
+        &cases,
+        &|model| {
+            let mut runtime = OnnxRuntime::new(&model.to_onnx(&ExportOptions::new())?)?;
+            Ok(Box::new(move |inputs| runtime.run(inputs.iter())))
+        },
+    );
 }
 
 #[test]
 fn the_docs_table_of_operators_is_the_importers() {
     let docs = std::fs::read_to_string(path("docs/operators.md")).unwrap();
-    let table = docs.split("\n## ").find(|section| section.starts_with("Operators")).unwrap();
+    let table = docs
+        .split("\n## ")
+        .find(|section| section.starts_with("Operators"))
+        .unwrap();
     let listed: BTreeSet<_> = table
         .lines()
         .filter(|line| line.starts_with('|'))
         .flat_map(|line| line.split('`').skip(1).step_by(2))
         .collect();
-    assert_eq!(listed, unspool_onnx_decode::operators().map(|(name, _)| name).collect());
+    assert_eq!(
+        listed,
+        unspool_onnx_decode::operators()
+            .map(|(name, _)| name)
+            .collect()
+    );
     assert!(unspool_onnx_decode::operators().all(|(_, since)| since <= 7));
 }

@@ -30,18 +30,38 @@ fn the_tagger_and_the_custom_cell_agree_with_their_exports() {
 fn words_are_spelt_as_the_published_model_spells_them_and_so_in_onnx_runtime() {
     let weights = g2p::load_weights(&path("target/published/g2p/weights.npz")).unwrap();
     let words = ["hello", "knight", "activationist"].map(|word| g2p::letters(word).unwrap());
-    for (beam, last) in [(None, "AE2 K T IH0 V EY1 SH AH0 N IH0 S T"), (Some(4), "AE2 K T AH0 V EY1 SH AH0 N AH0 S T")]
-    {
-        let model = g2p::one_word(&weights, beam).unwrap().batch(Batching::new().ragged("time")).unwrap();
+    for (beam, last) in [
+        (None, "AE2 K T IH0 V EY1 SH AH0 N IH0 S T"),
+        (Some(4), "AE2 K T AH0 V EY1 SH AH0 N AH0 S T"),
+    ] {
+        let model = g2p::one_word(&weights, beam)
+            .unwrap()
+            .batch(Batching::new().ragged("time"))
+            .unwrap();
         for device in devices() {
-            let results = Session::new(&model, &device).unwrap().run_sequences(&words).unwrap();
-            assert_eq!(Vec::from_iter(results.iter().map(g2p::spelling)), ["HH EH1 L OW0", "N AY1 T", last]);
+            let results = Session::new(&model, &device)
+                .unwrap()
+                .run_sequences(&words)
+                .unwrap();
+            assert_eq!(
+                Vec::from_iter(results.iter().map(g2p::spelling)),
+                ["HH EH1 L OW0", "N AY1 T", last]
+            );
         }
-        let letters =
-            words.iter().flat_map(|word| word.to_vec::<i64>().into_iter().chain(std::iter::repeat(-99)).take(14));
-        let inputs =
-            named([("letters", Tensor::new([3, 14], letters.collect()).unwrap()), ("time_lengths", ints(&[6, 7, 14]))]);
-        let expected = Session::new(&model, &devices()[1]).unwrap().run(inputs.iter()).unwrap();
+        let letters = words.iter().flat_map(|word| {
+            word.to_vec::<i64>()
+                .into_iter()
+                .chain(std::iter::repeat(-99))
+                .take(14)
+        });
+        let inputs = named([
+            ("letters", Tensor::new([3, 14], letters.collect()).unwrap()),
+            ("time_lengths", ints(&[6, 7, 14])),
+        ]);
+        let expected = Session::new(&model, &devices()[1])
+            .unwrap()
+            .run(inputs.iter())
+            .unwrap();
         check_export(&model, &ExportOptions::new(), &inputs, &expected);
     }
 }
@@ -52,15 +72,24 @@ fn hum(rng: &mut Rng, samples: usize) -> Vec<f32> {
     let sample = |at: usize| {
         let time = at as f32 / 16_000.0;
         let phase = TAU * pitch * time + 6.0 * (TAU * 4.0 * time).sin();
-        (1..9).map(|harmonic| (phase * harmonic as f32).sin() / harmonic as f32).sum::<f32>() * 0.2 + 0.01 * rng.f32()
+        (1..9)
+            .map(|harmonic| (phase * harmonic as f32).sin() / harmonic as f32)
+            .sum::<f32>()
+            * 0.2
+            + 0.01 * rng.f32()
     };
     (0..samples).map(sample).collect()
 }
 
 #[test]
 fn silero_on_64_streams_matches_onnx_runtime_on_each_alone() {
-    let (file, mut rng) = (path("target/published/silero-vad/model.onnx"), Rng::with_seed(0));
-    let recordings: Vec<_> = (0..64).map(|index| hum(&mut rng, 300 + 100 * index)).collect();
+    let (file, mut rng) = (
+        path("target/published/silero-vad/model.onnx"),
+        Rng::with_seed(0),
+    );
+    let recordings: Vec<_> = (0..64)
+        .map(|index| hum(&mut rng, 300 + 100 * index))
+        .collect();
     let mut runtime = OnnxRuntime::load(&file).unwrap();
     let mut alone = |samples: &Vec<f32>| {
         let step = |state: &mut Tensor, index| {
@@ -75,17 +104,25 @@ fn silero_on_64_streams_matches_onnx_runtime_on_each_alone() {
             Some(outputs["output"].to_vec::<f32>()[0])
         };
         Vec::from_iter(
-            (0..samples.len().div_ceil(vad::CHUNK)).scan(Tensor::zeros(DType::F32, [2, 1, 128]).unwrap(), step),
+            (0..samples.len().div_ceil(vad::CHUNK))
+                .scan(Tensor::zeros(DType::F32, [2, 1, 128]).unwrap(), step),
         )
     };
     let expected: Vec<_> = recordings.iter().flat_map(&mut alone).collect();
-    assert!(expected.iter().any(|&probability| probability > 0.5), "the test should see more than silence");
+    assert!(
+        expected.iter().any(|&probability| probability > 0.5),
+        "the test should see more than silence"
+    );
     for device in devices() {
-        let got = vad::probabilities(&mut vad::silero(&Model::load(&file).unwrap(), &device).unwrap(), &recordings)
-            .unwrap()
-            .concat();
+        let got = vad::probabilities(
+            &mut vad::silero(&Model::load(&file).unwrap(), &device).unwrap(),
+            &recordings,
+        )
+        .unwrap()
+        .concat();
         assert!(
-            got.len() == expected.len() && got.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-4),
+            got.len() == expected.len()
+                && got.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-4),
             "{device}"
         );
     }
@@ -107,5 +144,8 @@ fn wav_files_are_mixed_down_and_short_pauses_do_not_end_a_segment() {
         .and_then(|()| wav.finalize())
         .unwrap();
     assert_eq!(vad::read_wav(file.path()).unwrap(), [0.25, -1.0]);
-    assert_eq!(vad::segments(&[0.4, 0.9, 0.1, 0.4, 0.0, 0.0, 0.0, 0.0, 0.4, 0.6]), [1..4, 9..10]);
+    assert_eq!(
+        vad::segments(&[0.4, 0.9, 0.1, 0.4, 0.0, 0.0, 0.0, 0.0, 0.4, 0.6]),
+        [1..4, 9..10]
+    );
 }

@@ -7,7 +7,8 @@ use unspool_onnx_proto::{Entry, ModelProto, OperatorSetId};
 
 use crate::support::onnx::{block, file, initializer, load};
 use crate::support::{
-    assert_close, assert_refused, check_devices, check_everywhere, check_refused, floats, ints, named, random, run,
+    assert_close, assert_refused, check_devices, check_everywhere, check_refused, floats, ints,
+    named, random, run,
 };
 
 /// Checks a file on both devices and through an export against what ONNX Runtime makes of the file itself.
@@ -15,8 +16,15 @@ use crate::support::{
 fn check_file(file: &ModelProto, inputs: &NamedTensors) {
     let saved = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(saved.path(), file.encode_to_vec()).unwrap();
-    let expected = OnnxRuntime::load(saved.path()).unwrap().run(inputs.iter()).unwrap();
-    assert_close(&check_everywhere(&load(file).unwrap(), inputs), &expected, "the file in ONNX Runtime");
+    let expected = OnnxRuntime::load(saved.path())
+        .unwrap()
+        .run(inputs.iter())
+        .unwrap();
+    assert_close(
+        &check_everywhere(&load(file).unwrap(), inputs),
+        &expected,
+        "the file in ONNX Runtime",
+    );
 }
 
 /// One float input `x` of this shape, and the output `y`.
@@ -24,7 +32,10 @@ fn check_file(file: &ModelProto, inputs: &NamedTensors) {
 fn check_nodes(opset: i64, shape: &[usize], nodes: &str, constants: &[(&str, Tensor)]) {
     let axes: Vec<_> = (0..shape.len()).map(|axis| format!("d{axis}")).collect();
     let graph = block(&format!("x:float32[{}]", axes.join(",")), nodes, "y", &[]);
-    check_file(&file(opset, graph, constants), &named([("x", random(&mut Rng::with_seed(0), shape))]));
+    check_file(
+        &file(opset, graph, constants),
+        &named([("x", random(&mut Rng::with_seed(0), shape))]),
+    );
 }
 
 fn weights(shape: &[usize]) -> Tensor {
@@ -61,7 +72,12 @@ fn shapes_computed_in_the_graph_follow_the_input() {
         13,
         &[3, 2],
         nodes,
-        &[("zero", Tensor::scalar(0_i64)), ("first", ints(&[0])), ("rest", ints(&[-1])), ("far", ints(&[i64::MIN]))],
+        &[
+            ("zero", Tensor::scalar(0_i64)),
+            ("first", ints(&[0])),
+            ("rest", ints(&[-1])),
+            ("far", ints(&[i64::MIN])),
+        ],
     );
 }
 
@@ -84,7 +100,12 @@ fn windows_follow_the_input_in_every_padding_mode() {
 
 #[test]
 fn einsum_takes_several_operands_diagonals_and_an_ellipsis() {
-    check_nodes(17, &[2, 3, 3], "y = Einsum(x,w,x) equation=...ii,ij,...kj->k...", &[("w", weights(&[3, 3]))]);
+    check_nodes(
+        17,
+        &[2, 3, 3],
+        "y = Einsum(x,w,x) equation=...ii,ij,...kj->k...",
+        &[("w", weights(&[3, 3]))],
+    );
     check_nodes(17, &[2, 3], "y = Einsum(x,x) equation=ca,ba", &[]);
 }
 
@@ -101,7 +122,9 @@ fn recurrent_options_are_read_as_onnx_runtime_reads_them() {
     check_nodes(
         14,
         &[4, 2, 3],
-        &format!("y = LSTM(x,w,r,b,n,,,p) hidden_size=2 direction=bidirectional clip=0.8 input_forget=1 {options}"),
+        &format!(
+            "y = LSTM(x,w,r,b,n,,,p) hidden_size=2 direction=bidirectional clip=0.8 input_forget=1 {options}"
+        ),
         &constants,
     );
 }
@@ -114,24 +137,51 @@ fn recurrent_weights_may_be_inputs_with_defaults() {
         "y",
         &[],
     );
-    let (file, x) = (file(14, graph, &[("w", weights(&[1, 6, 3])), ("raw", weights(&[1, 6, 2]))]), weights(&[4, 2, 3]));
+    let (file, x) = (
+        file(
+            14,
+            graph,
+            &[("w", weights(&[1, 6, 3])), ("raw", weights(&[1, 6, 2]))],
+        ),
+        weights(&[4, 2, 3]),
+    );
     check_file(&file, &named([("x", x.clone())]));
     let overridden = named([("x", x), ("w", weights(&[18]).reshape([1, 6, 3]).unwrap())]);
     check_file(&file, &overridden);
     assert_refused(
-        run(&load(&ModelProto { ir_version: 3, ..file }).unwrap(), &Device::cpu(), &overridden),
+        run(
+            &load(&ModelProto {
+                ir_version: 3,
+                ..file
+            })
+            .unwrap(),
+            &Device::cpu(),
+            &overridden,
+        ),
         &["no input 'w'"],
     );
 }
 
 #[test]
 fn declared_shapes_and_labels_are_only_hints() {
-    let graph = block("a:float32[n] b:float32[n] c:float32[-1]", "y = Concat(a,b,c) axis=0", "y:float32[n,7]", &[]);
+    let graph = block(
+        "a:float32[n] b:float32[n] c:float32[-1]",
+        "y = Concat(a,b,c) axis=0",
+        "y:float32[n,7]",
+        &[],
+    );
     let mut file = file(17, graph, &[]);
-    file.opset_import.push(OperatorSetId { domain: Some("com.example".into()), version: 99 });
+    file.opset_import.push(OperatorSetId {
+        domain: Some("com.example".into()),
+        version: 99,
+    });
     let outputs = check_everywhere(
         &load(&file).unwrap(),
-        &named([("a", floats(&[1.0])), ("b", floats(&[2.0, 3.0])), ("c", floats(&[]))]),
+        &named([
+            ("a", floats(&[1.0])),
+            ("b", floats(&[2.0, 3.0])),
+            ("c", floats(&[])),
+        ]),
     );
     assert_eq!(outputs["y"], floats(&[1.0, 2.0, 3.0]));
 }
@@ -145,22 +195,55 @@ fn branches_may_differ_in_rank_reuse_names_and_be_invalid_when_not_taken() {
     ];
     let nodes = "s = Size(x)\nc = Equal(s,two)\nv = If(c) then_branch=@0 else_branch=@1\nm = Softmax(v) axis=0
         n = Less(s,two)\ny = If(n) then_branch=@2 else_branch=@1";
-    let constants = [("first", ints(&[0])), ("two", Tensor::scalar(2_i64)), ("w", weights(&[5, 5]))];
-    let model = load(&file(17, block("x:float32[n,2]", nodes, "m:float32[a,b] y", &sides), &constants)).unwrap();
-    let shape = |rows| check_devices(&model, &named([("x", weights(&[rows, 2]))]))["m"].shape().to_vec();
+    let constants = [
+        ("first", ints(&[0])),
+        ("two", Tensor::scalar(2_i64)),
+        ("w", weights(&[5, 5])),
+    ];
+    let model = load(&file(
+        17,
+        block("x:float32[n,2]", nodes, "m:float32[a,b] y", &sides),
+        &constants,
+    ))
+    .unwrap();
+    let shape = |rows| {
+        check_devices(&model, &named([("x", weights(&[rows, 2]))]))["m"]
+            .shape()
+            .to_vec()
+    };
     assert_eq!([shape(1), shape(3)], [vec![2], vec![3, 2]]);
     check_everywhere(&model, &named([("x", weights(&[3, 2]))]));
-    check_refused(&model, &named([("x", weights(&[0, 2]))]), &["MatMul node 't'", "5"]);
+    check_refused(
+        &model,
+        &named([("x", weights(&[0, 2]))]),
+        &["MatMul node 't'", "5"],
+    );
 }
 
 #[test]
 fn a_loop_without_a_condition_ignores_its_bodys() {
     let body = block("i go v", "stop = Not(go)\nw = Add(v,v)", "stop w v", &[]);
-    let model =
-        load(&file(17, block("x:float32[2] n:int64[1]", "y,rows = Loop(n,,x) body=@0", "y rows", &[body]), &[]))
-            .unwrap();
-    let outputs = |count| check_everywhere(&model, &named([("x", floats(&[1.0, 2.0])), ("n", ints(&[count]))]));
-    assert_eq!((&outputs(3)["y"], outputs(0)["rows"].shape()), (&floats(&[8.0, 16.0]), &[0, 2][..]));
+    let model = load(&file(
+        17,
+        block(
+            "x:float32[2] n:int64[1]",
+            "y,rows = Loop(n,,x) body=@0",
+            "y rows",
+            &[body],
+        ),
+        &[],
+    ))
+    .unwrap();
+    let outputs = |count| {
+        check_everywhere(
+            &model,
+            &named([("x", floats(&[1.0, 2.0])), ("n", ints(&[count]))]),
+        )
+    };
+    assert_eq!(
+        (&outputs(3)["y"], outputs(0)["rows"].shape()),
+        (&floats(&[8.0, 16.0]), &[0, 2][..])
+    );
 }
 
 #[test]
@@ -173,7 +256,11 @@ fn a_scan_follows_its_axes_and_directions() {
     );
     let nodes = "z = Transpose(x)\ns,u,p = Scan(first,x,z) body=@0 num_scan_inputs=2 scan_input_axes=[0,-1] scan_input_directions=[1,0] scan_output_axes=[1,0] scan_output_directions=[0,1]";
     check_file(
-        &file(17, block("x:float32[t,3]", nodes, "s u p", &[body]), &[("first", weights(&[3]))]),
+        &file(
+            17,
+            block("x:float32[t,3]", nodes, "s u p", &[body]),
+            &[("first", weights(&[3]))],
+        ),
         &named([("x", weights(&[4, 3]))]),
     );
 }
@@ -187,35 +274,60 @@ fn list_of_prefixes(body: &str, after: &str) -> ModelProto {
     );
     // ONNX Runtime infers the list's type.
     body.input[2].ty = None;
-    let nodes = format!("start = SequenceConstruct(x)\nn = Size(x)\nall = Loop(n,yes,start) body=@0\n{after}");
-    let constants = [("first", ints(&[0])), ("yes", Tensor::scalar(true)), ("back", Tensor::scalar(-1_i64))];
-    file(17, block("x:float32[time]", &nodes, "y", &[body]), &constants)
+    let nodes = format!(
+        "start = SequenceConstruct(x)\nn = Size(x)\nall = Loop(n,yes,start) body=@0\n{after}"
+    );
+    let constants = [
+        ("first", ints(&[0])),
+        ("yes", Tensor::scalar(true)),
+        ("back", Tensor::scalar(-1_i64)),
+    ];
+    file(
+        17,
+        block("x:float32[time]", &nodes, "y", &[body]),
+        &constants,
+    )
 }
 
 #[test]
 fn lists_may_hold_tensors_of_different_shapes() {
-    let sequences = [floats(&[1.0, 2.0, 3.0, 4.0]), floats(&[]), floats(&[5.0, 6.0])];
+    let sequences = [
+        floats(&[1.0, 2.0, 3.0, 4.0]),
+        floats(&[]),
+        floats(&[5.0, 6.0]),
+    ];
     for body in [
         "longer = SequenceInsert(list,part)",
         "longer = SequenceInsert(list,part,back)",
         "last = SequenceAt(list,back)\nlonger = SequenceInsert(list,last)",
     ] {
-        for after in ["y = ConcatFromSequence(all) axis=0", "y = SequenceAt(all,back)", "y = SequenceLength(all)"] {
+        for after in [
+            "y = ConcatFromSequence(all) axis=0",
+            "y = SequenceAt(all,back)",
+            "y = SequenceLength(all)",
+        ] {
             let file = list_of_prefixes(body, after);
             check_file(&file, &named([("x", sequences[0].clone())]));
             let one = load(&file).unwrap();
-            let batched = Session::new(&one.batch(Batching::new().ragged("time")).unwrap(), &Device::cpu())
-                .unwrap()
-                .run_sequences(&sequences);
+            let batched = Session::new(
+                &one.batch(Batching::new().ragged("time")).unwrap(),
+                &Device::cpu(),
+            )
+            .unwrap()
+            .run_sequences(&sequences);
             assert_eq!(
                 batched.unwrap(),
-                sequences.clone().map(|x| run(&one, &Device::cpu(), &named([("x", x)])).unwrap())
+                sequences
+                    .clone()
+                    .map(|x| run(&one, &Device::cpu(), &named([("x", x)])).unwrap())
             );
         }
     }
-    let stacked =
-        load(&list_of_prefixes("longer = SequenceInsert(list,part)", "y = ConcatFromSequence(all) axis=0 new_axis=1"))
-            .unwrap();
+    let stacked = load(&list_of_prefixes(
+        "longer = SequenceInsert(list,part)",
+        "y = ConcatFromSequence(all) axis=0 new_axis=1",
+    ))
+    .unwrap();
     check_refused(&stacked, &named([("x", sequences[0].clone())]), &["shape"]);
 }
 
@@ -239,13 +351,16 @@ fn external_data_comes_only_from_inside_the_models_folder() {
     let outer = tempfile::tempdir().unwrap();
     let folder = outer.path().join("model");
     std::fs::create_dir(&folder).unwrap();
-    [outer.path(), &folder]
-        .iter()
-        .for_each(|folder| std::fs::write(folder.join("w.bin"), floats(&[9.0, 2.0]).to_le_bytes()).unwrap());
+    [outer.path(), &folder].iter().for_each(|folder| {
+        std::fs::write(folder.join("w.bin"), floats(&[9.0, 2.0]).to_le_bytes()).unwrap()
+    });
     let from = |location: &str, offset: &str| {
         let mut graph = block("x:float32[1]", "y = Mul(x,w)", "y", &[]);
         let external_data = [("location", location), ("offset", offset)]
-            .map(|(key, value)| Entry { key: key.into(), value: value.into() })
+            .map(|(key, value)| Entry {
+                key: key.into(),
+                value: value.into(),
+            })
             .into();
         graph.initializer.push(unspool_onnx_proto::TensorProto {
             is_external: true,
@@ -253,17 +368,29 @@ fn external_data_comes_only_from_inside_the_models_folder() {
             raw_data: None,
             ..initializer("w", &floats(&[0.0]))
         });
-        std::fs::write(folder.join("model.onnx"), file(17, graph, &[]).encode_to_vec()).unwrap();
+        std::fs::write(
+            folder.join("model.onnx"),
+            file(17, graph, &[]).encode_to_vec(),
+        )
+        .unwrap();
         Model::load(folder.join("model.onnx"))
     };
     assert_eq!(
-        run(&from("w.bin", "4").unwrap(), &Device::cpu(), &named([("x", floats(&[3.0]))])).unwrap()["y"],
+        run(
+            &from("w.bin", "4").unwrap(),
+            &Device::cpu(),
+            &named([("x", floats(&[3.0]))])
+        )
+        .unwrap()["y"],
         floats(&[6.0])
     );
     assert_refused(from("w.bin", "6"), &["w.bin", "10 bytes"]);
     assert_refused(from("missing.bin", "0"), &["tensor 'w'", "missing.bin"]);
     assert_refused(from("../w.bin", "0"), &["../w.bin", "outside"]);
-    assert_refused(from(outer.path().join("w.bin").to_str().unwrap(), "0"), &["outside"]);
+    assert_refused(
+        from(outer.path().join("w.bin").to_str().unwrap(), "0"),
+        &["outside"],
+    );
     #[cfg(unix)]
     {
         std::os::unix::fs::symlink("../w.bin", folder.join("link.bin")).unwrap();

@@ -26,9 +26,19 @@ pub fn write() -> Result<()> {
     fs::copy("xtask/bundle-run.sh", &written[0])?;
     // One command builds all three, so that they share their dependencies.
     let programs = tempfile::tempdir()?;
-    for (target, name) in [("unspool", "unspool"), ("unspool-benches", "bench"), ("suite", "tests")] {
-        let executable = build("build --profile small --workspace --bins --test suite", target)?;
-        run(Command::new("strip").arg(executable).arg("-o").arg(programs.path().join(name)))?;
+    for (target, name) in [
+        ("unspool", "unspool"),
+        ("unspool-benches", "bench"),
+        ("suite", "tests"),
+    ] {
+        let executable = build(
+            "build --profile small --workspace --bins --test suite",
+            target,
+        )?;
+        run(Command::new("strip")
+            .arg(executable)
+            .arg("-o")
+            .arg(programs.path().join(name)))?;
     }
     let archive = folder.join("programs.tar.gz");
     run(Command::new("tar")
@@ -38,8 +48,17 @@ pub fn write() -> Result<()> {
         .arg(programs.path())
         .args(["unspool", "bench", "tests"]))?;
     written.push(archive);
-    let bytes = written.iter().map(|path| Ok(path.metadata()?.len())).sum::<Result<u64>>()?;
-    ensure!(bytes < MAX_BYTES, "the bundle has {bytes} bytes, and must stay under {MAX_BYTES}");
-    println!("{FOLDER} holds {:.1} MB. Copy it to the GPU host and start its `run`.", bytes as f64 / 1e6);
+    let bytes = written
+        .iter()
+        .map(|path| Ok(path.metadata()?.len()))
+        .sum::<Result<u64>>()?;
+    ensure!(
+        bytes < MAX_BYTES,
+        "the bundle has {bytes} bytes, and must stay under {MAX_BYTES}"
+    );
+    println!(
+        "{FOLDER} holds {:.1} MB. Copy it to the GPU host and start its `run`.",
+        bytes as f64 / 1e6
+    );
     Ok(())
 }

@@ -46,33 +46,54 @@ fn cargo(words: &str) -> Command {
 }
 
 fn describe(command: &Command) -> String {
-    let words = [command.get_program()].into_iter().chain(command.get_args()).take(6);
+    let words = [command.get_program()]
+        .into_iter()
+        .chain(command.get_args())
+        .take(6);
     Vec::from_iter(words.map(|word| word.to_string_lossy())).join(" ")
 }
 
 fn run(command: &mut Command) -> Result<()> {
-    let status = command.status().with_context(|| format!("cannot start `{}`", describe(command)))?;
-    ensure!(status.success(), "`{}` ended with {status}", describe(command));
+    let status = command
+        .status()
+        .with_context(|| format!("cannot start `{}`", describe(command)))?;
+    ensure!(
+        status.success(),
+        "`{}` ended with {status}",
+        describe(command)
+    );
     Ok(())
 }
 
 fn output(command: &mut Command) -> Result<String> {
-    let output =
-        command.stderr(Stdio::inherit()).output().with_context(|| format!("cannot start `{}`", describe(command)))?;
-    ensure!(output.status.success(), "`{}` ended with {}", describe(command), output.status);
+    let output = command
+        .stderr(Stdio::inherit())
+        .output()
+        .with_context(|| format!("cannot start `{}`", describe(command)))?;
+    ensure!(
+        output.status.success(),
+        "`{}` ended with {}",
+        describe(command),
+        output.status
+    );
     Ok(String::from_utf8(output.stdout)?)
 }
 
 /// Runs a cargo command that builds, and gives the executable that it built for a target.
 fn build(words: &str, target: &str) -> Result<String> {
     let messages = output(cargo(words).arg("--message-format=json-render-diagnostics"))?;
-    let artifacts = messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
+    let artifacts = messages
+        .lines()
+        .filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
     // The unit tests of a library or a command are executables too, of the same name.
     let is_wanted = |artifact: &serde_json::Value| {
-        let is_unit_tests = artifact["profile"]["test"] == true && artifact["target"]["kind"][0] != "test";
+        let is_unit_tests =
+            artifact["profile"]["test"] == true && artifact["target"]["kind"][0] != "test";
         artifact["target"]["name"] == target && !is_unit_tests
     };
-    let executable = artifacts.filter(is_wanted).find_map(|artifact| Some(artifact["executable"].as_str()?.into()));
+    let executable = artifacts
+        .filter(is_wanted)
+        .find_map(|artifact| Some(artifact["executable"].as_str()?.into()));
     executable.with_context(|| format!("cargo built no executable for {target}"))
 }
 
@@ -89,19 +110,24 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Test { filter } => {
             let python = prepare_tests(&EXAMPLE_MODELS)?;
-            run(python.for_command(&mut cargo("test --workspace --no-fail-fast")).args(&filter))?;
+            run(python
+                .for_command(&mut cargo("test --workspace --no-fail-fast"))
+                .args(&filter))?;
             if filter.is_none() {
                 eprintln!(
                     "The kernels whose threads work together again, with subgroups of 4 if the driver is Mesa's software one."
                 );
-                let mut tests =
-                    cargo("test --workspace --test suite -- in_every_variant persistent any_team_of_threads");
+                let mut tests = cargo(
+                    "test --workspace --test suite -- in_every_variant persistent any_team_of_threads",
+                );
                 run(tests.env("LP_NATIVE_VECTOR_WIDTH", "128"))?;
             }
             Ok(())
         }
         Task::Conformance => {
-            let mut tests = cargo("test --workspace --test suite conformance:: -- --include-ignored --nocapture");
+            let mut tests = cargo(
+                "test --workspace --test suite conformance:: -- --include-ignored --nocapture",
+            );
             run(prepare_tests(&[])?.for_command(&mut tests))
         }
         Task::Bench { arguments } => {
@@ -109,9 +135,13 @@ fn main() -> Result<()> {
             setup::vulkan_driver(&build(both, "unspool")?)?;
             let python = setup::Python::install()?;
             python.fetch(&[])?;
-            run(python.for_command(&mut Command::new(build(both, "unspool-benches")?)).args(arguments))
+            run(python
+                .for_command(&mut Command::new(build(both, "unspool-benches")?))
+                .args(arguments))
         }
-        Task::Fetch { names } => setup::Python::install()?.fetch(&Vec::from_iter(names.iter().map(String::as_str))),
+        Task::Fetch { names } => {
+            setup::Python::install()?.fetch(&Vec::from_iter(names.iter().map(String::as_str)))
+        }
         Task::Bundle => bundle::write(),
         Task::Packages => packages::check_packaged_crates(),
         Task::Installs => packages::check_installs(),

@@ -12,18 +12,29 @@ const REQUIREMENTS: &str = "xtask/python/requirements.txt";
 /// Installs Mesa's software driver if the `unspool` command finds no adapter.
 pub fn vulkan_driver(unspool: &str) -> Result<()> {
     // The CPU path is listed after the adapters.
-    let has_adapter = || anyhow::Ok(!output(Command::new(unspool).arg("devices"))?.starts_with("CPU\n"));
+    let has_adapter =
+        || anyhow::Ok(!output(Command::new(unspool).arg("devices"))?.starts_with("CPU\n"));
     if has_adapter()? {
         return Ok(());
     }
-    eprintln!("There is no GPU adapter, so a software Vulkan driver is being installed: Debian's mesa-vulkan-drivers.");
+    eprintln!(
+        "There is no GPU adapter, so a software Vulkan driver is being installed: Debian's mesa-vulkan-drivers."
+    );
     let is_root = output(Command::new("id").arg("-u"))?.trim() == "0";
-    for words in ["update -qq", "install -qq --yes --no-install-recommends libvulkan1 mesa-vulkan-drivers"] {
+    for words in [
+        "update -qq",
+        "install -qq --yes --no-install-recommends libvulkan1 mesa-vulkan-drivers",
+    ] {
         let mut command = Command::new(if is_root { "env" } else { "sudo" });
-        run(command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get"]).args(words.split(' ')))
-            .context("install a Vulkan driver yourself")?;
+        run(command
+            .args(["DEBIAN_FRONTEND=noninteractive", "apt-get"])
+            .args(words.split(' ')))
+        .context("install a Vulkan driver yourself")?;
     }
-    ensure!(has_adapter()?, "there is still no adapter; check VK_DRIVER_FILES and WGPU_BACKEND");
+    ensure!(
+        has_adapter()?,
+        "there is still no adapter; check VK_DRIVER_FILES and WGPU_BACKEND"
+    );
     Ok(())
 }
 
@@ -47,16 +58,28 @@ impl Python {
         let folder = std::path::absolute("target/python")?;
         cached(&folder, &std::fs::read_to_string(REQUIREMENTS)?, || {
             eprintln!("Installing the wheels of {REQUIREMENTS} under target/python.");
-            let options =
-                ["--quiet", "--disable-pip-version-check", "--no-warn-conflicts", "--requirement", REQUIREMENTS];
-            run(Command::new("python3").args(["-m", "pip", "install"]).args(options).arg("--target").arg(&folder))
+            let options = [
+                "--quiet",
+                "--disable-pip-version-check",
+                "--no-warn-conflicts",
+                "--requirement",
+                REQUIREMENTS,
+            ];
+            run(Command::new("python3")
+                .args(["-m", "pip", "install"])
+                .args(options)
+                .arg("--target")
+                .arg(&folder))
         })?;
         Ok(Self(folder))
     }
 
     /// Makes the wheels the active Python's, which is also where the tests find ONNX Runtime.
     pub fn for_command<'a>(&self, command: &'a mut Command) -> &'a mut Command {
-        command.env("PYTHONPATH", &self.0).env("ORT_DISABLE_TELEMETRY", "1").env("PYTHONDONTWRITEBYTECODE", "1")
+        command
+            .env("PYTHONPATH", &self.0)
+            .env("ORT_DISABLE_TELEMETRY", "1")
+            .env("PYTHONDONTWRITEBYTECODE", "1")
     }
 
     /// All the models if no name is given.
@@ -71,17 +94,26 @@ impl Python {
     pub fn operator_tests(&self) -> Result<()> {
         let (script, folder) = ("xtask/python/operator_tests.py", "target/operator-tests");
         let docs = std::fs::read_to_string("docs/operators.md")?;
-        let table =
-            docs.split("\n## ").find(|section| section.starts_with("Operators")).context("the docs have no table")?;
+        let table = docs
+            .split("\n## ")
+            .find(|section| section.starts_with("Operators"))
+            .context("the docs have no table")?;
         let operators: Vec<_> = table
             .lines()
             .filter(|line| line.starts_with('|'))
             .flat_map(|line| line.split('`').skip(1).step_by(2))
             .collect();
-        let recipe =
-            [operators.join(" "), std::fs::read_to_string(REQUIREMENTS)?, std::fs::read_to_string(script)?].concat();
+        let recipe = [
+            operators.join(" "),
+            std::fs::read_to_string(REQUIREMENTS)?,
+            std::fs::read_to_string(script)?,
+        ]
+        .concat();
         cached(Path::new(folder), &recipe, || {
-            run(self.for_command(&mut Command::new("python3")).args([script, folder]).args(&operators))
+            run(self
+                .for_command(&mut Command::new("python3"))
+                .args([script, folder])
+                .args(&operators))
         })
     }
 }

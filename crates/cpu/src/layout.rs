@@ -24,7 +24,11 @@ impl Layout {
         for axis in (1..shape.len()).rev() {
             strides[axis - 1] = strides[axis] * shape[axis].max(1) as isize;
         }
-        Self { shape: Shape::from_slice(shape), strides, offset: 0 }
+        Self {
+            shape: Shape::from_slice(shape),
+            strides,
+            offset: 0,
+        }
     }
 
     /// The number of elements.
@@ -35,16 +39,25 @@ impl Layout {
     /// Whether the elements follow each other in row-major order.
     pub fn is_dense(&self) -> bool {
         let dense = Self::dense(&self.shape).strides;
-        self.count() == 0 || (0..dense.len()).all(|axis| self.shape[axis] == 1 || self.strides[axis] == dense[axis])
+        self.count() == 0
+            || (0..dense.len())
+                .all(|axis| self.shape[axis] == 1 || self.strides[axis] == dense[axis])
     }
 
     /// The lowest position in use, and one past the highest.
     pub fn extent(&self) -> (usize, usize) {
-        let reaches =
-            self.shape.iter().zip(&self.strides).map(|(&size, &stride)| size.saturating_sub(1) as isize * stride);
-        let (back, forward) =
-            reaches.fold((0, 0), |(back, forward), reach| (back + reach.min(0), forward + reach.max(0)));
-        (self.offset.saturating_add_signed(back), self.offset + forward as usize + 1)
+        let reaches = self
+            .shape
+            .iter()
+            .zip(&self.strides)
+            .map(|(&size, &stride)| size.saturating_sub(1) as isize * stride);
+        let (back, forward) = reaches.fold((0, 0), |(back, forward), reach| {
+            (back + reach.min(0), forward + reach.max(0))
+        });
+        (
+            self.offset.saturating_add_signed(back),
+            self.offset + forward as usize + 1,
+        )
     }
 
     /// `count` elements of an axis, from `first` in steps of `step`.
@@ -52,7 +65,9 @@ impl Layout {
         let mut view = self.clone();
         view.shape[axis] = count;
         if count > 0 {
-            view.offset = view.offset.saturating_add_signed(first as isize * self.strides[axis]);
+            view.offset = view
+                .offset
+                .saturating_add_signed(first as isize * self.strides[axis]);
         }
         if count > 1 {
             view.strides[axis] *= step;
@@ -83,21 +98,41 @@ impl Layout {
 
     /// Axis `i` of the result is the `i`-th of `order`. Axes that are left out stay at index 0.
     pub fn permuted(&self, order: impl IntoIterator<Item = usize>) -> Self {
-        let (shape, strides) = order.into_iter().map(|axis| (self.shape[axis], self.strides[axis])).unzip();
-        Self { shape, strides, offset: self.offset }
+        let (shape, strides) = order
+            .into_iter()
+            .map(|axis| (self.shape[axis], self.strides[axis]))
+            .unzip();
+        Self {
+            shape,
+            strides,
+            offset: self.offset,
+        }
     }
 
     /// Repeated to a shape that this one broadcasts to.
     pub fn broadcast(&self, shape: &[usize]) -> Self {
         let mut strides: Strides = smallvec![0; shape.len() - self.shape.len()];
-        strides.extend(self.shape.iter().zip(&self.strides).map(|(&size, &stride)| if size == 1 { 0 } else { stride }));
-        Self { shape: Shape::from_slice(shape), strides, offset: self.offset }
+        strides.extend(
+            self.shape
+                .iter()
+                .zip(&self.strides)
+                .map(|(&size, &stride)| if size == 1 { 0 } else { stride }),
+        );
+        Self {
+            shape: Shape::from_slice(shape),
+            strides,
+            offset: self.offset,
+        }
     }
 
     /// A matrix, or a stack of them, with its last two axes swapped if `transposed`.
     pub fn matrices(&self, transposed: bool) -> Self {
         let rank = self.shape.len();
-        let last = if transposed { [rank - 1, rank - 2] } else { [rank - 2, rank - 1] };
+        let last = if transposed {
+            [rank - 1, rank - 2]
+        } else {
+            [rank - 2, rank - 1]
+        };
         self.permuted((0..rank - 2).chain(last))
     }
 
@@ -105,7 +140,11 @@ impl Layout {
     pub fn windows(&self, window: &Window, positions: &[usize], kernel: &[usize]) -> Self {
         let mut view = self.clone();
         for (axis, (&count, &taps)) in positions.iter().zip(kernel).enumerate() {
-            let tap_stride = if taps > 1 { self.strides[axis + 2] * window.dilations[axis] as isize } else { 0 };
+            let tap_stride = if taps > 1 {
+                self.strides[axis + 2] * window.dilations[axis] as isize
+            } else {
+                0
+            };
             view = view.stepped(axis + 2, 0, count, window.strides[axis] as isize);
             view = view.with_axis(view.shape.len(), taps, tap_stride);
         }
@@ -123,9 +162,17 @@ impl Layout {
             Op::Slice(axis) => {
                 let (start, end, step) = (Dim::Fixed(scalar(1)), Dim::Fixed(scalar(2)), scalar(3));
                 let first = slice_bounds(&self.shape[*axis].into(), &start, &end, step).0;
-                self.stepped(*axis, first.size().unwrap_or(0), shape[*axis], step as isize)
+                self.stepped(
+                    *axis,
+                    first.size().unwrap_or(0),
+                    shape[*axis],
+                    step as isize,
+                )
             }
-            Op::Reshape if self.is_dense() => Self { offset: self.offset, ..Self::dense(shape) },
+            Op::Reshape if self.is_dense() => Self {
+                offset: self.offset,
+                ..Self::dense(shape)
+            },
             _ => return None,
         })
     }
@@ -157,8 +204,12 @@ impl Layout {
     /// Copies the elements that this view selects in `source` to those that `to` selects in `target`.
     pub fn copy<T: Copy>(&self, source: &[T], to: &Self, target: &mut [T]) {
         for_each_run([self, to], |run| match run.strides {
-            [1, 1] => target[run.starts[1]..][..run.len].copy_from_slice(&source[run.starts[0]..][..run.len]),
-            _ => run.positions(0).zip(run.positions(1)).for_each(|(from, to)| target[to] = source[from]),
+            [1, 1] => target[run.starts[1]..][..run.len]
+                .copy_from_slice(&source[run.starts[0]..][..run.len]),
+            _ => run
+                .positions(0)
+                .zip(run.positions(1))
+                .for_each(|(from, to)| target[to] = source[from]),
         });
     }
 }
@@ -171,10 +222,17 @@ pub fn coalesce(views: &mut [Layout]) {
         if size == 1 {
             continue;
         }
-        let merges = kept > 0 && views.iter().all(|view| view.strides[kept - 1] == view.strides[axis] * size as isize);
+        let merges = kept > 0
+            && views
+                .iter()
+                .all(|view| view.strides[kept - 1] == view.strides[axis] * size as isize);
         kept += usize::from(!merges);
         for view in views.iter_mut() {
-            view.shape[kept - 1] = if merges { view.shape[kept - 1] * size } else { size };
+            view.shape[kept - 1] = if merges {
+                view.shape[kept - 1] * size
+            } else {
+                size
+            };
             view.strides[kept - 1] = view.strides[axis];
         }
     }
@@ -207,7 +265,11 @@ pub(crate) fn for_each_run<const N: usize>(views: [&Layout; N], mut visit: impl 
     coalesce(&mut views);
     let len = views[0].shape.pop().unwrap_or(1);
     let strides = views.each_mut().map(|view| view.strides.pop().unwrap_or(1));
-    let mut run = Run { starts: views.each_ref().map(|view| view.offset), strides, len };
+    let mut run = Run {
+        starts: views.each_ref().map(|view| view.offset),
+        strides,
+        len,
+    };
     let outer = &views[0].shape;
     let mut index: Shape = smallvec![0; outer.len()];
     'runs: loop {

@@ -16,14 +16,30 @@ impl Packing {
     /// Checks the lengths against the time axis. Without them every sequence fills it.
     pub fn new(lengths: Option<&Tensor>, time: usize, batch: usize) -> Result<Self> {
         let Some(lengths) = lengths.map(i64::view) else {
-            return Ok(Self { order: (0..batch).collect(), lengths: vec![time; batch] });
+            return Ok(Self {
+                order: (0..batch).collect(),
+                lengths: vec![time; batch],
+            });
         };
-        if let Some(at) = lengths.iter().position(|length| !(0..=time as i64).contains(length)) {
-            bail!(Invalid, "expected lengths from 0 to {time} (the time axis), found lengths[{at}] = {}", lengths[at]);
+        if let Some(at) = lengths
+            .iter()
+            .position(|length| !(0..=time as i64).contains(length))
+        {
+            bail!(
+                Invalid,
+                "expected lengths from 0 to {time} (the time axis), found lengths[{at}] = {}",
+                lengths[at]
+            );
         }
         let mut order: Vec<_> = (0..batch).collect();
         order.sort_by_key(|&sequence| -lengths[sequence]);
-        Ok(Self { lengths: order.iter().map(|&sequence| lengths[sequence] as usize).collect(), order })
+        Ok(Self {
+            lengths: order
+                .iter()
+                .map(|&sequence| lengths[sequence] as usize)
+                .collect(),
+            order,
+        })
     }
 
     /// The length of the longest sequence.
@@ -38,7 +54,11 @@ impl Packing {
 
     /// The time that the sequence at `rank` is at in `step`.
     pub fn time(&self, rank: usize, step: usize, reversed: bool) -> usize {
-        if reversed { self.lengths[rank] - 1 - step } else { step }
+        if reversed {
+            self.lengths[rank] - 1 - step
+        } else {
+            step
+        }
     }
 
     /// Cuts the steps into stretches of at most `max_rows` live rows, but at least one step each.
@@ -59,11 +79,18 @@ impl Packing {
 
 /// The row-major numbers of the rows of `shape` for which `mask`, broadcast to it, is true.
 pub fn live_rows(mask: &Tensor, shape: &[usize]) -> Vec<usize> {
-    let fits = mask.shape().iter().rev().zip(shape.iter().rev()).all(|(&size, &rows)| size == 1 || size == rows);
+    let fits = mask
+        .shape()
+        .iter()
+        .rev()
+        .zip(shape.iter().rev())
+        .all(|(&size, &rows)| size == 1 || size == rows);
     if !fits {
         // One row that is later broadcast against a longer mask.
         return (0..shape.iter().product()).collect();
     }
-    let flags = Layout::dense(mask.shape()).broadcast(shape).collect(bool::view(mask));
+    let flags = Layout::dense(mask.shape())
+        .broadcast(shape)
+        .collect(bool::view(mask));
     (0..flags.len()).filter(|&row| flags[row]).collect()
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use unspool_ir::limits::{DEFAULT_MAX_TRIPS, MAX_TENSOR_BYTES, checked_len};
 use unspool_ir::{
-    Block, Error, Graph, Node, Op, Result, Stored, Tensor, TensorType, TupleOp, ValueId, bail, ensure, error,
-    shapes_without_trips, with_stored,
+    Block, Error, Graph, Node, Op, Result, Stored, Tensor, TensorType, TupleOp, ValueId, bail,
+    ensure, error, shapes_without_trips, with_stored,
 };
 
 use crate::plain::{self, resolve_index};
@@ -24,13 +24,20 @@ pub struct Bounds {
 
 impl Default for Bounds {
     fn default() -> Self {
-        Self { max_trips: DEFAULT_MAX_TRIPS, max_tensor_bytes: MAX_TENSOR_BYTES }
+        Self {
+            max_trips: DEFAULT_MAX_TRIPS,
+            max_tensor_bytes: MAX_TENSOR_BYTES,
+        }
     }
 }
 
 /// The error for a loop that does not end.
 pub fn trips_exceeded(node: &Node, bounds: Bounds) -> Error {
-    error!(Limit, "{node}: the loop has not ended after {} trips, the limit that max_trips sets", bounds.max_trips)
+    error!(
+        Limit,
+        "{node}: the loop has not ended after {} trips, the limit that max_trips sets",
+        bounds.max_trips
+    )
 }
 
 /// Which kernels a [`Program`] uses.
@@ -61,20 +68,32 @@ impl Value {
     }
 
     fn bytes(&self) -> u64 {
-        if let Self::Tensor(tensor) = self { tensor.bytes() } else { 0 }
+        if let Self::Tensor(tensor) = self {
+            tensor.bytes()
+        } else {
+            0
+        }
     }
 }
 
 /// For each step of a block, given as the values it reads and defines, those that no later step or result needs.
-pub fn release_points(block: &Block, steps: impl Iterator<Item = (Vec<ValueId>, Vec<ValueId>)>) -> Vec<Vec<ValueId>> {
+pub fn release_points(
+    block: &Block,
+    steps: impl Iterator<Item = (Vec<ValueId>, Vec<ValueId>)>,
+) -> Vec<Vec<ValueId>> {
     let mut last_use: HashMap<_, _> = block.params.iter().map(|&param| (param, 0)).collect();
     let mut releases = Vec::new();
     for (index, (reads, defines)) in steps.enumerate() {
-        reads.into_iter().for_each(|value| _ = last_use.entry(value).and_modify(|last| *last = index));
+        reads
+            .into_iter()
+            .for_each(|value| _ = last_use.entry(value).and_modify(|last| *last = index));
         last_use.extend(defines.into_iter().map(|value| (value, index)));
         releases.push(Vec::new());
     }
-    block.results.iter().for_each(|result| _ = last_use.remove(result));
+    block
+        .results
+        .iter()
+        .for_each(|result| _ = last_use.remove(result));
     for (value, last) in last_use.into_iter().filter(|_| !block.nodes.is_empty()) {
         releases[last].push(value);
     }
@@ -93,12 +112,24 @@ struct Schedule {
 
 impl Schedule {
     fn new(block: &Block) -> Self {
-        let steps = block.nodes.iter().map(|node| (node.reads().collect(), node.outputs.clone()));
+        let steps = block
+            .nodes
+            .iter()
+            .map(|node| (node.reads().collect(), node.outputs.clone()));
         let captures = block.captures();
         Self {
             releases: release_points(block, steps),
-            inner: block.nodes.iter().map(|node| node.blocks.iter().map(Self::new).collect()).collect(),
-            own_results: block.results.iter().copied().filter(|result| !captures.contains(result)).collect(),
+            inner: block
+                .nodes
+                .iter()
+                .map(|node| node.blocks.iter().map(Self::new).collect())
+                .collect(),
+            own_results: block
+                .results
+                .iter()
+                .copied()
+                .filter(|result| !captures.contains(result))
+                .collect(),
         }
     }
 }
@@ -114,13 +145,27 @@ impl Program {
     /// Prepares a graph. It may have tuples, but no lists or packed sequences.
     pub fn new(graph: Arc<Graph>, kernels: Kernels) -> Self {
         let tuned = (kernels == Kernels::Tuned).then(|| Tuned::new(&graph));
-        Self { schedule: Schedule::new(&graph.body), tuned, graph }
+        Self {
+            schedule: Schedule::new(&graph.body),
+            tuned,
+            graph,
+        }
     }
 
     /// Runs on inputs that fit the graph's. Gives the outputs, and the most bytes that tensors held at once.
     pub fn run(&self, inputs: Vec<Tensor>, bounds: Bounds) -> Result<(Vec<Value>, u64)> {
-        let mut run = Run { program: self, bounds, slots: vec![None; self.graph.value_count()], bytes: 0, peak: 0 };
-        let results = run.block(&self.graph.body, &self.schedule, inputs.into_iter().map(Value::Tensor))?;
+        let mut run = Run {
+            program: self,
+            bounds,
+            slots: vec![None; self.graph.value_count()],
+            bytes: 0,
+            peak: 0,
+        };
+        let results = run.block(
+            &self.graph.body,
+            &self.schedule,
+            inputs.into_iter().map(Value::Tensor),
+        )?;
         Ok((results, run.peak))
     }
 }
@@ -137,18 +182,29 @@ impl Run<'_> {
     fn set(&mut self, id: ValueId, value: Option<Value>) {
         self.bytes += value.as_ref().map_or(0, Value::bytes);
         self.peak = self.peak.max(self.bytes);
-        self.bytes -= std::mem::replace(&mut self.slots[id.index()], value).as_ref().map_or(0, Value::bytes);
+        self.bytes -= std::mem::replace(&mut self.slots[id.index()], value)
+            .as_ref()
+            .map_or(0, Value::bytes);
     }
 
     fn tensor(&self, id: ValueId) -> &Tensor {
         match &self.slots[id.index()] {
             Some(Value::Tensor(tensor)) => tensor,
-            _ => &self.program.graph.constant(id).expect("operands are defined, and typed as tensors").tensor,
+            _ => {
+                &self
+                    .program
+                    .graph
+                    .constant(id)
+                    .expect("operands are defined, and typed as tensors")
+                    .tensor
+            }
         }
     }
 
     fn value(&self, id: ValueId) -> Value {
-        self.slots[id.index()].clone().unwrap_or_else(|| Value::Tensor(self.tensor(id).clone()))
+        self.slots[id.index()]
+            .clone()
+            .unwrap_or_else(|| Value::Tensor(self.tensor(id).clone()))
     }
 
     fn integer(&self, id: ValueId) -> i64 {
@@ -161,27 +217,52 @@ impl Run<'_> {
         schedule: &Schedule,
         arguments: impl Iterator<Item = Value>,
     ) -> Result<Vec<Value>> {
-        block.params.iter().zip(arguments).for_each(|(&param, argument)| self.set(param, Some(argument)));
-        for ((node, releases), inner) in block.nodes.iter().zip(&schedule.releases).zip(&schedule.inner) {
+        block
+            .params
+            .iter()
+            .zip(arguments)
+            .for_each(|(&param, argument)| self.set(param, Some(argument)));
+        for ((node, releases), inner) in block
+            .nodes
+            .iter()
+            .zip(&schedule.releases)
+            .zip(&schedule.inner)
+        {
             let outputs: SmallVec<[Value; 1]> = match &node.op {
                 Op::If => {
                     let side = usize::from(self.integer(node.inputs[0]) == 0);
-                    self.block(&node.blocks[side], &inner[side], std::iter::empty())?.into()
+                    self.block(&node.blocks[side], &inner[side], std::iter::empty())?
+                        .into()
                 }
                 Op::Loop => self.repeat(node, &inner[0])?.into(),
-                Op::Tuple(op) => [self.tuple(*op, &node.inputs).map_err(|error| error.within(node))?].into(),
-                _ => self.compute(node).map_err(|error| error.within(node))?.into_iter().map(Value::Tensor).collect(),
+                Op::Tuple(op) => [self
+                    .tuple(*op, &node.inputs)
+                    .map_err(|error| error.within(node))?]
+                .into(),
+                _ => self
+                    .compute(node)
+                    .map_err(|error| error.within(node))?
+                    .into_iter()
+                    .map(Value::Tensor)
+                    .collect(),
             };
-            node.outputs.iter().zip(outputs).for_each(|(&id, value)| self.set(id, Some(value)));
+            node.outputs
+                .iter()
+                .zip(outputs)
+                .for_each(|(&id, value)| self.set(id, Some(value)));
             releases.iter().for_each(|&id| self.set(id, None));
         }
         let results = block.results.iter().map(|&id| self.value(id)).collect();
-        schedule.own_results.iter().for_each(|&id| self.set(id, None));
+        schedule
+            .own_results
+            .iter()
+            .for_each(|&id| self.set(id, None));
         Ok(results)
     }
 
     fn compute(&self, node: &Node) -> Result<plain::Outputs> {
-        let inputs: SmallVec<[&Tensor; 6]> = node.inputs.iter().map(|&id| self.tensor(id)).collect();
+        let inputs: SmallVec<[&Tensor; 6]> =
+            node.inputs.iter().map(|&id| self.tensor(id)).collect();
         let shapes = plain::output_shapes(&node.op, &inputs, self.bounds.max_tensor_bytes)?;
         let tuned = self.program.tuned.as_ref();
         match tuned.map_or(Ok(None), |tuned| tuned.compute(node, &inputs, &shapes[0].1))? {
@@ -192,15 +273,26 @@ impl Run<'_> {
 
     fn tuple(&self, op: TupleOp, inputs: &[ValueId]) -> Result<Value> {
         if op == TupleOp::Make {
-            return Ok(Value::Tuple(inputs.iter().map(|&id| self.value(id)).collect()));
+            return Ok(Value::Tuple(
+                inputs.iter().map(|&id| self.value(id)).collect(),
+            ));
         }
-        let Value::Tuple(elements) = self.value(inputs[0]) else { bail!(Invalid, "expected a tuple") };
-        let index = if let TupleOp::Get(index) = op { index as i64 } else { self.integer(inputs[1]) };
+        let Value::Tuple(elements) = self.value(inputs[0]) else {
+            bail!(Invalid, "expected a tuple")
+        };
+        let index = if let TupleOp::Get(index) = op {
+            index as i64
+        } else {
+            self.integer(inputs[1])
+        };
         Ok(elements[resolve_index(index, elements.len())?].clone())
     }
 
     fn repeat(&mut self, node: &Node, schedule: &Schedule) -> Result<Vec<Value>> {
-        let (max_trips, mut go_on) = (self.integer(node.inputs[0]), self.integer(node.inputs[1]) != 0);
+        let (max_trips, mut go_on) = (
+            self.integer(node.inputs[0]),
+            self.integer(node.inputs[1]) != 0,
+        );
         let mut carried: Vec<_> = node.inputs[2..].iter().map(|&id| self.value(id)).collect();
         let mut collected = vec![Vec::new(); node.outputs.len() - carried.len()];
         let mut trip = 0;
@@ -209,9 +301,14 @@ impl Run<'_> {
                 return Err(trips_exceeded(node, self.bounds));
             }
             let count = carried.len();
-            let arguments = [Value::Tensor(Tensor::scalar(trip))].into_iter().chain(carried);
-            let mut results = self.block(&node.blocks[0], schedule, arguments)?.into_iter();
-            go_on = matches!(results.next(), Some(Value::Tensor(flag)) if flag.as_integer() == Some(1));
+            let arguments = [Value::Tensor(Tensor::scalar(trip))]
+                .into_iter()
+                .chain(carried);
+            let mut results = self
+                .block(&node.blocks[0], schedule, arguments)?
+                .into_iter();
+            go_on =
+                matches!(results.next(), Some(Value::Tensor(flag)) if flag.as_integer() == Some(1));
             carried = results.by_ref().take(count).collect();
             for (rows, row) in collected.iter_mut().zip(results) {
                 self.bytes += row.bytes();
@@ -222,7 +319,9 @@ impl Run<'_> {
         }
         if trip == 0 {
             let shapes = shapes_without_trips(&self.program.graph, node, |id| self.actual_type(id));
-            let empty = shapes.into_iter().map(|(dtype, shape)| Tensor::zeros(dtype, shape).map(Value::Tensor));
+            let empty = shapes
+                .into_iter()
+                .map(|(dtype, shape)| Tensor::zeros(dtype, shape).map(Value::Tensor));
             return carried.into_iter().map(Ok).chain(empty).collect();
         }
         self.bytes -= collected.iter().flatten().map(Tensor::bytes).sum::<u64>();
@@ -232,12 +331,25 @@ impl Run<'_> {
 
     fn check_rows(&self, rows: &[Tensor]) -> Result<()> {
         let (first, last) = (rows[0].shape(), rows[rows.len() - 1].shape());
-        ensure!(first == last, Invalid, "a collected value changed its shape from {first:?} to {last:?}");
-        checked_len(rows[0].dtype(), &[&[rows.len()], first].concat(), self.bounds.max_tensor_bytes).map(drop)
+        ensure!(
+            first == last,
+            Invalid,
+            "a collected value changed its shape from {first:?} to {last:?}"
+        );
+        checked_len(
+            rows[0].dtype(),
+            &[&[rows.len()], first].concat(),
+            self.bounds.max_tensor_bytes,
+        )
+        .map(drop)
     }
 
     fn actual_type(&self, id: ValueId) -> Option<TensorType> {
-        if let Value::Tensor(tensor) = self.value(id) { Some(TensorType::of(&tensor)) } else { None }
+        if let Value::Tensor(tensor) = self.value(id) {
+            Some(TensorType::of(&tensor))
+        } else {
+            None
+        }
     }
 }
 

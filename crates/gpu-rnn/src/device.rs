@@ -47,7 +47,13 @@ pub fn adapters() -> Vec<wgpu::Adapter> {
     let instance = wgpu::Instance::new(descriptor.with_env());
     let mut adapters = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::all()));
     if let Ok(wanted) = std::env::var("WGPU_ADAPTER_NAME") {
-        adapters.retain(|adapter| adapter.get_info().name.to_lowercase().contains(&wanted.to_lowercase()));
+        adapters.retain(|adapter| {
+            adapter
+                .get_info()
+                .name
+                .to_lowercase()
+                .contains(&wanted.to_lowercase())
+        });
     }
     let saves_power = wgpu::PowerPreference::from_env() == Some(wgpu::PowerPreference::LowPower);
     adapters.sort_by_key(|adapter| match adapter.get_info().device_type {
@@ -69,13 +75,13 @@ impl Gpu {
     pub fn open(adapter: &wgpu::Adapter, options: GpuOptions) -> Result<Self> {
         let mut descriptor = wgpu::DeviceDescriptor::default();
         if !options.baseline {
-            descriptor.required_features =
-                adapter.features() & (Features::SUBGROUP | Features::SHADER_INT64 | Features::TIMESTAMP_QUERY);
+            descriptor.required_features = adapter.features()
+                & (Features::SUBGROUP | Features::SHADER_INT64 | Features::TIMESTAMP_QUERY);
             descriptor.required_limits = adapter.limits();
         }
         let opened = pollster::block_on(adapter.request_device(&descriptor));
-        let (device, queue) =
-            opened.map_err(|cause| error!(Device, "cannot open {}: {cause}", adapter.get_info().name))?;
+        let (device, queue) = opened
+            .map_err(|cause| error!(Device, "cannot open {}: {cause}", adapter.get_info().name))?;
         let mut gpu = Self::adopt(device, queue);
         let limit = &mut gpu.limits.max_storage_buffer_binding_size;
         *limit = options.max_binding_bytes.unwrap_or(*limit).min(*limit);
@@ -86,8 +92,15 @@ impl Gpu {
     pub fn adopt(device: wgpu::Device, queue: wgpu::Queue) -> Self {
         let mut limits = device.limits();
         // Kernels compute positions in 32 bits.
-        limits.max_storage_buffer_binding_size = limits.max_storage_buffer_binding_size.min(1 << 31);
-        Self { info: device.adapter_info(), limits, device, queue, pipelines: Mutex::default() }
+        limits.max_storage_buffer_binding_size =
+            limits.max_storage_buffer_binding_size.min(1 << 31);
+        Self {
+            info: device.adapter_info(),
+            limits,
+            device,
+            queue,
+            pipelines: Mutex::default(),
+        }
     }
 
     /// Whether this is a driver that runs on the CPU.
@@ -112,30 +125,48 @@ impl Gpu {
 
     /// The bytes that a view may span, wherever it starts.
     pub(crate) fn max_span(&self) -> u64 {
-        self.limits.max_storage_buffer_binding_size - u64::from(self.limits.min_storage_buffer_offset_alignment.max(16))
+        self.limits.max_storage_buffer_binding_size
+            - u64::from(self.limits.min_storage_buffer_offset_alignment.max(16))
     }
 
     /// Turns what wgpu would report by a panic into an error.
     pub(crate) fn guarded<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
-        let scopes = [Validation, Internal, OutOfMemory].map(|filter| self.device.push_error_scope(filter));
+        let scopes =
+            [Validation, Internal, OutOfMemory].map(|filter| self.device.push_error_scope(filter));
         let result = work();
-        let errors: Vec<_> = scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())).collect();
+        let errors: Vec<_> = scopes
+            .into_iter()
+            .rev()
+            .filter_map(|scope| pollster::block_on(scope.pop()))
+            .collect();
         match errors.first() {
-            Some(wgpu::Error::OutOfMemory { .. }) => Err(error!(Device, "the GPU is out of memory")),
+            Some(wgpu::Error::OutOfMemory { .. }) => {
+                Err(error!(Device, "the GPU is out of memory"))
+            }
             Some(other) => Err(lost(other)),
             None => result,
         }
     }
 
     pub(crate) fn submit(&self, encoder: wgpu::CommandEncoder) -> Result<wgpu::SubmissionIndex> {
-        self.queue.submit([encoder.finish()]).ok_or_else(|| lost("it took no more work"))
+        self.queue
+            .submit([encoder.finish()])
+            .ok_or_else(|| lost("it took no more work"))
     }
 
     pub(crate) fn wait(&self, submission: wgpu::SubmissionIndex) -> Result<()> {
-        let poll = || self.device.poll(wgpu::PollType::Wait { submission_index: Some(submission), timeout: None });
+        let poll = || {
+            self.device.poll(wgpu::PollType::Wait {
+                submission_index: Some(submission),
+                timeout: None,
+            })
+        };
         // wgpu has no error value for a device that is lost during the wait.
-        catch_unwind(AssertUnwindSafe(poll)).map_err(|_| lost("it stopped answering"))?.map(drop).map_err(lost)
+        catch_unwind(AssertUnwindSafe(poll))
+            .map_err(|_| lost("it stopped answering"))?
+            .map(drop)
+            .map_err(lost)
     }
 
     pub(crate) fn pipeline(&self, kernel: &Kernel) -> Result<Arc<Pipeline>> {
@@ -143,34 +174,56 @@ impl Gpu {
             return Ok(pipeline.clone());
         }
         let pipeline = Arc::new(self.guarded(|| Ok(self.compile(kernel)))?);
-        Ok(lock(&self.pipelines).entry(kernel.clone()).or_insert(pipeline).clone())
+        Ok(lock(&self.pipelines)
+            .entry(kernel.clone())
+            .or_insert(pipeline)
+            .clone())
     }
 
     fn compile(&self, kernel: &Kernel) -> Pipeline {
         use wgpu::BufferBindingType::{Storage, Uniform};
-        let kinds =
-            [Uniform].into_iter().chain(kernel.writes().into_iter().map(|writes| Storage { read_only: !writes }));
+        let kinds = [Uniform].into_iter().chain(
+            kernel
+                .writes()
+                .into_iter()
+                .map(|writes| Storage { read_only: !writes }),
+        );
         let entry = |(ty, binding)| wgpu::BindGroupLayoutEntry {
             binding,
             visibility: wgpu::ShaderStages::COMPUTE,
             ty: wgpu::BindingType::Buffer {
                 ty,
                 has_dynamic_offset: ty == Uniform,
-                min_binding_size: wgpu::BufferSize::new(if ty == Uniform { PARAMS_BYTES } else { 0 }),
+                min_binding_size: wgpu::BufferSize::new(if ty == Uniform {
+                    PARAMS_BYTES
+                } else {
+                    0
+                }),
             },
             count: None,
         };
-        let (device, label, entries) = (&self.device, kernel.label(), kinds.zip(0..).map(entry).collect::<Vec<_>>());
-        let layout =
-            device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries });
+        let (device, label, entries) = (
+            &self.device,
+            kernel.label(),
+            kinds.zip(0..).map(entry).collect::<Vec<_>>(),
+        );
+        let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
+            label: None,
+            entries: &entries,
+        });
         let source = wgpu::ShaderSource::Wgsl(kernel.source().into());
         let raw = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label: Some(&label),
-            layout: Some(&device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
-                bind_group_layouts: &[Some(&layout)],
-                ..Default::default()
-            })),
-            module: &device.create_shader_module(wgpu::ShaderModuleDescriptor { label: Some(&label), source }),
+            layout: Some(
+                &device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+                    bind_group_layouts: &[Some(&layout)],
+                    ..Default::default()
+                }),
+            ),
+            module: &device.create_shader_module(wgpu::ShaderModuleDescriptor {
+                label: Some(&label),
+                source,
+            }),
             entry_point: Some("main"),
             compilation_options: wgpu::PipelineCompilationOptions {
                 zero_initialize_workgroup_memory: false,

@@ -34,13 +34,18 @@ impl Axes {
     pub fn of(shape: &[Dim]) -> Self {
         Self {
             rank: shape.len(),
-            units: shape.iter().enumerate().map(|(axis, dim)| u16::from(dim.is(1)) << axis).sum(),
+            units: shape
+                .iter()
+                .enumerate()
+                .map(|(axis, dim)| u16::from(dim.is(1)) << axis)
+                .sum(),
         }
     }
 
     /// An operand or the result of the node, with the group's axes. `None` if it does not fit the node.
     pub fn to_group(self, layout: &Layout) -> Option<Layout> {
-        let full = (layout.shape.len()..self.rank).fold(layout.clone(), |view, _| view.with_axis(0, 1, 0));
+        let full =
+            (layout.shape.len()..self.rank).fold(layout.clone(), |view, _| view.with_axis(0, 1, 0));
         let kept = full.permuted((0..self.rank).filter(|axis| self.units >> axis & 1 == 0));
         (kept.count() == full.count()).then_some(kept)
     }
@@ -72,7 +77,10 @@ pub(crate) enum GroupKernel {
 impl Group {
     /// The values that it reads, and those that it defines.
     pub fn effects(&self) -> (Vec<ValueId>, Vec<ValueId>) {
-        (self.nodes.iter().flat_map(|node| node.reads()).collect(), self.stores.iter().map(|store| store.0).collect())
+        (
+            self.nodes.iter().flat_map(|node| node.reads()).collect(),
+            self.stores.iter().map(|store| store.0).collect(),
+        )
     }
 }
 
@@ -90,7 +98,12 @@ pub(crate) struct OpenGroup {
 }
 
 fn group_dims(graph: &Graph, node: &Node) -> Vec<Dim> {
-    graph.shape(node.outputs[0]).iter().filter(|dim| !dim.is(1)).cloned().collect()
+    graph
+        .shape(node.outputs[0])
+        .iter()
+        .filter(|dim| !dim.is(1))
+        .cloned()
+        .collect()
 }
 
 fn dtype(graph: &Graph, value: ValueId) -> DType {
@@ -98,17 +111,28 @@ fn dtype(graph: &Graph, value: ValueId) -> DType {
 }
 
 fn position_or_push<T>(items: &mut Vec<T>, item: T, same: impl Fn(&T, &T) -> bool) -> usize {
-    items.iter().position(|known| same(known, &item)).unwrap_or_else(|| {
-        items.push(item);
-        items.len() - 1
-    })
+    items
+        .iter()
+        .position(|known| same(known, &item))
+        .unwrap_or_else(|| {
+            items.push(item);
+            items.len() - 1
+        })
 }
 
 impl OpenGroup {
     /// An empty group of the shape of `node`.
     pub fn new(graph: &Graph, node: &Node) -> Self {
         let (nodes, loads, scalars, lines) = Default::default();
-        Self { dims: group_dims(graph, node), nodes, values: HashMap::new(), loads, scalars, lines, can_fail: false }
+        Self {
+            dims: group_dims(graph, node),
+            nodes,
+            values: HashMap::new(),
+            loads,
+            scalars,
+            lines,
+            can_fail: false,
+        }
     }
 
     pub fn is_read_by(&self, node: &Node) -> bool {
@@ -116,23 +140,27 @@ impl OpenGroup {
     }
 
     pub fn product(&self) -> Option<&Node> {
-        self.nodes.first().map(Arc::as_ref).filter(|first| !first.op.is_elementwise())
+        self.nodes
+            .first()
+            .map(Arc::as_ref)
+            .filter(|first| !first.op.is_elementwise())
     }
 
     /// This group with the nodes of another, if `node` is all that reads the other's results and then still fits.
     pub fn absorbing(&self, planner: &Planner, other: &Self, node: &Arc<Node>) -> Option<Self> {
         let read_outside = other.values.iter().filter(|(_, (_, outside))| *outside > 0);
-        let only_feeds_node =
-            read_outside.into_iter().all(|(value, (_, outside))| *outside == 1 && node.inputs.contains(value));
-        let mut merged =
-            (only_feeds_node && other.dims == self.dims && other.product().is_none()).then(|| self.clone())?;
+        let only_feeds_node = read_outside
+            .into_iter()
+            .all(|(value, (_, outside))| *outside == 1 && node.inputs.contains(value));
+        let mut merged = (only_feeds_node && other.dims == self.dims && other.product().is_none())
+            .then(|| self.clone())?;
         other.nodes.iter().for_each(|own| merged.add(planner, own));
         merged.accepts(planner, node).then_some(merged)
     }
 
     pub fn accepts(&self, planner: &Planner, node: &Arc<Node>) -> bool {
-        let fuses =
-            node.op.is_elementwise() || matches!(node.op, Op::Squeeze(_) | Op::Unsqueeze(_)) && self.is_read_by(node);
+        let fuses = node.op.is_elementwise()
+            || matches!(node.op, Op::Squeeze(_) | Op::Unsqueeze(_)) && self.is_read_by(node);
         if !fuses || group_dims(planner.graph, node) != self.dims {
             return false;
         }
@@ -147,9 +175,15 @@ impl OpenGroup {
         }
         let mut joined = self.clone();
         joined.add(planner, node);
-        let stores = joined.values.values().filter(|(_, outside)| *outside > 0).count();
+        let stores = joined
+            .values
+            .values()
+            .filter(|(_, outside)| *outside > 0)
+            .count();
         let buffers = joined.loads.len() + stores + usize::from(joined.can_fail);
-        joined.nodes.len() <= max_nodes && buffers <= max_buffers && joined.scalars.len() <= MAX_SCALARS
+        joined.nodes.len() <= max_nodes
+            && buffers <= max_buffers
+            && joined.scalars.len() <= MAX_SCALARS
     }
 
     pub fn add(&mut self, planner: &Planner, node: &Arc<Node>) {
@@ -161,11 +195,15 @@ impl OpenGroup {
                 name.clone()
             }
             None if planner.placement.is_host_scalar(value) => {
-                format!("s{}", position_or_push(&mut self.scalars, value, ValueId::eq))
+                format!(
+                    "s{}",
+                    position_or_push(&mut self.scalars, value, ValueId::eq)
+                )
             }
             None => format!(
                 "x{}",
-                position_or_push(&mut self.loads, (value, axes, position), |a, b| (a.0, a.1) == (b.0, b.1))
+                position_or_push(&mut self.loads, (value, axes, position), |a, b| (a.0, a.1)
+                    == (b.0, b.1))
             ),
         };
         let name = match &node.op {
@@ -174,28 +212,52 @@ impl OpenGroup {
             op => {
                 let operands: Vec<_> = node.inputs.iter().map(operand).collect();
                 let from = dtype(graph, node.inputs[0]);
-                let mut line = format!("let v{position} = {};", wgsl(op, &operands, from, dtype(graph, output)));
+                let mut line = format!(
+                    "let v{position} = {};",
+                    wgsl(op, &operands, from, dtype(graph, output))
+                );
                 if matches!(op, Op::Binary(function) if function.divides() && from.is_integer()) {
-                    line += &format!(" if int_is_zero({}) {{ fail(Int({position}u, 0u)); }}", operands[1]);
+                    line += &format!(
+                        " if int_is_zero({}) {{ fail(Int({position}u, 0u)); }}",
+                        operands[1]
+                    );
                     self.can_fail = true;
                 }
                 self.lines.push(line);
                 format!("v{position}")
             }
         };
-        self.values.insert(output, (name, planner.uses[output.index()]));
+        self.values
+            .insert(output, (name, planner.uses[output.index()]));
         self.nodes.push(node.clone());
     }
 
     pub fn close(self, planner: &Planner) -> Group {
         let graph = planner.graph;
-        let outputs = self.nodes.iter().map(|node| node.outputs[0]).filter(|output| self.values[output].1 > 0);
-        let stores: Vec<_> = outputs.map(|value| (value, Axes::of(graph.shape(value)), dtype(graph, value))).collect();
+        let outputs = self
+            .nodes
+            .iter()
+            .map(|node| node.outputs[0])
+            .filter(|output| self.values[output].1 > 0);
+        let stores: Vec<_> = outputs
+            .map(|value| (value, Axes::of(graph.shape(value)), dtype(graph, value)))
+            .collect();
         let expression = Expression {
-            loads: self.loads.iter().map(|load| class(dtype(graph, load.0))).collect(),
-            scalars: self.scalars.iter().map(|&value| class(dtype(graph, value))).collect(),
+            loads: self
+                .loads
+                .iter()
+                .map(|load| class(dtype(graph, load.0)))
+                .collect(),
+            scalars: self
+                .scalars
+                .iter()
+                .map(|&value| class(dtype(graph, value)))
+                .collect(),
             lines: self.lines.clone(),
-            stores: stores.iter().map(|(value, _, dtype)| (class(*dtype), self.values[value].0.clone())).collect(),
+            stores: stores
+                .iter()
+                .map(|(value, _, dtype)| (class(*dtype), self.values[value].0.clone()))
+                .collect(),
             can_fail: self.can_fail,
         };
         let kernel = match self.product() {
@@ -203,7 +265,8 @@ impl OpenGroup {
             Some(node) => {
                 let tabled = matches!(node.op, Op::Conv { .. });
                 let weights = &node.inputs[1..if tabled { node.inputs.len() } else { 2 }];
-                let half_weights = planner.half_weights && weights.iter().all(|&value| graph.constant(value).is_some());
+                let half_weights = planner.half_weights
+                    && weights.iter().all(|&value| graph.constant(value).is_some());
                 GroupKernel::Product(Tiles::new(Product {
                     components: "xyzw",
                     half_weights,
@@ -213,7 +276,13 @@ impl OpenGroup {
                 }))
             }
         };
-        Group { nodes: self.nodes.into(), loads: self.loads, scalars: self.scalars, stores, kernel }
+        Group {
+            nodes: self.nodes.into(),
+            loads: self.loads,
+            scalars: self.scalars,
+            stores,
+            kernel,
+        }
     }
 }
 
@@ -221,10 +290,20 @@ impl OpenGroup {
 fn wgsl(op: &Op, operands: &[String], from: DType, to: DType) -> String {
     let suffix = |dtype| format!("{:?}", class(dtype)).to_lowercase();
     let value = match op {
-        Op::Select => return format!("select({}, {}, {} == 1u)", operands[2], operands[1], operands[0]),
+        Op::Select => {
+            return format!(
+                "select({}, {}, {} == 1u)",
+                operands[2], operands[1], operands[0]
+            );
+        }
         Op::Cast(_) if class(from) == class(to) => operands[0].clone(),
         Op::Cast(_) => format!("{}_to_{}({})", suffix(from), suffix(to), operands[0]),
-        _ => format!("{}_{}({})", op.name().to_lowercase(), suffix(from), operands.join(", ")),
+        _ => format!(
+            "{}_{}({})",
+            op.name().to_lowercase(),
+            suffix(from),
+            operands.join(", ")
+        ),
     };
     match to {
         DType::F16 if matches!(op, Op::Cast(_)) => format!("round_to_half({value})"),

@@ -28,7 +28,11 @@ impl Allocation {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         use wgpu::BufferUsages as Usages;
         let limit = gpu.limits.max_buffer_size;
-        ensure!(bytes <= limit, Limit, "a tensor of {bytes} bytes exceeds this GPU's limit of {limit} for one buffer");
+        ensure!(
+            bytes <= limit,
+            Limit,
+            "a tensor of {bytes} bytes exceeds this GPU's limit of {limit} for one buffer"
+        );
         let usage = Usages::STORAGE | Usages::UNIFORM | Usages::COPY_SRC | Usages::COPY_DST;
         let descriptor = wgpu::BufferDescriptor {
             label: None,
@@ -37,14 +41,19 @@ impl Allocation {
             mapped_at_creation: false,
         };
         let buffer = gpu.guarded(|| Ok(gpu.device.create_buffer(&descriptor)))?;
-        Ok(Self { buffer, id: NEXT_ID.fetch_add(1, Ordering::Relaxed), pool: Weak::new() })
+        Ok(Self {
+            buffer,
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            pool: Weak::new(),
+        })
     }
 
     /// A buffer outside any pool, holding these words.
     pub fn with_words(gpu: &Gpu, words: &[u32]) -> Result<Arc<Self>> {
         let memory = Self::new(gpu, 4 * words.len() as u64)?;
         gpu.guarded(|| {
-            gpu.queue.write_buffer(&memory.buffer, 0, bytemuck::cast_slice(words));
+            gpu.queue
+                .write_buffer(&memory.buffer, 0, bytemuck::cast_slice(words));
             Ok(Arc::new(memory))
         })
     }
@@ -55,7 +64,12 @@ impl Drop for Allocation {
         if let Some(pool) = self.pool.upgrade() {
             let pool = &mut *lock(&pool);
             pool.live_bytes -= self.buffer.size();
-            let free = Free { buffer: self.buffer.clone(), id: self.id, submit: pool.submit, call: pool.call };
+            let free = Free {
+                buffer: self.buffer.clone(),
+                id: self.id,
+                submit: pool.submit,
+                call: pool.call,
+            };
             pool.free.entry(self.buffer.size()).or_default().push(free);
         }
     }
@@ -83,18 +97,33 @@ pub(crate) struct Pool {
 impl Pool {
     /// A buffer of any content. A write from the host lands before every dispatch of its submit, so a buffer
     /// `for_upload` must not be one that an earlier dispatch of that submit still reads.
-    pub fn take(pool: &Arc<Mutex<Self>>, gpu: &Gpu, bytes: u64, for_upload: bool) -> Result<Arc<Allocation>> {
+    pub fn take(
+        pool: &Arc<Mutex<Self>>,
+        gpu: &Gpu,
+        bytes: u64,
+        for_upload: bool,
+    ) -> Result<Arc<Allocation>> {
         // Four sizes to each doubling, so that tensors of nearly one size share buffers.
         let step = (bytes.next_power_of_two() / 8).max(256);
-        let size =
-            bytes.max(1).next_multiple_of(step).min(gpu.limits.max_buffer_size & !15).max(bytes.next_multiple_of(16));
+        let size = bytes
+            .max(1)
+            .next_multiple_of(step)
+            .min(gpu.limits.max_buffer_size & !15)
+            .max(bytes.next_multiple_of(16));
         let this = &mut *lock(pool);
         let free = this.free.entry(size).or_default();
-        let mut memory =
-            match free.iter().rposition(|free| !for_upload || free.submit < this.submit).map(|at| free.remove(at)) {
-                Some(Free { buffer, id, .. }) => Allocation { buffer, id, pool: Weak::new() },
-                None => Allocation::new(gpu, size)?,
-            };
+        let mut memory = match free
+            .iter()
+            .rposition(|free| !for_upload || free.submit < this.submit)
+            .map(|at| free.remove(at))
+        {
+            Some(Free { buffer, id, .. }) => Allocation {
+                buffer,
+                id,
+                pool: Weak::new(),
+            },
+            None => Allocation::new(gpu, size)?,
+        };
         memory.pool = Arc::downgrade(pool);
         this.live_bytes += size;
         this.peak_bytes = this.peak_bytes.max(this.live_bytes);
@@ -106,7 +135,10 @@ impl Pool {
         self.call += 1;
         let mut dropped = false;
         for free in self.free.values_mut() {
-            dropped |= free.extract_if(.., |free| all || free.call + MAX_IDLE_CALLS < self.call).count() > 0;
+            dropped |= free
+                .extract_if(.., |free| all || free.call + MAX_IDLE_CALLS < self.call)
+                .count()
+                > 0;
         }
         dropped
     }
@@ -137,13 +169,21 @@ impl DeviceTensor {
     }
 
     pub(crate) fn viewed(&self, layout: Layout) -> Self {
-        Self { memory: self.memory.clone(), layout, dtype: self.dtype }
+        Self {
+            memory: self.memory.clone(),
+            layout,
+            dtype: self.dtype,
+        }
     }
 
     /// A tensor in a buffer of its own, outside any pool.
     pub fn upload(gpu: &Gpu, tensor: &Tensor) -> Result<Self> {
         let memory = Allocation::with_words(gpu, &words_of(tensor))?;
-        Ok(Self { memory, layout: Layout::dense(tensor.shape()), dtype: tensor.dtype() })
+        Ok(Self {
+            memory,
+            layout: Layout::dense(tensor.shape()),
+            dtype: tensor.dtype(),
+        })
     }
 }
 
@@ -167,8 +207,14 @@ pub(crate) fn words_of(tensor: &Tensor) -> std::borrow::Cow<'_, [u32]> {
     match tensor.dtype().class() {
         unspool_ir::Class::Single => bytemuck::cast_slice(f32::view(tensor)).into(),
         unspool_ir::Class::Integer => bytemuck::cast_slice(i64::view(tensor)).into(),
-        unspool_ir::Class::Double => f64::view(tensor).iter().map(|&value| (value as f32).to_bits()).collect(),
-        unspool_ir::Class::Boolean => bool::view(tensor).iter().map(|&value| u32::from(value)).collect(),
+        unspool_ir::Class::Double => f64::view(tensor)
+            .iter()
+            .map(|&value| (value as f32).to_bits())
+            .collect(),
+        unspool_ir::Class::Boolean => bool::view(tensor)
+            .iter()
+            .map(|&value| u32::from(value))
+            .collect(),
     }
 }
 
@@ -176,7 +222,13 @@ pub(crate) fn words_of(tensor: &Tensor) -> std::borrow::Cow<'_, [u32]> {
 pub(crate) fn tensor_of(dtype: DType, shape: &[usize], bytes: &[u8]) -> Tensor {
     match class(dtype) {
         Class::Int => i64::tensor(dtype, shape, bytemuck::pod_collect_to_vec(bytes)),
-        Class::Float => f32::tensor(DType::F32, shape, bytemuck::pod_collect_to_vec(bytes)).cast(dtype),
-        Class::Bool => bool::tensor(dtype, shape, bytes.iter().step_by(4).map(|&byte| byte != 0).collect()),
+        Class::Float => {
+            f32::tensor(DType::F32, shape, bytemuck::pod_collect_to_vec(bytes)).cast(dtype)
+        }
+        Class::Bool => bool::tensor(
+            dtype,
+            shape,
+            bytes.iter().step_by(4).map(|&byte| byte != 0).collect(),
+        ),
     }
 }

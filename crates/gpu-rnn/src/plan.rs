@@ -71,12 +71,18 @@ impl Planner<'_> {
                 .max_by_key(|&at| (open[at].is_read_by(node), open[at].product().is_some()))
                 .map(|at| open.remove(at));
             for other in open.extract_if(.., |group| group.is_read_by(node)) {
-                match home.as_ref().and_then(|home| home.absorbing(self, &other, node)) {
+                match home
+                    .as_ref()
+                    .and_then(|home| home.absorbing(self, &other, node))
+                {
                     Some(merged) => home = Some(merged),
                     None => steps.push(close(other)),
                 }
             }
-            if home.is_none() && !on_host && (node.op.is_elementwise() || uses_tiles(self.graph, node)) {
+            if home.is_none()
+                && !on_host
+                && (node.op.is_elementwise() || uses_tiles(self.graph, node))
+            {
                 home = Some(OpenGroup::new(self.graph, node));
             }
             match home {
@@ -90,18 +96,33 @@ impl Planner<'_> {
         }
         steps.extend(open.into_iter().map(close));
         let releases = release_points(block, steps.iter().map(Step::effects));
-        let defined: HashSet<_> =
-            block.params.iter().chain(block.nodes.iter().flat_map(|node| &node.outputs)).collect();
-        let own_results = block.results.iter().filter(|result| defined.contains(result)).copied().collect();
-        Plan { steps: steps.into_iter().zip(releases).collect(), own_results }
+        let defined: HashSet<_> = block
+            .params
+            .iter()
+            .chain(block.nodes.iter().flat_map(|node| &node.outputs))
+            .collect();
+        let own_results = block
+            .results
+            .iter()
+            .filter(|result| defined.contains(result))
+            .copied()
+            .collect();
+        Plan {
+            steps: steps.into_iter().zip(releases).collect(),
+            own_results,
+        }
     }
 
     fn step(&self, node: &Arc<Node>, on_host: bool) -> Step {
         match &node.op {
-            Op::If => Step::If(node.clone(), [false, true].map(|taken| self.plan(node.side(taken)))),
+            Op::If => Step::If(
+                node.clone(),
+                [false, true].map(|taken| self.plan(node.side(taken))),
+            ),
             Op::Loop => {
                 let body = &node.blocks[0];
-                let row = |&row: &ValueId| (self.placement.is_on_host(row), self.uses[row.index()] == 1);
+                let row =
+                    |&row: &ValueId| (self.placement.is_on_host(row), self.uses[row.index()] == 1);
                 let rows = body.results[body.params.len()..].iter().map(row).collect();
                 Step::Loop(Box::new(Loop {
                     node: node.clone(),

@@ -32,7 +32,11 @@ pub(crate) struct Faults {
 
 impl Faults {
     pub fn new(status: Arc<Allocation>) -> Self {
-        Self { status, pending: Vec::new(), first: 0 }
+        Self {
+            status,
+            pending: Vec::new(),
+            first: 0,
+        }
     }
 
     /// The number that the next one gets.
@@ -51,7 +55,10 @@ impl Faults {
         let error = match self.pending.get(position)? {
             Fault::Index(node, size) => index_error(value, *size).within(node),
             Fault::Among(nodes) => match nodes.get(value as usize)?.as_ref() {
-                node @ Node { op: Op::Check(message), .. } => error!(Invalid, "{node}: {message}"),
+                node @ Node {
+                    op: Op::Check(message),
+                    ..
+                } => error!(Invalid, "{node}: {message}"),
                 node => error!(Invalid, "{node}: integer division by zero"),
             },
         };
@@ -61,7 +68,12 @@ impl Faults {
 
 fn mappable(gpu: &Gpu, size: u64) -> wgpu::Buffer {
     let usage = wgpu::BufferUsages::MAP_READ | wgpu::BufferUsages::COPY_DST;
-    gpu.device.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false })
+    gpu.device.create_buffer(&wgpu::BufferDescriptor {
+        label: None,
+        size,
+        usage,
+        mapped_at_creation: false,
+    })
 }
 
 /// Waits for a submit, and reads the start of a buffer that it wrote.
@@ -73,7 +85,9 @@ fn read_mapped<T>(
     read: impl FnOnce(&[u8]) -> T,
 ) -> Result<T> {
     let (sender, receiver) = mpsc::channel();
-    buffer.map_async(wgpu::MapMode::Read, ..bytes, move |result| _ = sender.send(result));
+    buffer.map_async(wgpu::MapMode::Read, ..bytes, move |result| {
+        _ = sender.send(result)
+    });
     // Another thread's wait may be the one that runs the callback.
     let mapped = loop {
         gpu.wait(submission.clone())?;
@@ -96,10 +110,18 @@ impl Recorder {
     pub(crate) fn may_fail(&mut self, fault: Fault) -> (usize, Binding) {
         let memory = self.faults.status.clone();
         if self.faults.pending.is_empty() {
-            self.commands.push(Command::Clear(memory.buffer.clone(), STATUS_BYTES));
+            self.commands
+                .push(Command::Clear(memory.buffer.clone(), STATUS_BYTES));
         }
         self.faults.pending.push(fault);
-        (self.faults.pending.len() - 1, Binding { memory, offset: 0, size: STATUS_BYTES })
+        (
+            self.faults.pending.len() - 1,
+            Binding {
+                memory,
+                offset: 0,
+                size: STATUS_BYTES,
+            },
+        )
     }
 
     /// Copies tensors to the host, and fails if a kernel has. With nothing to copy or to check, it does not wait.
@@ -109,39 +131,79 @@ impl Recorder {
     }
 
     pub(crate) fn read_despite_faults(&mut self, tensors: &[DeviceTensor]) -> Result<Downloaded> {
-        let size = |tensor: &DeviceTensor| tensor.layout.count() as u64 * element_bytes(tensor.dtype);
-        let (payload, checks) = (tensors.iter().map(size).sum::<u64>(), !self.faults.pending.is_empty());
+        let size =
+            |tensor: &DeviceTensor| tensor.layout.count() as u64 * element_bytes(tensor.dtype);
+        let (payload, checks) = (
+            tensors.iter().map(size).sum::<u64>(),
+            !self.faults.pending.is_empty(),
+        );
         let (total, limit) = (STATUS_BYTES + payload, self.gpu.limits.max_buffer_size);
         if payload == 0 && !checks {
-            return Ok((tensors.iter().map(|tensor| tensor_of(tensor.dtype, tensor.shape(), &[])).collect(), None));
+            return Ok((
+                tensors
+                    .iter()
+                    .map(|tensor| tensor_of(tensor.dtype, tensor.shape(), &[]))
+                    .collect(),
+                None,
+            ));
         } else if total > limit {
             ensure!(
                 tensors.len() > 1,
                 Limit,
                 "an output of {payload} bytes exceeds this GPU's limit of {limit} for one buffer"
             );
-            let (first, rest) = (self.read_despite_faults(&tensors[..1])?, self.read_despite_faults(&tensors[1..])?);
+            let (first, rest) = (
+                self.read_despite_faults(&tensors[..1])?,
+                self.read_despite_faults(&tensors[1..])?,
+            );
             return Ok(([first.0, rest.0].concat(), first.1.or(rest.1)));
         }
-        let kept = self.staging.take().filter(|buffer| (total..=(1 << 20) + 8 * total).contains(&buffer.size()));
-        let staging = kept.unwrap_or_else(|| mappable(&self.gpu, (total + total / 4).next_multiple_of(16).min(limit)));
+        let kept = self
+            .staging
+            .take()
+            .filter(|buffer| (total..=(1 << 20) + 8 * total).contains(&buffer.size()));
+        let staging = kept.unwrap_or_else(|| {
+            mappable(
+                &self.gpu,
+                (total + total / 4).next_multiple_of(16).min(limit),
+            )
+        });
         let mut end = STATUS_BYTES;
         for tensor in tensors.iter().filter(|tensor| size(tensor) > 0) {
             let dense = self.dense(tensor)?;
             let start = dense.layout.offset as u64 * element_bytes(dense.dtype);
-            self.commands.push(Command::Copy(dense.memory.buffer.clone(), start, staging.clone(), end, size(tensor)));
+            self.commands.push(Command::Copy(
+                dense.memory.buffer.clone(),
+                start,
+                staging.clone(),
+                end,
+                size(tensor),
+            ));
             end += size(tensor);
         }
         if checks {
-            self.commands.push(Command::Copy(self.faults.status.buffer.clone(), 0, staging.clone(), 0, STATUS_BYTES));
+            self.commands.push(Command::Copy(
+                self.faults.status.buffer.clone(),
+                0,
+                staging.clone(),
+                0,
+                STATUS_BYTES,
+            ));
         }
         let submission = self.submit()?;
         let downloaded = read_mapped(&self.gpu, submission, &staging, total, |bytes| {
             let (status, mut rest) = bytes.split_at(STATUS_BYTES as usize);
             let next = |tensor: &DeviceTensor| {
-                tensor_of(tensor.dtype, tensor.shape(), rest.split_off(..size(tensor) as usize).unwrap_or_default())
+                tensor_of(
+                    tensor.dtype,
+                    tensor.shape(),
+                    rest.split_off(..size(tensor) as usize).unwrap_or_default(),
+                )
             };
-            (tensors.iter().map(next).collect(), self.faults.explain(status))
+            (
+                tensors.iter().map(next).collect(),
+                self.faults.explain(status),
+            )
         })?;
         self.staging = Some(staging);
         self.faults.forget();
@@ -153,17 +215,30 @@ impl Recorder {
     /// Times every dispatch from now on, which makes calls slower.
     pub fn start_profile(&mut self) -> Result<()> {
         let device = &self.gpu.device;
-        ensure!(device.features().contains(wgpu::Features::TIMESTAMP_QUERY), Unsupported, "this GPU has no timestamps");
+        ensure!(
+            device.features().contains(wgpu::Features::TIMESTAMP_QUERY),
+            Unsupported,
+            "this GPU has no timestamps"
+        );
         let count = 2 * MAX_DISPATCHES as u32;
-        let queries =
-            device.create_query_set(&wgpu::QuerySetDescriptor { label: None, ty: wgpu::QueryType::Timestamp, count });
-        self.profile = Some(Profile { queries, totals: BTreeMap::new() });
+        let queries = device.create_query_set(&wgpu::QuerySetDescriptor {
+            label: None,
+            ty: wgpu::QueryType::Timestamp,
+            count,
+        });
+        self.profile = Some(Profile {
+            queries,
+            totals: BTreeMap::new(),
+        });
         Ok(())
     }
 
     /// Ends the timing, and gives each kernel's dispatches and their total time.
     pub fn finish_profile(&mut self) -> BTreeMap<String, (u64, Duration)> {
-        self.profile.take().map(|profile| profile.totals).unwrap_or_default()
+        self.profile
+            .take()
+            .map(|profile| profile.totals)
+            .unwrap_or_default()
     }
 }
 
@@ -188,19 +263,34 @@ impl Profile {
         if dispatched.is_empty() {
             return Ok(());
         }
-        let (size, usage) =
-            (16 * dispatched.len() as u64, wgpu::BufferUsages::QUERY_RESOLVE | wgpu::BufferUsages::COPY_SRC);
-        let resolved =
-            gpu.device.create_buffer(&wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false });
-        let (staging, mut encoder) = (mappable(gpu, size), gpu.device.create_command_encoder(&Default::default()));
+        let (size, usage) = (
+            16 * dispatched.len() as u64,
+            wgpu::BufferUsages::QUERY_RESOLVE | wgpu::BufferUsages::COPY_SRC,
+        );
+        let resolved = gpu.device.create_buffer(&wgpu::BufferDescriptor {
+            label: None,
+            size,
+            usage,
+            mapped_at_creation: false,
+        });
+        let (staging, mut encoder) = (
+            mappable(gpu, size),
+            gpu.device.create_command_encoder(&Default::default()),
+        );
         encoder.resolve_query_set(&self.queries, 0..2 * dispatched.len() as u32, &resolved, 0);
         encoder.copy_buffer_to_buffer(&resolved, 0, &staging, 0, size);
-        let ticks: Vec<[u64; 2]> =
-            read_mapped(gpu, gpu.submit(encoder)?, &staging, size, bytemuck::pod_collect_to_vec)?;
+        let ticks: Vec<[u64; 2]> = read_mapped(
+            gpu,
+            gpu.submit(encoder)?,
+            &staging,
+            size,
+            bytemuck::pod_collect_to_vec,
+        )?;
         for (pipeline, [start, end]) in dispatched.iter().zip(ticks) {
             let (count, time) = self.totals.entry(pipeline.label.clone()).or_default();
             *count += 1;
-            *time += Duration::from_nanos(end.saturating_sub(start)).mul_f32(gpu.queue.get_timestamp_period());
+            *time += Duration::from_nanos(end.saturating_sub(start))
+                .mul_f32(gpu.queue.get_timestamp_period());
         }
         Ok(())
     }

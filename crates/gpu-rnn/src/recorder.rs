@@ -114,7 +114,12 @@ impl Recorder {
         lock(&pool).peak_bytes = live_bytes;
         let result = self.gpu.clone().guarded(|| {
             let result = work(self)?;
-            if !self.commands.is_empty() || self.arena.as_ref().is_some_and(|arena| !arena.pending.is_empty()) {
+            if !self.commands.is_empty()
+                || self
+                    .arena
+                    .as_ref()
+                    .is_some_and(|arena| !arena.pending.is_empty())
+            {
                 self.submit_and_go_on()?;
             }
             Ok(result)
@@ -126,7 +131,11 @@ impl Recorder {
         let pool = &mut *lock(&pool);
         pool.submit += 1;
         self.counts.peak_bytes = pool.peak_bytes;
-        if pool.trim(result.as_ref().is_err_and(|error| error.kind() == unspool_ir::ErrorKind::Device)) {
+        if pool.trim(
+            result
+                .as_ref()
+                .is_err_and(|error| error.kind() == unspool_ir::ErrorKind::Device),
+        ) {
             self.bind_groups.clear();
         }
         result
@@ -145,7 +154,8 @@ impl Recorder {
     /// Zeroes a tensor that has just been allocated.
     pub(crate) fn clear(&mut self, tensor: &DeviceTensor) {
         let bytes = tensor.layout.count() as u64 * element_bytes(tensor.dtype);
-        self.commands.extend((bytes > 0).then(|| Command::Clear(tensor.memory.buffer.clone(), bytes)));
+        self.commands
+            .extend((bytes > 0).then(|| Command::Clear(tensor.memory.buffer.clone(), bytes)));
     }
 
     /// A copy of a host tensor, which kernels must only read.
@@ -153,24 +163,45 @@ impl Recorder {
         let words = words_of(tensor);
         self.counts.uploaded_bytes += 4 * words.len() as u64;
         let (memory, start) = self.place(&words, 2)?;
-        let layout =
-            Layout { offset: start * 4 / element_bytes(tensor.dtype()) as usize, ..Layout::dense(tensor.shape()) };
-        Ok(DeviceTensor { memory, layout, dtype: tensor.dtype() })
+        let layout = Layout {
+            offset: start * 4 / element_bytes(tensor.dtype()) as usize,
+            ..Layout::dense(tensor.shape())
+        };
+        Ok(DeviceTensor {
+            memory,
+            layout,
+            dtype: tensor.dtype(),
+        })
     }
 
     /// Puts words on the device, and gives their buffer and their position in it, a multiple of `alignment`.
-    pub(crate) fn place(&mut self, words: &[u32], alignment: usize) -> Result<(Arc<Allocation>, usize)> {
+    pub(crate) fn place(
+        &mut self,
+        words: &[u32],
+        alignment: usize,
+    ) -> Result<(Arc<Allocation>, usize)> {
         if words.len() > ARENA_WORDS / 4 {
             let memory = Pool::take(&self.pool, &self.gpu, 4 * words.len() as u64, true)?;
-            self.gpu.queue.write_buffer(&memory.buffer, 0, bytemuck::cast_slice(words));
+            self.gpu
+                .queue
+                .write_buffer(&memory.buffer, 0, bytemuck::cast_slice(words));
             return Ok((memory, 0));
         }
-        let start = |arena: &Arena| (arena.written + arena.pending.len()).next_multiple_of(alignment);
+        let start =
+            |arena: &Arena| (arena.written + arena.pending.len()).next_multiple_of(alignment);
         let room = words.len().max(PARAMS_BYTES as usize / 4);
-        if self.arena.as_ref().is_none_or(|arena| start(arena) + room > ARENA_WORDS) {
+        if self
+            .arena
+            .as_ref()
+            .is_none_or(|arena| start(arena) + room > ARENA_WORDS)
+        {
             self.write_arena();
             let memory = Pool::take(&self.pool, &self.gpu, 4 * ARENA_WORDS as u64, true)?;
-            self.arena = Some(Arena { memory, written: 0, pending: Vec::new() });
+            self.arena = Some(Arena {
+                memory,
+                written: 0,
+                pending: Vec::new(),
+            });
         }
         let arena = self.arena.as_mut().expect("it was made above");
         let start = start(arena);
@@ -180,9 +211,20 @@ impl Recorder {
     }
 
     fn write_arena(&mut self) {
-        if let Some(Arena { memory, written, pending }) = self.arena.as_mut().filter(|arena| !arena.pending.is_empty())
+        if let Some(Arena {
+            memory,
+            written,
+            pending,
+        }) = self
+            .arena
+            .as_mut()
+            .filter(|arena| !arena.pending.is_empty())
         {
-            self.gpu.queue.write_buffer(&memory.buffer, 4 * *written as u64, bytemuck::cast_slice(pending));
+            self.gpu.queue.write_buffer(
+                &memory.buffer,
+                4 * *written as u64,
+                bytemuck::cast_slice(pending),
+            );
             *written += pending.len();
             pending.clear();
         }
@@ -199,27 +241,58 @@ impl Recorder {
     ) -> Result<()> {
         if self.commands.len() >= MAX_DISPATCHES || self.work >= self.tuning.submit_work {
             self.submit_and_go_on()?;
-            self.on_progress.as_ref().inspect(|report| report(self.counts.dispatches));
+            self.on_progress
+                .as_ref()
+                .inspect(|report| report(self.counts.dispatches));
         }
-        let (memory, start) = self.place(params, self.gpu.limits.min_uniform_buffer_offset_alignment as usize / 4)?;
-        let params = Binding { memory, offset: 0, size: PARAMS_BYTES };
+        let (memory, start) = self.place(
+            params,
+            self.gpu.limits.min_uniform_buffer_offset_alignment as usize / 4,
+        )?;
+        let params = Binding {
+            memory,
+            offset: 0,
+            size: PARAMS_BYTES,
+        };
         let all = || [&params].into_iter().chain(bindings);
         if self.bind_groups.len() >= MAX_BIND_GROUPS {
             self.bind_groups.clear();
         }
-        let key = (Arc::as_ptr(pipeline) as usize, all().map(|binding| (binding.memory.id, binding.offset)).collect());
+        let key = (
+            Arc::as_ptr(pipeline) as usize,
+            all()
+                .map(|binding| (binding.memory.id, binding.offset))
+                .collect(),
+        );
         let bind_group = self.bind_groups.entry(key).or_insert_with(|| {
-            let entries = all().zip(0..).map(|(Binding { memory, offset, size }, binding)| {
-                let buffer =
-                    wgpu::BufferBinding { buffer: &memory.buffer, offset: *offset, size: wgpu::BufferSize::new(*size) };
-                wgpu::BindGroupEntry { binding, resource: wgpu::BindingResource::Buffer(buffer) }
-            });
+            let entries = all().zip(0..).map(
+                |(
+                    Binding {
+                        memory,
+                        offset,
+                        size,
+                    },
+                    binding,
+                )| {
+                    let buffer = wgpu::BufferBinding {
+                        buffer: &memory.buffer,
+                        offset: *offset,
+                        size: wgpu::BufferSize::new(*size),
+                    };
+                    wgpu::BindGroupEntry {
+                        binding,
+                        resource: wgpu::BindingResource::Buffer(buffer),
+                    }
+                },
+            );
             let entries = &entries.collect::<Vec<_>>();
-            self.gpu.device.create_bind_group(&wgpu::BindGroupDescriptor {
-                label: None,
-                layout: &pipeline.layout,
-                entries,
-            })
+            self.gpu
+                .device
+                .create_bind_group(&wgpu::BindGroupDescriptor {
+                    label: None,
+                    layout: &pipeline.layout,
+                    entries,
+                })
         });
         self.commands.push(Command::Dispatch(
             pipeline.clone(),
@@ -235,7 +308,9 @@ impl Recorder {
     /// Submits, and lets the host run at most one submit ahead of the device.
     fn submit_and_go_on(&mut self) -> Result<()> {
         let submission = self.submit()?;
-        self.in_flight.replace(submission).map_or(Ok(()), |earlier| self.gpu.wait(earlier))
+        self.in_flight
+            .replace(submission)
+            .map_or(Ok(()), |earlier| self.gpu.wait(earlier))
     }
 
     pub(crate) fn submit(&mut self) -> Result<wgpu::SubmissionIndex> {
@@ -252,9 +327,17 @@ impl Recorder {
                     encoder.copy_buffer_to_buffer(&from, start, &to, at, bytes)
                 }
                 Command::Dispatch(pipeline, bind_group, offset, [x, y, z]) => {
-                    let timestamp_writes = self.profile.as_ref().map(|profile| profile.writes(timed.len()));
-                    let descriptor = wgpu::ComputePassDescriptor { label: None, timestamp_writes };
-                    let pass = pass.get_or_insert_with(|| encoder.begin_compute_pass(&descriptor).forget_lifetime());
+                    let timestamp_writes = self
+                        .profile
+                        .as_ref()
+                        .map(|profile| profile.writes(timed.len()));
+                    let descriptor = wgpu::ComputePassDescriptor {
+                        label: None,
+                        timestamp_writes,
+                    };
+                    let pass = pass.get_or_insert_with(|| {
+                        encoder.begin_compute_pass(&descriptor).forget_lifetime()
+                    });
                     pass.set_pipeline(&pipeline.raw);
                     pass.set_bind_group(0, &bind_group, &[offset]);
                     pass.dispatch_workgroups(x, y, z);
@@ -267,7 +350,9 @@ impl Recorder {
         lock(&self.pool).submit += 1;
         self.work = 0;
         self.counts.submits += 1;
-        self.profile.as_mut().map_or(Ok(()), |profile| profile.collect(&self.gpu, &timed))?;
+        self.profile
+            .as_mut()
+            .map_or(Ok(()), |profile| profile.collect(&self.gpu, &timed))?;
         Ok(submission)
     }
 }

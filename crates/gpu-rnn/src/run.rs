@@ -39,11 +39,19 @@ impl Value {
 
     /// The tensor, if it is on the host.
     pub fn as_host(&self) -> Option<&Tensor> {
-        if let Self::Host(tensor) = self { Some(tensor) } else { None }
+        if let Self::Host(tensor) = self {
+            Some(tensor)
+        } else {
+            None
+        }
     }
 
     pub(crate) fn as_device(&self) -> Option<&DeviceTensor> {
-        if let Self::Device(tensor) = self { Some(tensor) } else { None }
+        if let Self::Device(tensor) = self {
+            Some(tensor)
+        } else {
+            None
+        }
     }
 
     pub(crate) fn ty(&self) -> TensorType {
@@ -65,8 +73,15 @@ impl Recorder {
 
     /// Values on the host, with one readback at most. Fails if a kernel has.
     pub fn to_host(&mut self, values: &[Value]) -> Result<Vec<Tensor>> {
-        let mut read = self.read(&Vec::from_iter(values.iter().filter_map(Value::as_device).cloned()))?.into_iter();
-        Ok(values.iter().filter_map(|value| value.as_host().cloned().or_else(|| read.next())).collect())
+        let mut read = self
+            .read(&Vec::from_iter(
+                values.iter().filter_map(Value::as_device).cloned(),
+            ))?
+            .into_iter();
+        Ok(values
+            .iter()
+            .filter_map(|value| value.as_host().cloned().or_else(|| read.next()))
+            .collect())
     }
 }
 
@@ -93,19 +108,50 @@ impl Program {
             half_weights,
         };
         let plan = planner.plan(&graph.body);
-        let host_inputs = graph.body.params.iter().map(|&input| planner.placement.is_needed_on_host(input)).collect();
-        let mut values = graph.body.all_nodes().into_iter().flat_map(|node| &node.outputs);
-        if values.any(|&value| graph.ty(value).dtype() == Some(DType::F64) && !planner.placement.is_on_host(value)) {
-            log::warn!("the GPU computes this model's float64 values in float32; the CPU path keeps all their digits");
+        let host_inputs = graph
+            .body
+            .params
+            .iter()
+            .map(|&input| planner.placement.is_needed_on_host(input))
+            .collect();
+        let mut values = graph
+            .body
+            .all_nodes()
+            .into_iter()
+            .flat_map(|node| &node.outputs);
+        if values.any(|&value| {
+            graph.ty(value).dtype() == Some(DType::F64) && !planner.placement.is_on_host(value)
+        }) {
+            log::warn!(
+                "the GPU computes this model's float64 values in float32; the CPU path keeps all their digits"
+            );
         }
-        Self { plan, host_inputs, graph, half_weights, constants: Mutex::default(), weights: Mutex::default() }
+        Self {
+            plan,
+            host_inputs,
+            graph,
+            half_weights,
+            constants: Mutex::default(),
+            weights: Mutex::default(),
+        }
     }
 
     /// Records a run on inputs that fit the graph's. The caller must read from the recorder before it believes the
     /// outputs, and keep its inputs until the call ends.
-    pub fn run(&self, recorder: &mut Recorder, inputs: &[Value], bounds: Bounds) -> Result<Vec<Value>> {
+    pub fn run(
+        &self,
+        recorder: &mut Recorder,
+        inputs: &[Value],
+        bounds: Bounds,
+    ) -> Result<Vec<Value>> {
         let slots = vec![None; self.graph.value_count()];
-        let mut run = Run { program: self, recorder, bounds, slots, destinations: HashMap::new() };
+        let mut run = Run {
+            program: self,
+            recorder,
+            bounds,
+            slots,
+            destinations: HashMap::new(),
+        };
         let body = &self.graph.body;
         for ((&param, input), &is_needed) in body.params.iter().zip(inputs).zip(&self.host_inputs) {
             run.set(param, input.clone());
@@ -137,12 +183,20 @@ impl Run<'_> {
     }
 
     fn constant(&self, id: ValueId) -> &Tensor {
-        &self.program.graph.constant(id).expect("a value without a slot is a constant").tensor
+        &self
+            .program
+            .graph
+            .constant(id)
+            .expect("a value without a slot is a constant")
+            .tensor
     }
 
     /// A value where it was computed.
     pub fn value(&self, id: ValueId) -> Value {
-        self.slots[id.index()].as_ref().map_or_else(|| Value::Host(self.constant(id).clone()), |slot| slot.0.clone())
+        self.slots[id.index()].as_ref().map_or_else(
+            || Value::Host(self.constant(id).clone()),
+            |slot| slot.0.clone(),
+        )
     }
 
     /// A value that the host has already.
@@ -171,10 +225,13 @@ impl Run<'_> {
 
     pub fn device(&mut self, id: ValueId) -> Result<DeviceTensor> {
         match self.slots[id.index()].as_deref_mut() {
-            Some(Slot(Value::Device(tensor), _) | Slot(_, Some(Value::Device(tensor)))) => Ok(tensor.clone()),
-            Some(Slot(value, copy)) => {
-                self.recorder.to_device(value).inspect(|tensor| *copy = Some(Value::Device(tensor.clone())))
+            Some(Slot(Value::Device(tensor), _) | Slot(_, Some(Value::Device(tensor)))) => {
+                Ok(tensor.clone())
             }
+            Some(Slot(value, copy)) => self
+                .recorder
+                .to_device(value)
+                .inspect(|tensor| *copy = Some(Value::Device(tensor.clone()))),
             None => {
                 let mut constants = lock(&self.program.constants);
                 if let Some(tensor) = constants.get(&id) {
@@ -196,15 +253,23 @@ impl Run<'_> {
                 Step::Fused(group) => (&[][..], self.fused(group).map(|()| vec![])?),
                 Step::If(node, sides) => {
                     let taken = self.integer(node.inputs[0])? != 0;
-                    (&node.outputs[..], self.block(node.side(taken), &sides[usize::from(taken)])?)
+                    (
+                        &node.outputs[..],
+                        self.block(node.side(taken), &sides[usize::from(taken)])?,
+                    )
                 }
                 Step::Loop(repeated) => (&repeated.node.outputs[..], self.repeat(repeated)?),
             };
-            outputs.iter().zip(values).for_each(|(&id, value)| self.set(id, value));
+            outputs
+                .iter()
+                .zip(values)
+                .for_each(|(&id, value)| self.set(id, value));
             releases.iter().for_each(|id| self.slots[id.index()] = None);
         }
         let results = block.results.iter().map(|&id| self.value(id)).collect();
-        plan.own_results.iter().for_each(|id| self.slots[id.index()] = None);
+        plan.own_results
+            .iter()
+            .for_each(|id| self.slots[id.index()] = None);
         Ok(results)
     }
 
@@ -214,9 +279,17 @@ impl Run<'_> {
             Op::Size(axis) => size(self.value(node.inputs[0]).shape()[axis]),
             Op::Rank => size(self.value(node.inputs[0]).shape().len()),
             _ => {
-                let inputs = node.inputs.iter().map(|&id| self.host(id)).collect::<Result<SmallVec<[_; 4]>>>()?;
+                let inputs = node
+                    .inputs
+                    .iter()
+                    .map(|&id| self.host(id))
+                    .collect::<Result<SmallVec<[_; 4]>>>()?;
                 let outputs = evaluate(&node.op, &inputs.iter().collect::<SmallVec<[_; 4]>>());
-                Ok(outputs.map_err(|error| error.within(node))?.into_iter().map(Value::Host).collect())
+                Ok(outputs
+                    .map_err(|error| error.within(node))?
+                    .into_iter()
+                    .map(Value::Host)
+                    .collect())
             }
         }
     }

@@ -37,14 +37,25 @@ const MAX_PERSISTENT_HIDDEN: usize = 128;
 const LONG_SEQUENCE: usize = 24;
 
 fn tiles(shapes: &[(usize, usize, usize, Staging)]) -> Vec<Tile> {
-    shapes.iter().map(|&(rows, width, split, staging)| Tile { rows, width, split, staging }).collect()
+    shapes
+        .iter()
+        .map(|&(rows, width, split, staging)| Tile {
+            rows,
+            width,
+            split,
+            staging,
+        })
+        .collect()
 }
 
 impl Tuning {
     fn software(staging: Staging) -> Self {
         Self {
             name: format!("software, {staging:?} rows"),
-            tiles: tiles(&[1, 4, 8, 16, 32, 48, 64].map(|rows| (rows, 16, 1, if rows > 4 { staging } else { Direct }))),
+            tiles: tiles(
+                &[1, 4, 8, 16, 32, 48, 64]
+                    .map(|rows| (rows, 16, 1, if rows > 4 { staging } else { Direct })),
+            ),
             parallelism: 32,
             load_cost: 20,
             persistent_sequences: [8, 64],
@@ -79,7 +90,11 @@ impl Tuning {
     /// The default for an adapter.
     pub fn for_gpu(gpu: &Gpu) -> Self {
         match gpu.is_software() {
-            true => Self::software(if gpu.subgroup().is_some() { Subgroup } else { Direct }),
+            true => Self::software(if gpu.subgroup().is_some() {
+                Subgroup
+            } else {
+                Direct
+            }),
             false => Self::hardware(),
         }
     }
@@ -87,14 +102,29 @@ impl Tuning {
     /// The default, and then the others that can run on an adapter. Between them they use every kind of kernel.
     pub fn candidates(gpu: &Gpu) -> Vec<Self> {
         let default = Self::for_gpu(gpu);
-        let variant = |name: &str| Self { name: format!("{}, {name}", default.name), ..default.clone() };
+        let variant = |name: &str| Self {
+            name: format!("{}, {name}", default.name),
+            ..default.clone()
+        };
         let mut all = vec![default.clone(), Self::hardware(), Self::software(Direct)];
         all.extend(gpu.subgroup().map(|_| Self::software(Subgroup)));
         all.extend([
-            Self { persistent_sequences: [0; 2], ..variant("never persistent") },
-            Self { persistent_sequences: [65_535; 2], ..variant("persistent at any batch") },
-            Self { parallelism: default.parallelism * 4, ..variant("four times the threads") },
-            Self { parallelism: default.parallelism / 4, ..variant("a quarter of the threads") },
+            Self {
+                persistent_sequences: [0; 2],
+                ..variant("never persistent")
+            },
+            Self {
+                persistent_sequences: [65_535; 2],
+                ..variant("persistent at any batch")
+            },
+            Self {
+                parallelism: default.parallelism * 4,
+                ..variant("four times the threads")
+            },
+            Self {
+                parallelism: default.parallelism / 4,
+                ..variant("a quarter of the threads")
+            },
         ]);
         all.iter()
             .enumerate()
@@ -106,19 +136,27 @@ impl Tuning {
     /// The position in `tiles` of the one expected to be fastest. `groups` counts those of all matrices.
     pub(crate) fn choose_tile(&self, rows: usize, groups: usize, depth: usize) -> usize {
         let cost = |tile: &Tile| {
-            let threads = rows.div_ceil(tile.rows) * groups.next_multiple_of(tile.width) * tile.split;
+            let threads =
+                rows.div_ceil(tile.rows) * groups.next_multiple_of(tile.width) * tile.split;
             let joining = if tile.split > 1 { tile.rows * 8 } else { 0 };
             threads.max(self.parallelism) as f64
                 * (depth.div_ceil(tile.split) * (tile.rows + self.load_cost) + joining) as f64
         };
-        (0..self.tiles.len()).min_by(|&a, &b| cost(&self.tiles[a]).total_cmp(&cost(&self.tiles[b]))).unwrap_or(0)
+        (0..self.tiles.len())
+            .min_by(|&a, &b| cost(&self.tiles[a]).total_cmp(&cost(&self.tiles[b])))
+            .unwrap_or(0)
     }
 
     /// The threads for each unit in the persistent kernel, if it can hold a layer of this size.
     pub(crate) fn persistent_split(&self, gpu: &Gpu, hidden: usize) -> Option<usize> {
         let limits = &gpu.limits;
-        let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x).min(512);
-        let split = hidden.div_ceil(self.persistent_share).min(threads as usize / hidden);
+        let threads = limits
+            .max_compute_invocations_per_workgroup
+            .min(limits.max_compute_workgroup_size_x)
+            .min(512);
+        let split = hidden
+            .div_ceil(self.persistent_share)
+            .min(threads as usize / hidden);
         let fits = hidden <= MAX_PERSISTENT_HIDDEN && hidden <= split * 2 * self.persistent_share;
         (fits && self.persistent_sequences[1] > 0).then_some(split)
     }

@@ -27,7 +27,12 @@ impl Tensor {
     #[doc(hidden)]
     pub fn from_le_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self> {
         let expected = checked_len(dtype, shape, MAX_TENSOR_BYTES)? * dtype.bytes();
-        ensure!(bytes.len() == expected, Damaged, "{dtype}{shape:?} needs {expected} bytes, found {}", bytes.len());
+        ensure!(
+            bytes.len() == expected,
+            Damaged,
+            "{dtype}{shape:?} needs {expected} bytes, found {}",
+            bytes.len()
+        );
         with_element!(
             dtype,
             T => Self::new(shape, bytes.as_chunks().0.iter().map(|&element| T::from_le_bytes(element)).collect()),

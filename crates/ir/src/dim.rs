@@ -63,7 +63,11 @@ impl Atom {
 
     fn into_dim(self) -> Dim {
         let unknown = self.operands().any(|operand| *operand == Dim::Unknown);
-        if unknown { Dim::Unknown } else { Dim::from_terms([(vec![self], Some(1))]) }
+        if unknown {
+            Dim::Unknown
+        } else {
+            Dim::from_terms([(vec![self], Some(1))])
+        }
     }
 }
 
@@ -78,7 +82,11 @@ impl Dim {
 
     /// The number, if it is known.
     pub fn fixed(&self) -> Option<i64> {
-        if let Self::Fixed(number) = self { Some(*number) } else { None }
+        if let Self::Fixed(number) = self {
+            Some(*number)
+        } else {
+            None
+        }
     }
 
     /// The number, if it is known and not negative.
@@ -95,7 +103,10 @@ impl Dim {
     pub fn is_natural(&self) -> bool {
         match self {
             Self::Fixed(number) => *number >= 0,
-            Self::Symbolic(sum) => sum.0.iter().all(|(atoms, scale)| *scale > 0 && atoms.iter().all(Atom::is_natural)),
+            Self::Symbolic(sum) => sum
+                .0
+                .iter()
+                .all(|(atoms, scale)| *scale > 0 && atoms.iter().all(Atom::is_natural)),
             Self::Unknown => false,
         }
     }
@@ -106,7 +117,11 @@ impl Dim {
     }
 
     fn atoms(&self) -> impl Iterator<Item = &Atom> {
-        let terms = if let Self::Symbolic(sum) = self { sum.0.as_slice() } else { &[] };
+        let terms = if let Self::Symbolic(sum) = self {
+            sum.0.as_slice()
+        } else {
+            &[]
+        };
         terms.iter().flat_map(|(atoms, _)| atoms)
     }
 
@@ -120,14 +135,21 @@ impl Dim {
 
     /// Whether `other`, a plain size, occurs in this expression.
     pub fn contains(&self, other: &Self) -> bool {
-        let Some(wanted) = other.atoms().next() else { return false };
-        self.atoms().any(|atom| atom == wanted || atom.operands().any(|operand| operand.contains(other)))
+        let Some(wanted) = other.atoms().next() else {
+            return false;
+        };
+        self.atoms()
+            .any(|atom| atom == wanted || atom.operands().any(|operand| operand.contains(other)))
     }
 
     /// The value that this is exactly one size of (with the axis), or the content of.
     pub fn source(&self) -> Option<(ValueId, Option<usize>)> {
-        let Self::Symbolic(sum) = self else { return None };
-        let [(atoms, 1)] = sum.0.as_slice() else { return None };
+        let Self::Symbolic(sum) = self else {
+            return None;
+        };
+        let [(atoms, 1)] = sum.0.as_slice() else {
+            return None;
+        };
         match atoms.as_slice() {
             [Atom::Size(value, axis)] => Some((*value, Some(*axis))),
             [Atom::Scalar(value)] => Some((*value, None)),
@@ -136,7 +158,10 @@ impl Dim {
     }
 
     fn weight(&self) -> usize {
-        1 + self.atoms().map(|atom| 1 + atom.operands().map(Self::weight).sum::<usize>()).sum::<usize>()
+        1 + self
+            .atoms()
+            .map(|atom| 1 + atom.operands().map(Self::weight).sum::<usize>())
+            .sum::<usize>()
     }
 
     fn terms(&self) -> Option<Vec<Term>> {
@@ -153,7 +178,9 @@ impl Dim {
         for (mut atoms, scale) in terms {
             atoms.sort();
             let sum = sums.entry(atoms).or_default();
-            let Some(total) = scale.and_then(|scale| sum.checked_add(scale)) else { return Self::Unknown };
+            let Some(total) = scale.and_then(|scale| sum.checked_add(scale)) else {
+                return Self::Unknown;
+            };
             *sum = total;
         }
         let terms: Vec<Term> = sums.into_iter().filter(|(_, scale)| *scale != 0).collect();
@@ -162,7 +189,11 @@ impl Dim {
             [(atoms, number)] if atoms.is_empty() => Self::Fixed(*number),
             _ => Self::Symbolic(Polynomial(Arc::new(terms))),
         };
-        if dim.weight() > MAX_WEIGHT { Self::Unknown } else { dim }
+        if dim.weight() > MAX_WEIGHT {
+            Self::Unknown
+        } else {
+            dim
+        }
     }
 
     /// The quotient, if `divisor` is known to divide this exactly.
@@ -170,14 +201,18 @@ impl Dim {
         let (terms, divisor_terms) = (self.terms()?, divisor.terms()?);
         let [(factors, divisor_scale)] = divisor_terms.as_slice() else {
             // A sum divides only its own multiples.
-            let multiple = terms[0].1.checked_div(divisor_terms[0].1).map(Self::Fixed)?;
+            let multiple = terms[0]
+                .1
+                .checked_div(divisor_terms[0].1)
+                .map(Self::Fixed)?;
             return (divisor * &multiple == *self).then_some(multiple);
         };
         let quotients = terms.into_iter().map(|(mut atoms, scale)| {
             for factor in factors {
                 atoms.remove(atoms.iter().position(|atom| atom == factor)?);
             }
-            (scale.checked_rem(*divisor_scale)? == 0).then(|| (atoms, scale.checked_div(*divisor_scale)))
+            (scale.checked_rem(*divisor_scale)? == 0)
+                .then(|| (atoms, scale.checked_div(*divisor_scale)))
         });
         quotients.collect::<Option<Vec<_>>>().map(Self::from_terms)
     }
@@ -187,10 +222,16 @@ impl Dim {
         if let Self::Fixed(number) = self {
             return Self::Fixed(number.div_euclid(divisor));
         }
-        let Some(terms) = self.terms() else { return Self::Unknown };
+        let Some(terms) = self.terms() else {
+            return Self::Unknown;
+        };
         // Whole multiples leave the quotient, so that (w - 1) / 2 + 1 equals (w + 1) / 2.
         let part = |of: fn(i64, i64) -> i64| {
-            Self::from_terms(terms.iter().map(|(atoms, scale)| (atoms.clone(), Some(of(*scale, divisor)))))
+            Self::from_terms(
+                terms
+                    .iter()
+                    .map(|(atoms, scale)| (atoms.clone(), Some(of(*scale, divisor)))),
+            )
         };
         match part(i64::rem_euclid) {
             Self::Fixed(_) => part(i64::div_euclid),
@@ -207,7 +248,11 @@ impl Dim {
     }
 
     fn choose(&self, other: &Self, least: bool) -> Self {
-        let (a, b) = if self <= other { (self, other) } else { (other, self) };
+        let (a, b) = if self <= other {
+            (self, other)
+        } else {
+            (other, self)
+        };
         match (a.at_most(b), b.at_most(a)) {
             (false, false) if least => Atom::Min(a.clone(), b.clone()).into_dim(),
             (false, false) => Atom::Max(a.clone(), b.clone()).into_dim(),
@@ -227,12 +272,15 @@ impl Dim {
 
     /// The product of all `dims`.
     pub fn product<'a>(dims: impl IntoIterator<Item = &'a Self>) -> Self {
-        dims.into_iter().fold(Self::Fixed(1), |product, dim| &product * dim)
+        dims.into_iter()
+            .fold(Self::Fixed(1), |product, dim| &product * dim)
     }
 
     /// Writes the expression, asking `name` what to call a value's size on an axis, or (with no axis) its content.
     pub fn render(&self, name: &impl Fn(ValueId, Option<usize>) -> String) -> String {
-        let Some(terms) = self.terms() else { return "?".into() };
+        let Some(terms) = self.terms() else {
+            return "?".into();
+        };
         let term = |(atoms, scale): &Term| {
             let factors = atoms.iter().map(|atom| match atom {
                 Atom::Size(value, axis) => name(*value, Some(*axis)),
@@ -242,9 +290,19 @@ impl Dim {
                 Atom::Max(a, b) => format!("max({}, {})", a.render(name), b.render(name)),
             });
             let scale = (*scale != 1 || atoms.is_empty()).then(|| scale.to_string());
-            scale.into_iter().chain(factors).collect::<Vec<_>>().join("*")
+            scale
+                .into_iter()
+                .chain(factors)
+                .collect::<Vec<_>>()
+                .join("*")
         };
-        terms.iter().rev().map(term).collect::<Vec<_>>().join("+").replace("+-", "-")
+        terms
+            .iter()
+            .rev()
+            .map(term)
+            .collect::<Vec<_>>()
+            .join("+")
+            .replace("+-", "-")
     }
 }
 
@@ -261,8 +319,14 @@ impl Add for &Dim {
         if let (Dim::Fixed(a), Dim::Fixed(b)) = (self, other) {
             return a.checked_add(*b).map_or(Dim::Unknown, Dim::Fixed);
         }
-        let (Some(a), Some(b)) = (self.terms(), other.terms()) else { return Dim::Unknown };
-        Dim::from_terms(a.into_iter().chain(b).map(|(atoms, scale)| (atoms, Some(scale))))
+        let (Some(a), Some(b)) = (self.terms(), other.terms()) else {
+            return Dim::Unknown;
+        };
+        Dim::from_terms(
+            a.into_iter()
+                .chain(b)
+                .map(|(atoms, scale)| (atoms, Some(scale))),
+        )
     }
 }
 
@@ -281,8 +345,13 @@ impl Mul for &Dim {
         if let (Dim::Fixed(a), Dim::Fixed(b)) = (self, other) {
             return a.checked_mul(*b).map_or(Dim::Unknown, Dim::Fixed);
         }
-        let (Some(a), Some(b)) = (self.terms(), other.terms()) else { return Dim::Unknown };
-        Dim::from_terms(a.iter().flat_map(|x| b.iter().map(|y| ([&x.0[..], &y.0].concat(), x.1.checked_mul(y.1)))))
+        let (Some(a), Some(b)) = (self.terms(), other.terms()) else {
+            return Dim::Unknown;
+        };
+        Dim::from_terms(a.iter().flat_map(|x| {
+            b.iter()
+                .map(|y| ([&x.0[..], &y.0].concat(), x.1.checked_mul(y.1)))
+        }))
     }
 }
 
@@ -307,9 +376,18 @@ mod tests {
     fn equal_expressions_have_one_form() {
         let [one, eight] = [1, 8].map(Dim::Fixed);
         assert_eq!((&time() * &eight).divide_exactly(&eight), Some(time()));
-        assert_eq!((&time() * &eight).divide_exactly(&time()), Some(eight.clone()));
-        assert_eq!(&(&time() - &one).floor_div(2) + &one, (&time() + &one).floor_div(2));
-        assert_eq!((&(&time() + &one) * &eight).divide_exactly(&(&time() + &one)), Some(eight));
+        assert_eq!(
+            (&time() * &eight).divide_exactly(&time()),
+            Some(eight.clone())
+        );
+        assert_eq!(
+            &(&time() - &one).floor_div(2) + &one,
+            (&time() + &one).floor_div(2)
+        );
+        assert_eq!(
+            (&(&time() + &one) * &eight).divide_exactly(&(&time() + &one)),
+            Some(eight)
+        );
         assert_eq!(time().greatest(&Dim::Fixed(0)), time());
     }
 

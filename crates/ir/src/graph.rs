@@ -89,8 +89,17 @@ pub struct Block {
 impl Block {
     /// The values that this block reads and does not define, constants among them.
     pub fn captures(&self) -> BTreeSet<ValueId> {
-        let mut read: BTreeSet<_> = self.nodes.iter().flat_map(|n| n.reads()).chain(self.results.clone()).collect();
-        for defined in self.params.iter().chain(self.nodes.iter().flat_map(|node| &node.outputs)) {
+        let mut read: BTreeSet<_> = self
+            .nodes
+            .iter()
+            .flat_map(|n| n.reads())
+            .chain(self.results.clone())
+            .collect();
+        for defined in self
+            .params
+            .iter()
+            .chain(self.nodes.iter().flat_map(|node| &node.outputs))
+        {
             read.remove(defined);
         }
         read
@@ -99,7 +108,10 @@ impl Block {
     /// Visits this block and all within it, outer ones first.
     pub fn for_each_block<'a>(&'a self, visit: &mut impl FnMut(&'a Block)) {
         visit(self);
-        self.nodes.iter().flat_map(|node| &node.blocks).for_each(|block| block.for_each_block(visit));
+        self.nodes
+            .iter()
+            .flat_map(|node| &node.blocks)
+            .for_each(|block| block.for_each_block(visit));
     }
 
     /// Every node at any depth.
@@ -125,12 +137,20 @@ pub enum Axis {
 impl Axis {
     /// The label, if the axis has one.
     pub fn label(&self) -> Option<&str> {
-        if let Self::Named(label) = self { Some(label) } else { None }
+        if let Self::Named(label) = self {
+            Some(label)
+        } else {
+            None
+        }
     }
 
     /// The size, if it is fixed.
     pub fn size(&self) -> Option<usize> {
-        if let Self::Fixed(size) = self { Some(*size) } else { None }
+        if let Self::Fixed(size) = self {
+            Some(*size)
+        } else {
+            None
+        }
     }
 }
 
@@ -171,8 +191,17 @@ pub struct Input {
 
 impl Input {
     /// An input that callers must give.
-    pub fn new(name: impl Into<String>, dtype: DType, axes: impl IntoIterator<Item = Axis>) -> Self {
-        Self { name: name.into(), dtype, axes: axes.into_iter().collect(), default: None }
+    pub fn new(
+        name: impl Into<String>,
+        dtype: DType,
+        axes: impl IntoIterator<Item = Axis>,
+    ) -> Self {
+        Self {
+            name: name.into(),
+            dtype,
+            axes: axes.into_iter().collect(),
+            default: None,
+        }
     }
 }
 
@@ -188,7 +217,10 @@ pub struct Output {
 impl Output {
     /// An output with no declared axes.
     pub fn new(name: impl Into<String>) -> Self {
-        Self { name: name.into(), declared: None }
+        Self {
+            name: name.into(),
+            declared: None,
+        }
     }
 }
 
@@ -235,7 +267,11 @@ impl Graph {
 
     /// The constant that a value is.
     pub fn constant(&self, value: ValueId) -> Option<&Constant> {
-        if let Op::Constant(constant) = &self.definition(value)?.op { Some(constant) } else { None }
+        if let Op::Constant(constant) = &self.definition(value)?.op {
+            Some(constant)
+        } else {
+            None
+        }
     }
 
     /// The number that an integer or boolean scalar is known to be.
@@ -245,7 +281,10 @@ impl Graph {
 
     /// The constants that anything reads.
     pub fn constants(&self) -> impl Iterator<Item = (ValueId, &Constant)> {
-        self.body.captures().into_iter().filter_map(|value| Some((value, self.constant(value)?)))
+        self.body
+            .captures()
+            .into_iter()
+            .filter_map(|value| Some((value, self.constant(value)?)))
     }
 
     /// How often each value is an operand or a block's result, by [`ValueId::index`].
@@ -253,7 +292,9 @@ impl Graph {
         let mut counts = vec![0; self.value_count()];
         self.body.for_each_block(&mut |block| {
             let operands = block.nodes.iter().flat_map(|node| &node.inputs);
-            operands.chain(&block.results).for_each(|value| counts[value.index()] += 1);
+            operands
+                .chain(&block.results)
+                .for_each(|value| counts[value.index()] += 1);
         });
         counts
     }
@@ -262,9 +303,18 @@ impl Graph {
     pub fn axes(&self, value: ValueId) -> Option<Vec<Axis>> {
         let label = |dim: &crate::Dim| {
             let inputs = self.inputs.iter().zip(&self.body.params);
-            let mut axes = inputs.flat_map(|(input, &param)| input.axes.iter().zip(self.shape(param)));
-            axes.find(|(_, size)| *size == dim).map_or(Axis::Any, |(axis, _)| axis.clone())
+            let mut axes =
+                inputs.flat_map(|(input, &param)| input.axes.iter().zip(self.shape(param)));
+            axes.find(|(_, size)| *size == dim)
+                .map_or(Axis::Any, |(axis, _)| axis.clone())
         };
-        Some(self.ty(value).tensor()?.shape.iter().map(|d| d.size().map_or_else(|| label(d), Axis::Fixed)).collect())
+        Some(
+            self.ty(value)
+                .tensor()?
+                .shape
+                .iter()
+                .map(|d| d.size().map_or_else(|| label(d), Axis::Fixed))
+                .collect(),
+        )
     }
 }

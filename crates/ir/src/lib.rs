@@ -35,7 +35,9 @@ pub use draft::{Draft, Labels, OriginGuard, Trip};
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Axis, Block, Graph, Input, Node, Origin, Output, ValueId};
 pub use infer::{broadcast_sizes, infer_concrete, slice_bounds};
-pub use op::{Binary, Constant, Lanes, ListOp, Op, Pooling, Real, Reduction, TupleOp, Unary, Window};
+pub use op::{
+    Binary, Constant, Lanes, ListOp, Op, Pooling, Real, Reduction, TupleOp, Unary, Window,
+};
 pub use print::to_dot;
 pub use recurrent::{Activation, Cell, Direction, Recurrent, RecurrentOperands};
 pub use rewrite::{Pass, Rewriter, Unchanged, rewrite, shapes_without_trips};

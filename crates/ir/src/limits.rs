@@ -23,9 +23,16 @@ pub const DEFAULT_MAX_TRIPS: u64 = 1_000_000;
 
 /// The number of elements in a tensor of this shape, or an error if it would take more than `max_bytes`.
 pub fn checked_len(dtype: DType, shape: &[usize], max_bytes: u64) -> Result<usize> {
-    ensure!(shape.len() <= MAX_RANK, Limit, "a tensor of rank {} exceeds the limit of {MAX_RANK}", shape.len());
+    ensure!(
+        shape.len() <= MAX_RANK,
+        Limit,
+        "a tensor of rank {} exceeds the limit of {MAX_RANK}",
+        shape.len()
+    );
     // Empty axes count as 1 here, so that no product of some of the sizes can overflow later.
-    let span = shape.iter().try_fold(1_u64, |span, &size| span.checked_mul(size.max(1) as u64));
+    let span = shape
+        .iter()
+        .try_fold(1_u64, |span, &size| span.checked_mul(size.max(1) as u64));
     let bytes = span.and_then(|span| span.checked_mul(dtype.class().bytes() as u64));
     ensure!(
         bytes.is_some_and(|bytes| bytes <= max_bytes) && shape.iter().all(|&size| size <= MAX_SIZE),

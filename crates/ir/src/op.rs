@@ -41,7 +41,8 @@ pub struct Constant {
 impl PartialEq for Constant {
     fn eq(&self, other: &Self) -> bool {
         let (a, b) = (&self.tensor, &other.tensor);
-        (&self.name, a.storage_id(), a.dtype(), a.shape()) == (&other.name, b.storage_id(), b.dtype(), b.shape())
+        (&self.name, a.storage_id(), a.dtype(), a.shape())
+            == (&other.name, b.storage_id(), b.dtype(), b.shape())
     }
 }
 
@@ -143,7 +144,12 @@ impl Reduction {
             Self::Max => (f64::NEG_INFINITY, least),
             Self::Min => (f64::INFINITY, greatest),
         };
-        if dtype.is_float() { Tensor::scalar(float) } else { Tensor::scalar(integer) }.cast(dtype)
+        if dtype.is_float() {
+            Tensor::scalar(float)
+        } else {
+            Tensor::scalar(integer)
+        }
+        .cast(dtype)
     }
 }
 
@@ -178,12 +184,19 @@ pub struct Window {
 impl Window {
     /// A window that moves by one, has no gaps, and stays inside.
     pub fn dense(axes: usize) -> Self {
-        Self { strides: vec![1; axes], dilations: vec![1; axes], pads: vec![(0, 0); axes] }
+        Self {
+            strides: vec![1; axes],
+            dilations: vec![1; axes],
+            pads: vec![(0, 0); axes],
+        }
     }
 
     /// How many elements a kernel of this size spans on an axis.
     pub fn span(&self, axis: usize, kernel: usize) -> usize {
-        kernel.saturating_sub(1).saturating_mul(self.dilations[axis]).saturating_add(1)
+        kernel
+            .saturating_sub(1)
+            .saturating_mul(self.dilations[axis])
+            .saturating_add(1)
     }
 }
 
@@ -271,11 +284,18 @@ pub enum Op {
     Lanes(usize, Lanes),
     /// `(a, b)` of rank 2 or more; leading axes broadcast. A third operand, booleans that broadcast to the
     /// result without its last axis, says which rows anything reads: the others may hold anything.
-    MatMul { transpose_a: bool, transpose_b: bool },
+    MatMul {
+        transpose_a: bool,
+        transpose_b: bool,
+    },
     /// `(x: [batch, channels, ...], weights: [filters, channels / groups, ...])`, and maybe a `bias: [filters]`.
     Conv { window: Box<Window>, groups: usize },
     /// `(x: [batch, channels, ...])`.
-    Pool { kind: Pooling, kernel: Vec<usize>, window: Box<Window> },
+    Pool {
+        kind: Pooling,
+        kernel: Vec<usize>,
+        window: Box<Window>,
+    },
     /// See [`RecurrentOperands`](crate::RecurrentOperands).
     Recurrent(Box<Recurrent>),
     /// `(condition)` with two blocks without parameters; gives the results of the one that ran.
@@ -295,11 +315,17 @@ pub enum Op {
 
 impl Op {
     /// The plain matrix product.
-    pub const MATMUL: Self = Self::MatMul { transpose_a: false, transpose_b: false };
+    pub const MATMUL: Self = Self::MatMul {
+        transpose_a: false,
+        transpose_b: false,
+    };
 
     /// Whether each element of the result depends only on the same element of each (broadcast) operand.
     pub fn is_elementwise(&self) -> bool {
-        matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast(_))
+        matches!(
+            self,
+            Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast(_)
+        )
     }
 
     /// A short name for messages and counts.

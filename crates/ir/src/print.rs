@@ -14,8 +14,14 @@ struct Names<'a> {
 impl<'a> Names<'a> {
     fn new(graph: &'a Graph) -> Self {
         let inputs = graph.body.params.iter().zip(&graph.inputs);
-        let names = inputs.map(|(&value, input)| (value, format!("%{}", input.name.escape_debug()))).collect();
-        Self { graph, names, numbered: 0 }
+        let names = inputs
+            .map(|(&value, input)| (value, format!("%{}", input.name.escape_debug())))
+            .collect();
+        Self {
+            graph,
+            names,
+            numbered: 0,
+        }
     }
 
     fn value(&self, value: ValueId) -> String {
@@ -34,17 +40,30 @@ impl<'a> Names<'a> {
     }
 
     fn list(&self, values: &[ValueId]) -> String {
-        values.iter().map(|&value| self.value(value)).collect::<Vec<_>>().join(", ")
+        values
+            .iter()
+            .map(|&value| self.value(value))
+            .collect::<Vec<_>>()
+            .join(", ")
     }
 
     fn dim(&self, dim: &Dim, owner: ValueId) -> String {
         dim.render(&|value, axis| {
-            let input = self.graph.body.params.iter().position(|&param| param == value);
-            let label = input.zip(axis).and_then(|(input, axis)| self.graph.inputs[input].axes.get(axis)?.label());
+            let input = self
+                .graph
+                .body
+                .params
+                .iter()
+                .position(|&param| param == value);
+            let label = input
+                .zip(axis)
+                .and_then(|(input, axis)| self.graph.inputs[input].axes.get(axis)?.label());
             match (label, axis) {
                 (Some(label), _) => label.escape_debug().to_string(),
                 _ if value == owner => "?".into(),
-                (None, Some(axis)) if self.graph.ty(value).ranks() != 1 => format!("{}.{axis}", self.value(value)),
+                (None, Some(axis)) if self.graph.ty(value).ranks() != 1 => {
+                    format!("{}.{axis}", self.value(value))
+                }
                 (None, _) => self.value(value),
             }
         })
@@ -58,7 +77,11 @@ impl<'a> Names<'a> {
                 self.names.insert(value, format!("%{}", self.numbered));
                 self.numbered += 1;
             }
-            typed.push(format!("{}: {}", self.value(value), self.graph.ty(value).render(&|dim| self.dim(dim, value))));
+            typed.push(format!(
+                "{}: {}",
+                self.value(value),
+                self.graph.ty(value).render(&|dim| self.dim(dim, value))
+            ));
         }
         typed.join(", ")
     }
@@ -67,8 +90,17 @@ impl<'a> Names<'a> {
         let indent = "  ".repeat(depth);
         for node in &block.nodes {
             let outputs = self.define(&node.outputs);
-            writeln!(out, "{indent}{outputs} = {}({})", operator(&node.op), self.list(&node.inputs))?;
-            let headings = if node.op == Op::If { ["then", "else"] } else { ["body"; 2] };
+            writeln!(
+                out,
+                "{indent}{outputs} = {}({})",
+                operator(&node.op),
+                self.list(&node.inputs)
+            )?;
+            let headings = if node.op == Op::If {
+                ["then", "else"]
+            } else {
+                ["body"; 2]
+            };
             for (block, heading) in node.blocks.iter().zip(headings) {
                 writeln!(out, "{indent}  {heading}({})", self.define(&block.params))?;
                 self.block(out, block, depth + 2)?;
@@ -82,23 +114,48 @@ impl<'a> Names<'a> {
 /// An operator's name and attributes.
 fn operator(op: &Op) -> String {
     let attributes = match op {
-        Op::Size(n) | Op::AssumeRank(n) | Op::Squeeze(n) | Op::Unsqueeze(n) | Op::Slice(n) | Op::Concat(n) => {
+        Op::Size(n)
+        | Op::AssumeRank(n)
+        | Op::Squeeze(n)
+        | Op::Unsqueeze(n)
+        | Op::Slice(n)
+        | Op::Concat(n) => n.to_string(),
+        Op::Gather(n) | Op::GatherAlong(n) | Op::Scatter(n, None) | Op::Tuple(TupleOp::Get(n)) => {
             n.to_string()
         }
-        Op::Gather(n) | Op::GatherAlong(n) | Op::Scatter(n, None) | Op::Tuple(TupleOp::Get(n)) => n.to_string(),
-        Op::Lanes(axis, Lanes::Reduce(_) | Lanes::CumSum | Lanes::Softmax { .. }) => axis.to_string(),
+        Op::Lanes(axis, Lanes::Reduce(_) | Lanes::CumSum | Lanes::Softmax { .. }) => {
+            axis.to_string()
+        }
         Op::Lanes(axis, function) => format!("{axis}, {function:?}"),
         Op::Scatter(axis, Some(reduction)) => format!("{axis}, {reduction:?}"),
         Op::Check(message) => format!("{message:?}"),
         Op::Transpose(order) => format!("{order:?}").replace(['[', ']'], ""),
-        Op::MatMul { transpose_a: false, transpose_b: false } => return op.name(),
-        Op::MatMul { transpose_a, transpose_b } => {
-            format!("a{}, b{}", if *transpose_a { "'" } else { "" }, if *transpose_b { "'" } else { "" })
+        Op::MatMul {
+            transpose_a: false,
+            transpose_b: false,
+        } => return op.name(),
+        Op::MatMul {
+            transpose_a,
+            transpose_b,
+        } => {
+            format!(
+                "a{}, b{}",
+                if *transpose_a { "'" } else { "" },
+                if *transpose_b { "'" } else { "" }
+            )
         }
         Op::Conv { window, groups } => format!("{window:?}, {groups} groups"),
         Op::Pool { kernel, window, .. } => format!("{kernel:?}, {window:?}"),
         Op::Recurrent(layer) => {
-            format!("{:?}{}", layer.direction, if layer.batch_first { ", batch first" } else { "" })
+            format!(
+                "{:?}{}",
+                layer.direction,
+                if layer.batch_first {
+                    ", batch first"
+                } else {
+                    ""
+                }
+            )
         }
         _ => return op.name(),
     };
@@ -111,7 +168,12 @@ impl fmt::Display for Graph {
         writeln!(f, "graph({})", names.define(&self.body.params))?;
         names.block(f, &self.body, 1)?;
         for (output, &value) in self.outputs.iter().zip(&self.body.results) {
-            writeln!(f, "  output {} = {}", output.name.escape_debug(), names.value(value))?;
+            writeln!(
+                f,
+                "  output {} = {}",
+                output.name.escape_debug(),
+                names.value(value)
+            )?;
         }
         Ok(())
     }
@@ -120,14 +182,33 @@ impl fmt::Display for Graph {
 /// Draws a graph in Graphviz's DOT language. Names from the model appear only as quoted text.
 pub fn to_dot(graph: &Graph) -> String {
     let mut out = String::from("digraph model {\n");
-    let parameters = graph.constants().filter_map(|(value, constant)| Some((value, constant.name.as_deref()?)));
-    let inputs = graph.body.params.iter().zip(&graph.inputs).map(|(&value, input)| (value, input.name.as_str()));
+    let parameters = graph
+        .constants()
+        .filter_map(|(value, constant)| Some((value, constant.name.as_deref()?)));
+    let inputs = graph
+        .body
+        .params
+        .iter()
+        .zip(&graph.inputs)
+        .map(|(&value, input)| (value, input.name.as_str()));
     for (value, name) in inputs.chain(parameters) {
-        draw_box(&mut out, &format!("v{}", value.index()), name, &graph.ty(value).to_string(), "ellipse");
+        draw_box(
+            &mut out,
+            &format!("v{}", value.index()),
+            name,
+            &graph.ty(value).to_string(),
+            "ellipse",
+        );
     }
     draw_block(&mut out, graph, &graph.body);
     for (index, (output, &value)) in graph.outputs.iter().zip(&graph.body.results).enumerate() {
-        draw_box(&mut out, &format!("output{index}"), &output.name, &graph.ty(value).to_string(), "ellipse");
+        draw_box(
+            &mut out,
+            &format!("output{index}"),
+            &output.name,
+            &graph.ty(value).to_string(),
+            "ellipse",
+        );
         draw_edges(&mut out, graph, &[value], &format!("output{index}"));
     }
     out + "}\n"
@@ -135,27 +216,54 @@ pub fn to_dot(graph: &Graph) -> String {
 
 fn draw_box(out: &mut String, id: &str, title: &str, detail: &str, shape: &str) {
     // Graphviz reads backslash escapes and HTML entities inside quotes.
-    let title = title.replace(char::is_control, " ").replace('\\', "\\\\").replace('"', "\\\"").replace('&', "&amp;");
+    let title = title
+        .replace(char::is_control, " ")
+        .replace('\\', "\\\\")
+        .replace('"', "\\\"")
+        .replace('&', "&amp;");
     *out += &format!("  {id} [shape={shape}, label=\"{title}\\n{detail}\"];\n");
 }
 
 fn draw_edges(out: &mut String, graph: &Graph, values: &[ValueId], to: &str) {
-    for &value in values.iter().filter(|&&value| graph.constant(value).is_none_or(|c| c.name.is_some())) {
-        let source = graph.definition(value).map_or(value, |node| node.outputs[0]);
+    for &value in values
+        .iter()
+        .filter(|&&value| graph.constant(value).is_none_or(|c| c.name.is_some()))
+    {
+        let source = graph
+            .definition(value)
+            .map_or(value, |node| node.outputs[0]);
         *out += &format!("  v{} -> {to};\n", source.index());
     }
 }
 
 fn draw_block(out: &mut String, graph: &Graph, block: &Block) {
     for node in block.nodes.iter().filter(|node| !node.outputs.is_empty()) {
-        let Node { op, inputs, outputs, blocks, .. } = node.as_ref();
+        let Node {
+            op,
+            inputs,
+            outputs,
+            blocks,
+            ..
+        } = node.as_ref();
         let id = format!("v{}", outputs[0].index());
-        draw_box(out, &id, &op.name(), &graph.ty(outputs[0]).to_string(), "box");
+        draw_box(
+            out,
+            &id,
+            &op.name(),
+            &graph.ty(outputs[0]).to_string(),
+            "box",
+        );
         draw_edges(out, graph, inputs, &id);
         for (index, inner) in blocks.iter().enumerate() {
             *out += &format!("  subgraph cluster_{id}_{index} {{\n");
             for &param in &inner.params {
-                draw_box(out, &format!("v{}", param.index()), "parameter", &graph.ty(param).to_string(), "ellipse");
+                draw_box(
+                    out,
+                    &format!("v{}", param.index()),
+                    "parameter",
+                    &graph.ty(param).to_string(),
+                    "ellipse",
+                );
             }
             draw_block(out, graph, inner);
             *out += "  }\n";

@@ -130,12 +130,28 @@ impl<T: Copy> RecurrentOperands<T> {
     /// Only the operands that every layer has.
     pub fn new(x: T, input_weights: T, hidden_weights: T) -> Self {
         let (bias, lengths, h0, c0, peepholes, projection) = (None, None, None, None, None, None);
-        Self { x, input_weights, hidden_weights, bias, lengths, h0, c0, peepholes, projection }
+        Self {
+            x,
+            input_weights,
+            hidden_weights,
+            bias,
+            lengths,
+            h0,
+            c0,
+            peepholes,
+            projection,
+        }
     }
 
     /// The operands that are learnt.
     pub fn weights(&self) -> impl Iterator<Item = T> + use<T> {
-        let all = [Some(self.input_weights), Some(self.hidden_weights), self.bias, self.peepholes, self.projection];
+        let all = [
+            Some(self.input_weights),
+            Some(self.hidden_weights),
+            self.bias,
+            self.peepholes,
+            self.projection,
+        ];
         all.into_iter().flatten()
     }
 }
@@ -144,22 +160,50 @@ impl Recurrent {
     /// A layer with the usual activations.
     pub fn new(cell: Cell, direction: Direction) -> Self {
         let activations = cell.default_activations().repeat(direction.count());
-        Self { cell, direction, activations, clip: None, batch_first: false, present: [false; 6] }
+        Self {
+            cell,
+            direction,
+            activations,
+            clip: None,
+            batch_first: false,
+            present: [false; 6],
+        }
     }
 
     /// Names a node's operands.
     pub fn operands<T: Copy>(&self, inputs: &[T]) -> RecurrentOperands<T> {
         let mut rest = inputs[3..].iter().copied();
-        let [bias, lengths, h0, c0, peepholes, projection] = self.present.map(|has| has.then(|| rest.next()).flatten());
+        let [bias, lengths, h0, c0, peepholes, projection] =
+            self.present.map(|has| has.then(|| rest.next()).flatten());
         let (x, input_weights, hidden_weights) = (inputs[0], inputs[1], inputs[2]);
-        RecurrentOperands { x, input_weights, hidden_weights, bias, lengths, h0, c0, peepholes, projection }
+        RecurrentOperands {
+            x,
+            input_weights,
+            hidden_weights,
+            bias,
+            lengths,
+            h0,
+            c0,
+            peepholes,
+            projection,
+        }
     }
 
     /// Lists a node's operands, and notes which of them it has.
     pub fn list<T>(&mut self, given: RecurrentOperands<T>) -> Vec<T> {
-        let optional = [given.bias, given.lengths, given.h0, given.c0, given.peepholes, given.projection];
+        let optional = [
+            given.bias,
+            given.lengths,
+            given.h0,
+            given.c0,
+            given.peepholes,
+            given.projection,
+        ];
         self.present = optional.each_ref().map(Option::is_some);
-        [given.x, given.input_weights, given.hidden_weights].into_iter().chain(optional.into_iter().flatten()).collect()
+        [given.x, given.input_weights, given.hidden_weights]
+            .into_iter()
+            .chain(optional.into_iter().flatten())
+            .collect()
     }
 
     /// The functions of one direction.

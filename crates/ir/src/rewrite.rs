@@ -3,21 +3,31 @@
 use std::cell::RefCell;
 
 use crate::{
-    Axis, Block, DType, Dim, Draft, Graph, Input, Labels, Node, Op, Origin, Result, Shape, TensorType, Trip, ValueId,
-    Var,
+    Axis, Block, DType, Dim, Draft, Graph, Input, Labels, Node, Op, Origin, Result, Shape,
+    TensorType, Trip, ValueId, Var,
 };
 
 /// A translation, node by node.
 pub trait Pass {
     /// The new values of `node`'s outputs, given those of its operands. [`Rewriter::copy`] keeps the node.
-    fn node<'g>(&mut self, rewriter: &Rewriter<'g>, node: &'g Node, inputs: &[Var<'g>]) -> Vec<Var<'g>>;
+    fn node<'g>(
+        &mut self,
+        rewriter: &Rewriter<'g>,
+        node: &'g Node,
+        inputs: &[Var<'g>],
+    ) -> Vec<Var<'g>>;
 }
 
 /// Changes no node. Types are inferred afresh, as in every pass.
 pub struct Unchanged;
 
 impl Pass for Unchanged {
-    fn node<'g>(&mut self, rewriter: &Rewriter<'g>, node: &'g Node, inputs: &[Var<'g>]) -> Vec<Var<'g>> {
+    fn node<'g>(
+        &mut self,
+        rewriter: &Rewriter<'g>,
+        node: &'g Node,
+        inputs: &[Var<'g>],
+    ) -> Vec<Var<'g>> {
         rewriter.copy(self, node, inputs)
     }
 }
@@ -25,7 +35,11 @@ impl Pass for Unchanged {
 /// Translates a whole graph, keeping its inputs and outputs.
 pub fn rewrite(graph: &Graph, pass: &mut impl Pass) -> Result<Graph> {
     let draft = Draft::new(graph.labels);
-    let inputs: Vec<_> = graph.inputs.iter().map(|input| draft.input(input.clone())).collect();
+    let inputs: Vec<_> = graph
+        .inputs
+        .iter()
+        .map(|input| draft.input(input.clone()))
+        .collect();
     Rewriter::new(graph, &draft).finish(pass, &inputs)
 }
 
@@ -41,14 +55,20 @@ pub struct Rewriter<'g> {
 impl<'g> Rewriter<'g> {
     /// Starts with no value translated.
     pub fn new(source: &'g Graph, draft: &'g Draft) -> Self {
-        Self { source, draft, map: RefCell::new(vec![None; source.value_count()]) }
+        Self {
+            source,
+            draft,
+            map: RefCell::new(vec![None; source.value_count()]),
+        }
     }
 
     /// The translation of a value. Constants are copied on first use. Reading one that was dropped fails the draft.
     pub fn get(&self, value: ValueId) -> Var<'g> {
         let mapped = self.map.borrow()[value.index()];
         mapped.unwrap_or_else(|| match self.source.constant(value) {
-            Some(constant) if constant.name.is_some() => self.set(value, self.draft.parameter(constant.clone())),
+            Some(constant) if constant.name.is_some() => {
+                self.set(value, self.draft.parameter(constant.clone()))
+            }
             Some(constant) => self.set(value, self.draft.constant(constant.tensor.clone())),
             None => self.draft.poison(),
         })
@@ -67,38 +87,66 @@ impl<'g> Rewriter<'g> {
 
     /// Says what several values translate to.
     pub fn set_all(&self, values: &[ValueId], translations: &[Var<'g>]) {
-        values.iter().zip(translations).for_each(|(&value, &translation)| _ = self.set(value, translation));
+        values
+            .iter()
+            .zip(translations)
+            .for_each(|(&value, &translation)| _ = self.set(value, translation));
     }
 
     /// Translates one node into the draft's open block.
     pub fn translate(&self, pass: &mut impl Pass, node: &'g Node) {
         if !self.draft.has_failed() {
             let _origin = self.draft.at(Some(node.origin.clone()));
-            self.set_all(&node.outputs, &pass.node(self, node, &self.get_all(&node.inputs)));
+            self.set_all(
+                &node.outputs,
+                &pass.node(self, node, &self.get_all(&node.inputs)),
+            );
         }
     }
 
     /// Translates a block's nodes into the draft's open block, and gives its results.
-    pub fn inline(&self, pass: &mut impl Pass, block: &'g Block, arguments: &[Var<'g>]) -> Vec<Var<'g>> {
+    pub fn inline(
+        &self,
+        pass: &mut impl Pass,
+        block: &'g Block,
+        arguments: &[Var<'g>],
+    ) -> Vec<Var<'g>> {
         self.set_all(&block.params, arguments);
-        block.nodes.iter().for_each(|node| self.translate(pass, node));
+        block
+            .nodes
+            .iter()
+            .for_each(|node| self.translate(pass, node));
         self.get_all(&block.results)
     }
 
     /// Translates one trip of a loop's body.
-    pub fn inline_trip(&self, pass: &mut impl Pass, body: &'g Block, trip: Var<'g>, carried: &[Var<'g>]) -> Trip<'g> {
+    pub fn inline_trip(
+        &self,
+        pass: &mut impl Pass,
+        body: &'g Block,
+        trip: Var<'g>,
+        carried: &[Var<'g>],
+    ) -> Trip<'g> {
         let results = self.inline(pass, body, &[&[trip], carried].concat());
         let (carried, collected) = results[1..].split_at(carried.len());
-        Trip { condition: results[0], carried: carried.to_vec(), collected: collected.to_vec() }
+        Trip {
+            condition: results[0],
+            carried: carried.to_vec(),
+            collected: collected.to_vec(),
+        }
     }
 
     /// Adds the same node on new operands. `pass` translates its blocks.
     pub fn copy(&self, pass: &mut impl Pass, node: &'g Node, inputs: &[Var<'g>]) -> Vec<Var<'g>> {
         match &node.op {
-            Op::If => self.draft.lenient_branch(inputs[0], |yes| self.inline(pass, node.side(yes), &[])),
-            Op::Loop => self.draft.repeat(inputs[0], inputs[1], &inputs[2..], |trip, carried| {
-                self.inline_trip(pass, &node.blocks[0], trip, carried)
-            }),
+            Op::If => self
+                .draft
+                .lenient_branch(inputs[0], |yes| self.inline(pass, node.side(yes), &[])),
+            Op::Loop => self
+                .draft
+                .repeat(inputs[0], inputs[1], &inputs[2..], |trip, carried| {
+                    self.inline_trip(pass, &node.blocks[0], trip, carried)
+                }),
             op => self.draft.apply_many(op.clone(), inputs),
         }
     }
@@ -123,19 +171,54 @@ pub fn shapes_without_trips(
 ) -> Vec<(DType, Shape)> {
     let draft = Draft::new(Labels::Untrusted);
     let rewriter = Rewriter::new(graph, &draft);
-    for (index, value) in node.reads().filter(|&value| graph.constant(value).is_none()).enumerate() {
-        let Some(TensorType { dtype, shape, value: content }) = actual(value) else { continue };
-        let axes = shape.iter().map(|dim| dim.size().map_or(Axis::Any, Axis::Fixed));
-        let known = content.fixed().map(|number| draft.constant(crate::Tensor::scalar(number).cast(dtype)));
-        rewriter.set(value, known.unwrap_or_else(|| draft.input(Input::new(index.to_string(), dtype, axes))));
+    for (index, value) in node
+        .reads()
+        .filter(|&value| graph.constant(value).is_none())
+        .enumerate()
+    {
+        let Some(TensorType {
+            dtype,
+            shape,
+            value: content,
+        }) = actual(value)
+        else {
+            continue;
+        };
+        let axes = shape
+            .iter()
+            .map(|dim| dim.size().map_or(Axis::Any, Axis::Fixed));
+        let known = content
+            .fixed()
+            .map(|number| draft.constant(crate::Tensor::scalar(number).cast(dtype)));
+        rewriter.set(
+            value,
+            known.unwrap_or_else(|| draft.input(Input::new(index.to_string(), dtype, axes))),
+        );
     }
     let body = &node.blocks[0];
-    let trip = rewriter.inline_trip(&mut Unchanged, body, draft.int(0), &rewriter.get_all(&node.inputs[2..]));
-    let rows = trip.collected.iter().zip(&body.results[body.params.len()..]);
+    let trip = rewriter.inline_trip(
+        &mut Unchanged,
+        body,
+        draft.int(0),
+        &rewriter.get_all(&node.inputs[2..]),
+    );
+    let rows = trip
+        .collected
+        .iter()
+        .zip(&body.results[body.params.len()..]);
     rows.map(|(&inferred, &row)| {
-        let shape = if draft.has_failed() { graph.shape(row).into() } else { draft.shape(inferred) };
-        let sizes = [0].into_iter().chain(shape.iter().map(|dim: &Dim| dim.size().unwrap_or(0)));
-        (graph.ty(row).dtype().expect("collected values are tensors"), sizes.collect())
+        let shape = if draft.has_failed() {
+            graph.shape(row).into()
+        } else {
+            draft.shape(inferred)
+        };
+        let sizes = [0]
+            .into_iter()
+            .chain(shape.iter().map(|dim: &Dim| dim.size().unwrap_or(0)));
+        (
+            graph.ty(row).dtype().expect("collected values are tensors"),
+            sizes.collect(),
+        )
     })
     .collect()
 }

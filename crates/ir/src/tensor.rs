@@ -183,7 +183,9 @@ macro_rules! stored {
     ($type:ty, $variant:ident, $from_f64:expr, $from_i64:expr, $convert:ident) => {
         impl Stored for $type {
             fn view(tensor: &Tensor) -> &[Self] {
-                let Storage::$variant(values) = &*tensor.storage else { panic!("read {} wrongly", tensor.dtype) };
+                let Storage::$variant(values) = &*tensor.storage else {
+                    panic!("read {} wrongly", tensor.dtype)
+                };
                 values
             }
             fn view_mut(tensor: &mut Tensor) -> &mut [Self] {
@@ -196,8 +198,15 @@ macro_rules! stored {
                 values
             }
             fn tensor(dtype: DType, shape: &[usize], values: Vec<Self>) -> Tensor {
-                debug_assert!(dtype.class() == Class::$variant && shape.iter().product::<usize>() == values.len());
-                Tensor { dtype, shape: Shape::from_slice(shape), storage: Arc::new(Storage::$variant(values)) }
+                debug_assert!(
+                    dtype.class() == Class::$variant
+                        && shape.iter().product::<usize>() == values.len()
+                );
+                Tensor {
+                    dtype,
+                    shape: Shape::from_slice(shape),
+                    storage: Arc::new(Storage::$variant(values)),
+                }
             }
             #[inline]
             fn from_f64(value: f64) -> Self {
@@ -281,7 +290,12 @@ impl Tensor {
     pub fn new<T: Element>(shape: impl AsRef<[usize]>, values: Vec<T>) -> Result<Self> {
         let shape = shape.as_ref();
         let len = checked_len(T::DTYPE, shape, MAX_TENSOR_BYTES)?;
-        ensure!(len == values.len(), Invalid, "shape {shape:?} needs {len} elements, found {}", values.len());
+        ensure!(
+            len == values.len(),
+            Invalid,
+            "shape {shape:?} needs {len} elements, found {}",
+            values.len()
+        );
         Ok(Stored::tensor(T::DTYPE, shape, T::widen(values)))
     }
 
@@ -318,8 +332,15 @@ impl Tensor {
 
     /// Borrows the elements of a float32, float64, int64 or bool tensor as exactly that type.
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
-        ensure!(self.dtype == T::DTYPE, Invalid, "expected a {} tensor, found {}", T::DTYPE, self.dtype);
-        T::borrow(Stored::view(self)).ok_or_else(|| error!(Unsupported, "read a {} tensor with `to_vec`", self.dtype))
+        ensure!(
+            self.dtype == T::DTYPE,
+            Invalid,
+            "expected a {} tensor, found {}",
+            T::DTYPE,
+            self.dtype
+        );
+        T::borrow(Stored::view(self))
+            .ok_or_else(|| error!(Unsupported, "read a {} tensor with `to_vec`", self.dtype))
     }
 
     /// Copies the elements, converting them as [`cast`](Self::cast) does.
@@ -330,14 +351,21 @@ impl Tensor {
     /// Converts the elements: floats are truncated to integers, integers wrap, and anything but zero is true.
     #[must_use]
     pub fn cast(&self, dtype: DType) -> Self {
-        let mut cast = Self { dtype, ..self.clone() };
+        let mut cast = Self {
+            dtype,
+            ..self.clone()
+        };
         if dtype.class() != self.dtype.class() {
             cast = with_stored!(dtype, T => T::tensor(dtype, &self.shape, self.to_vec::<T>()));
         }
         if dtype == DType::F16 {
-            f32::view_mut(&mut cast).iter_mut().for_each(|value| *value = f16::from_f32(*value).into());
+            f32::view_mut(&mut cast)
+                .iter_mut()
+                .for_each(|value| *value = f16::from_f32(*value).into());
         } else if dtype.is_integer() && dtype != DType::I64 && dtype != self.dtype {
-            i64::view_mut(&mut cast).iter_mut().for_each(|value| *value = dtype.wrap(*value));
+            i64::view_mut(&mut cast)
+                .iter_mut()
+                .for_each(|value| *value = dtype.wrap(*value));
         }
         cast
     }
@@ -346,8 +374,17 @@ impl Tensor {
     pub fn reshape(&self, shape: impl AsRef<[usize]>) -> Result<Self> {
         let shape = shape.as_ref();
         let len = checked_len(self.dtype, shape, u64::MAX)?;
-        ensure!(len == self.len(), Invalid, "cannot reshape {:?} to {shape:?}", self.shape());
-        Ok(Self { dtype: self.dtype, shape: Shape::from_slice(shape), storage: self.storage.clone() })
+        ensure!(
+            len == self.len(),
+            Invalid,
+            "cannot reshape {:?} to {shape:?}",
+            self.shape()
+        );
+        Ok(Self {
+            dtype: self.dtype,
+            shape: Shape::from_slice(shape),
+            storage: self.storage.clone(),
+        })
     }
 
     /// The one element of an integer or boolean tensor.

@@ -38,7 +38,11 @@ pub enum Type {
 impl TensorType {
     /// A tensor of unknown content.
     pub fn new(dtype: DType, shape: impl IntoIterator<Item = Dim>) -> Self {
-        Self { dtype, shape: shape.into_iter().collect(), value: Dim::Unknown }
+        Self {
+            dtype,
+            shape: shape.into_iter().collect(),
+            value: Dim::Unknown,
+        }
     }
 
     /// A tensor of known shape and unknown content.
@@ -48,13 +52,23 @@ impl TensorType {
 
     /// The type of exactly this tensor.
     pub fn of(tensor: &Tensor) -> Self {
-        let value = tensor.as_integer().filter(|_| tensor.shape().is_empty()).map_or(Dim::Unknown, Dim::Fixed);
-        Self { value, ..Self::concrete(tensor.dtype(), tensor.shape()) }
+        let value = tensor
+            .as_integer()
+            .filter(|_| tensor.shape().is_empty())
+            .map_or(Dim::Unknown, Dim::Fixed);
+        Self {
+            value,
+            ..Self::concrete(tensor.dtype(), tensor.shape())
+        }
     }
 
     /// An integer or boolean scalar.
     pub fn scalar(dtype: DType, value: Dim) -> Self {
-        Self { dtype, shape: Dims::new(), value }
+        Self {
+            dtype,
+            shape: Dims::new(),
+            value,
+        }
     }
 
     /// The number of axes.
@@ -105,8 +119,13 @@ impl Type {
 
     /// How deeply tuples nest, and how many types this is made of.
     pub(crate) fn extent(&self) -> (usize, usize) {
-        let Self::Tuple(elements) = self else { return (0, 1) };
-        elements.iter().map(Self::extent).fold((1, 1), |all, one| (all.0.max(one.0 + 1), all.1 + one.1))
+        let Self::Tuple(elements) = self else {
+            return (0, 1);
+        };
+        elements
+            .iter()
+            .map(Self::extent)
+            .fold((1, 1), |all, one| (all.0.max(one.0 + 1), all.1 + one.1))
     }
 
     /// The most precise type that covers both.
@@ -118,21 +137,36 @@ impl Type {
         };
         let alike = self.dtype() == other.dtype();
         Ok(match (self, other) {
-            (Self::Tensor(a), Self::Tensor(b)) if alike && a.rank() == b.rank() => Self::Tensor(tensor(a, b)),
-            (Self::Packed(a), Self::Packed(b)) if alike && a.rank() == b.rank() => Self::Packed(tensor(a, b)),
-            (Self::Tensor(TensorType { dtype, .. }) | Self::Unranked(dtype, _), _) if alike && other.ranks() != 0 => {
+            (Self::Tensor(a), Self::Tensor(b)) if alike && a.rank() == b.rank() => {
+                Self::Tensor(tensor(a, b))
+            }
+            (Self::Packed(a), Self::Packed(b)) if alike && a.rank() == b.rank() => {
+                Self::Packed(tensor(a, b))
+            }
+            (Self::Tensor(TensorType { dtype, .. }) | Self::Unranked(dtype, _), _)
+                if alike && other.ranks() != 0 =>
+            {
                 Self::Unranked(*dtype, self.ranks() | other.ranks())
             }
-            (Self::Tuple(a), Self::Tuple(b)) if a.len() == b.len() => {
-                Self::Tuple(a.iter().zip(b).map(|(a, b)| a.join(b)).collect::<Result<_>>()?)
-            }
-            (Self::List(_, None), list @ Self::List(..)) | (list @ Self::List(..), Self::List(_, None)) if alike => {
+            (Self::Tuple(a), Self::Tuple(b)) if a.len() == b.len() => Self::Tuple(
+                a.iter()
+                    .zip(b)
+                    .map(|(a, b)| a.join(b))
+                    .collect::<Result<_>>()?,
+            ),
+            (Self::List(_, None), list @ Self::List(..))
+            | (list @ Self::List(..), Self::List(_, None))
+                if alike =>
+            {
                 list.clone()
             }
             (Self::List(dtype, Some(a)), Self::List(_, Some(b))) if alike && a.len() == b.len() => {
                 Self::List(*dtype, Some(join_dims(a, b)))
             }
-            _ => bail!(Invalid, "expected values of one type, found {self} and {other}"),
+            _ => bail!(
+                Invalid,
+                "expected values of one type, found {self} and {other}"
+            ),
         })
     }
 
@@ -144,7 +178,9 @@ impl Type {
                 visit(&mut tensor.value, false);
             }
             Self::List(_, shape) => shape.iter_mut().flatten().for_each(|dim| visit(dim, true)),
-            Self::Tuple(elements) => elements.iter_mut().for_each(|element| element.for_each_dim(visit)),
+            Self::Tuple(elements) => elements
+                .iter_mut()
+                .for_each(|element| element.for_each_dim(visit)),
             Self::Unranked(..) => {}
         }
     }
@@ -166,7 +202,14 @@ impl Type {
             Self::Tensor(tensor) => format!("{}[{}]", tensor.dtype, shape(&tensor.shape)),
             Self::Unranked(dtype, _) => format!("{dtype}[...]"),
             Self::Packed(tensor) => format!("packed {}[{}]", tensor.dtype, shape(&tensor.shape)),
-            Self::Tuple(items) => format!("({})", items.iter().map(|t| t.render(dim)).collect::<Vec<_>>().join(", ")),
+            Self::Tuple(items) => format!(
+                "({})",
+                items
+                    .iter()
+                    .map(|t| t.render(dim))
+                    .collect::<Vec<_>>()
+                    .join(", ")
+            ),
             Self::List(dtype, None) => format!("empty list of {dtype}"),
             Self::List(dtype, Some(dims)) => format!("list of {dtype}[{}]", shape(dims)),
         }

@@ -22,7 +22,11 @@ pub fn verify(graph: &Graph) -> Result<()> {
         Invalid,
         "the graph's signature does not fit its body"
     );
-    Verifier { graph, scopes: vec![Scope::Unseen; graph.value_count()] }.block(&graph.body)
+    Verifier {
+        graph,
+        scopes: vec![Scope::Unseen; graph.value_count()],
+    }
+    .block(&graph.body)
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,7 +48,11 @@ impl Verifier<'_> {
             self.node(node).map_err(|error| error.within(node))?;
         }
         self.read(&block.results)?;
-        for value in block.params.iter().chain(block.nodes.iter().flat_map(|node| &node.outputs)) {
+        for value in block
+            .params
+            .iter()
+            .chain(block.nodes.iter().flat_map(|node| &node.outputs))
+        {
             self.scopes[value.index()] = Scope::Ended;
         }
         Ok(())
@@ -53,15 +61,26 @@ impl Verifier<'_> {
     fn define(&mut self, values: &[ValueId]) -> Result<()> {
         for value in values {
             let before = std::mem::replace(&mut self.scopes[value.index()], Scope::Visible);
-            ensure!(before == Scope::Unseen, Invalid, "a {} is defined twice", self.graph.ty(*value));
+            ensure!(
+                before == Scope::Unseen,
+                Invalid,
+                "a {} is defined twice",
+                self.graph.ty(*value)
+            );
         }
         Ok(())
     }
 
     fn read(&self, values: &[ValueId]) -> Result<()> {
         for &value in values {
-            let visible = self.scopes[value.index()] == Scope::Visible || self.graph.constant(value).is_some();
-            ensure!(visible, Invalid, "a {} is read where it is not defined", self.graph.ty(value));
+            let visible = self.scopes[value.index()] == Scope::Visible
+                || self.graph.constant(value).is_some();
+            ensure!(
+                visible,
+                Invalid,
+                "a {} is read where it is not defined",
+                self.graph.ty(value)
+            );
         }
         Ok(())
     }
@@ -70,21 +89,46 @@ impl Verifier<'_> {
         self.read(&node.inputs)?;
         node.blocks.iter().try_for_each(|block| self.block(block))?;
         let captures: BTreeSet<_> = node.blocks.iter().flat_map(Block::captures).collect();
-        ensure!(captures.iter().eq(&node.captures), Invalid, "its captures are not what its blocks read");
-        let blocks: Vec<_> = node.blocks.iter().map(|block| (block.params.len(), block.results.len())).collect();
+        ensure!(
+            captures.iter().eq(&node.captures),
+            Invalid,
+            "its captures are not what its blocks read"
+        );
+        let blocks: Vec<_> = node
+            .blocks
+            .iter()
+            .map(|block| (block.params.len(), block.results.len()))
+            .collect();
         let (inputs, outputs) = (node.inputs.len(), node.outputs.len());
         let fits = match node.op {
             Op::If => inputs == 1 && blocks == [(0, outputs); 2],
-            Op::Loop => (2..=outputs + 2).contains(&inputs) && blocks == [(inputs - 1, outputs + 1)],
+            Op::Loop => {
+                (2..=outputs + 2).contains(&inputs) && blocks == [(inputs - 1, outputs + 1)]
+            }
             _ => blocks.is_empty(),
         };
-        ensure!(fits, Invalid, "its blocks do not fit its operands and outputs");
+        ensure!(
+            fits,
+            Invalid,
+            "its blocks do not fit its operands and outputs"
+        );
         if blocks.is_empty() {
-            let operands: Vec<_> = node.inputs.iter().map(|&value| self.graph.ty(value)).collect();
+            let operands: Vec<_> = node
+                .inputs
+                .iter()
+                .map(|&value| self.graph.ty(value))
+                .collect();
             let outline = |ty: &Type| ty.forgetting(|dim, _| dim.fixed().is_none());
             let expected = infer(&node.op, &operands)?;
-            let same = expected.iter().map(outline).eq(node.outputs.iter().map(|&value| outline(self.graph.ty(value))));
-            ensure!(same, Invalid, "its outputs do not have the types that its operands imply");
+            let same = expected.iter().map(outline).eq(node
+                .outputs
+                .iter()
+                .map(|&value| outline(self.graph.ty(value))));
+            ensure!(
+                same,
+                Invalid,
+                "its outputs do not have the types that its operands imply"
+            );
         }
         self.define(&node.outputs)
     }
@@ -108,7 +152,10 @@ mod tests {
     }
 
     fn edit(graph: &mut Graph, index: usize, change: impl FnOnce(&mut Node)) {
-        graph.values.iter_mut().for_each(|info| _ = info.definition.take_if(|node| !node.inputs.is_empty()));
+        graph
+            .values
+            .iter_mut()
+            .for_each(|info| _ = info.definition.take_if(|node| !node.inputs.is_empty()));
         change(Arc::get_mut(&mut graph.body.nodes[index]).unwrap());
     }
 
@@ -117,12 +164,28 @@ mod tests {
         type Damage = fn(&mut Graph);
         let cases: [(Damage, &str); 7] = [
             (|g| g.outputs.clear(), "signature"),
-            (|g| g.body.nodes.insert(0, g.body.nodes[0].clone()), "defined twice"),
+            (
+                |g| g.body.nodes.insert(0, g.body.nodes[0].clone()),
+                "defined twice",
+            ),
             (|g| g.body.nodes.swap(0, 1), "not defined"),
             (|g| edit(g, 1, |node| node.captures.clear()), "captures"),
-            (|g| edit(g, 1, |node| node.inputs.clear()), "blocks do not fit"),
-            (|g| edit(g, 2, |node| node.inputs.truncate(2)), "blocks do not fit"),
-            (|g| edit(g, 0, |node| (node.op, node.origin) = (Op::Unsqueeze(0), Origin::Internal)), "types"),
+            (
+                |g| edit(g, 1, |node| node.inputs.clear()),
+                "blocks do not fit",
+            ),
+            (
+                |g| edit(g, 2, |node| node.inputs.truncate(2)),
+                "blocks do not fit",
+            ),
+            (
+                |g| {
+                    edit(g, 0, |node| {
+                        (node.op, node.origin) = (Op::Unsqueeze(0), Origin::Internal)
+                    })
+                },
+                "types",
+            ),
         ];
         verify(&program()).unwrap();
         for (damage, complaint) in cases {

@@ -18,8 +18,19 @@ pub(crate) struct Call<'a, 'g> {
 }
 
 impl<'a, 'g> Call<'a, 'g> {
-    pub fn new(importer: &'a Importer<'g>, node: &'g NodeProto, inputs: Vec<Option<Var<'g>>>) -> Self {
-        Self { importer, draft: importer.draft, g: Builder::new(importer.draft), opset: importer.opset, node, inputs }
+    pub fn new(
+        importer: &'a Importer<'g>,
+        node: &'g NodeProto,
+        inputs: Vec<Option<Var<'g>>>,
+    ) -> Self {
+        Self {
+            importer,
+            draft: importer.draft,
+            g: Builder::new(importer.draft),
+            opset: importer.opset,
+            node,
+            inputs,
+        }
     }
 
     pub fn optional(&self, index: usize) -> Option<Var<'g>> {
@@ -27,7 +38,8 @@ impl<'a, 'g> Call<'a, 'g> {
     }
 
     pub fn input(&self, index: usize) -> Result<Var<'g>> {
-        self.optional(index).ok_or_else(|| error!(Damaged, "input {index} is missing"))
+        self.optional(index)
+            .ok_or_else(|| error!(Damaged, "input {index} is missing"))
     }
 
     /// An input that must be a tensor of at least this rank.
@@ -43,19 +55,28 @@ impl<'a, 'g> Call<'a, 'g> {
     }
 
     pub fn inputs_from(&self, first: usize) -> Result<Vec<Var<'g>>> {
-        (first..self.inputs.len()).map(|index| self.input(index)).collect()
+        (first..self.inputs.len())
+            .map(|index| self.input(index))
+            .collect()
     }
 
     pub fn wants(&self, output: usize) -> bool {
-        self.node.output.get(output).is_some_and(|name| !name.is_empty())
+        self.node
+            .output
+            .get(output)
+            .is_some_and(|name| !name.is_empty())
     }
 
     pub fn attribute(&self, name: &str) -> Option<&'g Attribute> {
-        self.node.attribute.iter().find(|attribute| attribute.name == name)
+        self.node
+            .attribute
+            .iter()
+            .find(|attribute| attribute.name == name)
     }
 
     pub fn required(&self, name: &str) -> Result<&'g Attribute> {
-        self.attribute(name).ok_or_else(|| error!(Damaged, "the attribute '{name}' is missing"))
+        self.attribute(name)
+            .ok_or_else(|| error!(Damaged, "the attribute '{name}' is missing"))
     }
 
     pub fn int(&self, name: &str, default: i64) -> i64 {
@@ -75,11 +96,16 @@ impl<'a, 'g> Call<'a, 'g> {
     }
 
     pub fn text(&self, name: &str, default: &str) -> String {
-        self.attribute(name).map_or(default.into(), |attribute| String::from_utf8_lossy(attribute.string()).into())
+        self.attribute(name).map_or(default.into(), |attribute| {
+            String::from_utf8_lossy(attribute.string()).into()
+        })
     }
 
     pub fn graph(&self, name: &str) -> Result<&'g GraphProto> {
-        self.required(name)?.graph.as_deref().ok_or_else(|| error!(Damaged, "the attribute '{name}' is not a graph"))
+        self.required(name)?
+            .graph
+            .as_deref()
+            .ok_or_else(|| error!(Damaged, "the attribute '{name}' is not a graph"))
     }
 
     /// An attribute that is one of `rank` axes.
@@ -90,27 +116,57 @@ impl<'a, 'g> Call<'a, 'g> {
     /// The one element of a tensor.
     pub fn scalar(&self, x: Var<'g>) -> Result<Var<'g>> {
         let count = Dim::product(&self.draft.shape(x));
-        ensure!(!count.differs(&Dim::Fixed(1)), Invalid, "expected one element, found {}", self.draft.ty(x));
-        Ok(if count.is(1) { self.importer.elements.get(x, 0) } else { x.reshape([0; 0]) })
+        ensure!(
+            !count.differs(&Dim::Fixed(1)),
+            Invalid,
+            "expected one element, found {}",
+            self.draft.ty(x)
+        );
+        Ok(if count.is(1) {
+            self.importer.elements.get(x, 0)
+        } else {
+            x.reshape([0; 0])
+        })
     }
 
     /// The elements of an integer vector, as int64 scalars.
     pub fn scalars(&self, vector: Var<'g>) -> Result<Vec<Var<'g>>> {
         let ty = self.draft.ty(vector);
-        ensure!(vector.dtype().is_integer() && vector.rank() <= 1, Invalid, "expected a list of integers, found {ty}");
+        ensure!(
+            vector.dtype().is_integer() && vector.rank() <= 1,
+            Invalid,
+            "expected a list of integers, found {ty}"
+        );
         let Some(count) = Dim::product(&self.draft.shape(vector)).size() else {
-            bail!(Unsupported, "the length of a list of sizes or axes must be known, found {ty}")
+            bail!(
+                Unsupported,
+                "the length of a list of sizes or axes must be known, found {ty}"
+            )
         };
-        ensure!(count <= MAX_LIST, Limit, "a list of {count} sizes or axes exceeds the limit of {MAX_LIST}");
+        ensure!(
+            count <= MAX_LIST,
+            Limit,
+            "a list of {count} sizes or axes exceeds the limit of {MAX_LIST}"
+        );
         let vector = vector.cast(DType::I64);
-        Ok((0..count).map(|position| self.importer.elements.get(vector, position)).collect())
+        Ok((0..count)
+            .map(|position| self.importer.elements.get(vector, position))
+            .collect())
     }
 
     /// A list of integers that older opsets give as an attribute and newer ones as an input.
     pub fn list(&self, attribute: &str, input: usize) -> Result<Option<Vec<Var<'g>>>> {
         match self.ints(attribute) {
-            Some(numbers) => Ok(Some(numbers.iter().map(|&number| self.draft.int(number)).collect())),
-            None => self.optional(input).map(|vector| self.scalars(vector)).transpose(),
+            Some(numbers) => Ok(Some(
+                numbers
+                    .iter()
+                    .map(|&number| self.draft.int(number))
+                    .collect(),
+            )),
+            None => self
+                .optional(input)
+                .map(|vector| self.scalars(vector))
+                .transpose(),
         }
     }
 
@@ -135,7 +191,12 @@ impl<'a, 'g> Call<'a, 'g> {
             axes.len(),
             values.len()
         );
-        ensure!(axes.len() <= rank, Invalid, "expected at most {rank} axes, found {}", axes.len());
+        ensure!(
+            axes.len() <= rank,
+            Invalid,
+            "expected at most {rank} axes, found {}",
+            axes.len()
+        );
         let mut chosen = vec![None; rank];
         for (&axis, &value) in axes.iter().zip(values) {
             if let Some(number) = self.draft.content(axis).fixed() {
@@ -154,11 +215,20 @@ impl<'a, 'g> Call<'a, 'g> {
     /// For each of `rank` axes, whether `axes` lists it.
     pub fn listed(&self, axes: &[Var<'g>], rank: usize) -> Result<Vec<Var<'g>>> {
         let (yes, no) = (self.draft.flag(true), self.draft.flag(false));
-        Ok(self.by_axis(axes, rank, &vec![yes; axes.len()], no)?.into_iter().map(|flag| flag.unwrap_or(no)).collect())
+        Ok(self
+            .by_axis(axes, rank, &vec![yes; axes.len()], no)?
+            .into_iter()
+            .map(|flag| flag.unwrap_or(no))
+            .collect())
     }
 
     /// `change(x)` if `flag` is true, else `x`.
-    pub fn when(&self, flag: Var<'g>, x: Var<'g>, change: impl FnOnce(Var<'g>) -> Var<'g>) -> Var<'g> {
+    pub fn when(
+        &self,
+        flag: Var<'g>,
+        x: Var<'g>,
+        change: impl FnOnce(Var<'g>) -> Var<'g>,
+    ) -> Var<'g> {
         match self.number(flag) {
             Some(0) => x,
             Some(_) => change(x),
@@ -172,5 +242,6 @@ impl<'a, 'g> Call<'a, 'g> {
 }
 
 pub(crate) fn resolve_axis(axis: i64, rank: usize) -> Result<usize> {
-    unspool_cpu::resolve_index(axis, rank).map_err(|_| error!(Invalid, "axis {axis} is out of range for {rank} axes"))
+    unspool_cpu::resolve_index(axis, rank)
+        .map_err(|_| error!(Invalid, "axis {axis} is out of range for {rank} axes"))
 }

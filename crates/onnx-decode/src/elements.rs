@@ -20,7 +20,10 @@ pub(crate) struct Elements<'g> {
 
 impl<'g> Elements<'g> {
     pub fn new(draft: &'g Draft) -> Self {
-        Self { draft, known: RefCell::default() }
+        Self {
+            draft,
+            known: RefCell::default(),
+        }
     }
 
     /// The element at a row-major position, as a scalar.
@@ -30,15 +33,24 @@ impl<'g> Elements<'g> {
 
     fn follow(&self, tensor: Var<'g>, position: usize, depth: usize) -> Var<'g> {
         let key = (tensor.id(), position);
-        if let Some(&known) = self.known.borrow().get(&key).filter(|&&known| self.draft.is_visible(known)) {
+        if let Some(&known) = self
+            .known
+            .borrow()
+            .get(&key)
+            .filter(|&&known| self.draft.is_visible(known))
+        {
             return self.draft.var(known);
         }
-        let element = depth.checked_sub(1).and_then(|depth| self.through_definition(tensor, position, depth));
+        let element = depth
+            .checked_sub(1)
+            .and_then(|depth| self.through_definition(tensor, position, depth));
         let element = element.unwrap_or_else(|| match tensor.rank() {
             0 => tensor,
             rank => tensor.flatten(0, rank - 1).gather(0, position),
         });
-        self.known.borrow_mut().extend([(key, element.id()), ((element.id(), 0), element.id())]);
+        self.known
+            .borrow_mut()
+            .extend([(key, element.id()), ((element.id(), 0), element.id())]);
         element
     }
 
@@ -51,24 +63,51 @@ impl<'g> Elements<'g> {
         Some(shape)
     }
 
-    fn through_definition(&self, tensor: Var<'g>, position: usize, depth: usize) -> Option<Var<'g>> {
+    fn through_definition(
+        &self,
+        tensor: Var<'g>,
+        position: usize,
+        depth: usize,
+    ) -> Option<Var<'g>> {
         let (op, inputs) = self.draft.definition(tensor)?;
         if let Op::Constant(constant) = &op {
-            let element = Layout { offset: position, ..Layout::dense(&[]) };
-            return (position < constant.tensor.len()).then(|| self.draft.constant(element.read(&constant.tensor)));
+            let element = Layout {
+                offset: position,
+                ..Layout::dense(&[])
+            };
+            return (position < constant.tensor.len())
+                .then(|| self.draft.constant(element.read(&constant.tensor)));
         }
-        let shape = self.small_shape(tensor).filter(|shape| position < shape.iter().product())?;
-        let number =
-            |operand: Var<'g>, at| self.draft.as_constant(self.follow(operand, at, depth))?.tensor.as_integer();
-        let from = |operand, view: Layout| Some(self.follow(operand, *view.positions().get(position)?, depth));
+        let shape = self
+            .small_shape(tensor)
+            .filter(|shape| position < shape.iter().product())?;
+        let number = |operand: Var<'g>, at| {
+            self.draft
+                .as_constant(self.follow(operand, at, depth))?
+                .tensor
+                .as_integer()
+        };
+        let from = |operand, view: Layout| {
+            Some(self.follow(operand, *view.positions().get(position)?, depth))
+        };
         let layout = |operand| self.small_shape(operand).map(|shape| Layout::dense(&shape));
         match &op {
             Op::Iota => Some(self.draft.int(position as i64)),
             Op::Reshape | Op::Squeeze(_) | Op::Unsqueeze(_) => from(inputs[0], layout(inputs[0])?),
-            Op::Transpose(_) | Op::Expand => from(inputs[0], layout(inputs[0])?.view(&op, &shape, |_| 0)?),
+            Op::Transpose(_) | Op::Expand => {
+                from(inputs[0], layout(inputs[0])?.view(&op, &shape, |_| 0)?)
+            }
             Op::Slice(_) => {
-                let bounds = [0, number(inputs[1], 0)?, number(inputs[2], 0)?, number(inputs[3], 0)?];
-                from(inputs[0], layout(inputs[0])?.view(&op, &shape, |at| bounds[at])?)
+                let bounds = [
+                    0,
+                    number(inputs[1], 0)?,
+                    number(inputs[2], 0)?,
+                    number(inputs[3], 0)?,
+                ];
+                from(
+                    inputs[0],
+                    layout(inputs[0])?.view(&op, &shape, |at| bounds[at])?,
+                )
             }
             Op::Concat(0) => {
                 let mut rest = position;
@@ -81,19 +120,32 @@ impl<'g> Elements<'g> {
                 None
             }
             Op::Gather(0) if inputs[0].rank() == 1 => {
-                let index = resolve_index(number(inputs[1], position)?, layout(inputs[0])?.count()).ok()?;
+                let index =
+                    resolve_index(number(inputs[1], position)?, layout(inputs[0])?.count()).ok()?;
                 Some(self.follow(inputs[0], index, depth))
             }
             Op::Lanes(0, Lanes::Reduce(reduction)) if shape.len() == 1 => {
-                let elements = (0..layout(inputs[0])?.count()).map(|at| self.follow(inputs[0], at, depth));
+                let elements =
+                    (0..layout(inputs[0])?.count()).map(|at| self.follow(inputs[0], at, depth));
                 elements.reduce(|a, b| self.apply(Op::Binary(reduction.binary()), &[a, b]))
             }
             op if op.is_elementwise() => {
-                let operands = inputs.iter().map(|&operand| from(operand, layout(operand)?.broadcast(&shape)));
+                let operands = inputs
+                    .iter()
+                    .map(|&operand| from(operand, layout(operand)?.broadcast(&shape)));
                 let operands: Vec<_> = operands.collect::<Option<_>>()?;
-                let is_same = operands.iter().zip(&inputs).all(|(new, old)| new.id() == old.id())
-                    && operands.iter().any(|&operand| self.draft.as_constant(operand).is_none());
-                Some(if is_same { tensor } else { self.apply(op.clone(), &operands) })
+                let is_same = operands
+                    .iter()
+                    .zip(&inputs)
+                    .all(|(new, old)| new.id() == old.id())
+                    && operands
+                        .iter()
+                        .any(|&operand| self.draft.as_constant(operand).is_none());
+                Some(if is_same {
+                    tensor
+                } else {
+                    self.apply(op.clone(), &operands)
+                })
             }
             _ => None,
         }
@@ -101,15 +153,22 @@ impl<'g> Elements<'g> {
 
     /// Applies an elementwise operator to scalars, at once if they are constants.
     fn apply(&self, op: Op, operands: &[Var<'g>]) -> Var<'g> {
-        let constants: Vec<Tensor> =
-            operands.iter().map_while(|&operand| Some(self.draft.as_constant(operand)?.tensor)).collect();
+        let constants: Vec<Tensor> = operands
+            .iter()
+            .map_while(|&operand| Some(self.draft.as_constant(operand)?.tensor))
+            .collect();
         if let (Op::Select, Some(condition)) = (&op, constants.first()) {
-            return operands[if condition.as_integer() == Some(1) { 1 } else { 2 }];
+            return operands[if condition.as_integer() == Some(1) {
+                1
+            } else {
+                2
+            }];
         }
-        let folded =
-            (constants.len() == operands.len()).then(|| evaluate(&op, &constants.iter().collect::<Vec<_>>()).ok());
-        folded
-            .flatten()
-            .map_or_else(|| self.draft.apply(op, operands), |results| self.draft.constant(results[0].clone()))
+        let folded = (constants.len() == operands.len())
+            .then(|| evaluate(&op, &constants.iter().collect::<Vec<_>>()).ok());
+        folded.flatten().map_or_else(
+            || self.draft.apply(op, operands),
+            |results| self.draft.constant(results[0].clone()),
+        )
     }
 }

@@ -4,7 +4,9 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::path::Path;
 
-use unspool_ir::{Axis, Constant, Draft, Input, Op, Origin, Output, Result, Type, Var, bail, ensure, error};
+use unspool_ir::{
+    Axis, Constant, Draft, Input, Op, Origin, Output, Result, Type, Var, bail, ensure, error,
+};
 use unspool_onnx_proto::{GraphProto, NodeProto, TensorProto, ValueInfo};
 
 use crate::call::Call;
@@ -38,37 +40,69 @@ impl<'g> Importer<'g> {
     }
 
     pub fn model(&self, graph: &'g GraphProto, ir_version: i64) -> Result<()> {
-        let defaults: HashMap<_, _> = graph.initializer.iter().map(|tensor| (tensor.name.as_str(), tensor)).collect();
+        let defaults: HashMap<_, _> = graph
+            .initializer
+            .iter()
+            .map(|tensor| (tensor.name.as_str(), tensor))
+            .collect();
         let mut arguments = Vec::new();
         for info in &graph.input {
             let default = defaults.get(info.name.as_str()).copied();
             // Before IR version 4 every initializer had to be listed as an input.
             if default.is_none() || ir_version >= 4 {
-                let input =
-                    self.input(info, default).map_err(|error| error.within(format_args!("input '{}'", info.name)))?;
+                let input = self
+                    .input(info, default)
+                    .map_err(|error| error.within(format_args!("input '{}'", info.name)))?;
                 arguments.push((info.name.as_str(), self.draft.input(input)));
             }
         }
         let results = self.block(graph, arguments);
         for (index, (info, value)) in graph.output.iter().zip(results).enumerate() {
-            if !graph.output[..index].iter().any(|earlier| earlier.name == info.name) {
-                self.draft.output(Output { name: info.name.clone(), declared: tensors::declared_axes(info) }, value);
+            if !graph.output[..index]
+                .iter()
+                .any(|earlier| earlier.name == info.name)
+            {
+                self.draft.output(
+                    Output {
+                        name: info.name.clone(),
+                        declared: tensors::declared_axes(info),
+                    },
+                    value,
+                );
             }
         }
         Ok(())
     }
 
     fn input(&self, info: &ValueInfo, default: Option<&TensorProto>) -> Result<Input> {
-        let default = default.map(|proto| tensors::read(proto, self.folder)).transpose()?;
-        let Some(declared) = tensors::declared_type(info) else { bail!(Unsupported, "only tensors can be inputs") };
+        let default = default
+            .map(|proto| tensors::read(proto, self.folder))
+            .transpose()?;
+        let Some(declared) = tensors::declared_type(info) else {
+            bail!(Unsupported, "only tensors can be inputs")
+        };
         let dtype = tensors::dtype(declared.elem_type.into())?;
-        let own_axes = || Some(default.as_ref()?.shape().iter().map(|&size| Axis::Fixed(size)).collect());
+        let own_axes = || {
+            Some(
+                default
+                    .as_ref()?
+                    .shape()
+                    .iter()
+                    .map(|&size| Axis::Fixed(size))
+                    .collect(),
+            )
+        };
         let Some(axes) = tensors::declared_axes(info).or_else(own_axes) else {
-            bail!(Unsupported, "it has no declared rank; give it a shape, whose sizes may all be labels")
+            bail!(
+                Unsupported,
+                "it has no declared rank; give it a shape, whose sizes may all be labels"
+            )
         };
         if let Some(default) = &default {
-            let sizes_fit =
-                axes.iter().zip(default.shape()).all(|(axis, &size)| axis.size().is_none_or(|own| own == size));
+            let sizes_fit = axes
+                .iter()
+                .zip(default.shape())
+                .all(|(axis, &size)| axis.size().is_none_or(|own| own == size));
             let fits = default.dtype() == dtype && default.shape().len() == axes.len() && sizes_fit;
             ensure!(
                 fits,
@@ -78,7 +112,12 @@ impl<'g> Importer<'g> {
                 default.shape()
             );
         }
-        Ok(Input { name: info.name.clone(), dtype, axes, default })
+        Ok(Input {
+            name: info.name.clone(),
+            dtype,
+            axes,
+            default,
+        })
     }
 
     /// A tensor of the file as a constant, which is a parameter if it is `named`.
@@ -86,9 +125,12 @@ impl<'g> Importer<'g> {
         if let Some(&known) = self.tensors.borrow().get(&std::ptr::from_ref(proto)) {
             return Ok(known);
         }
-        let tensor =
-            tensors::read(proto, self.folder).map_err(|error| error.within(format_args!("tensor '{}'", proto.name)))?;
-        let value = self.draft.parameter(Constant { name: named.then(|| proto.name.as_str().into()), tensor });
+        let tensor = tensors::read(proto, self.folder)
+            .map_err(|error| error.within(format_args!("tensor '{}'", proto.name)))?;
+        let value = self.draft.parameter(Constant {
+            name: named.then(|| proto.name.as_str().into()),
+            tensor,
+        });
         self.tensors.borrow_mut().insert(proto, value);
         Ok(value)
     }
@@ -97,12 +139,14 @@ impl<'g> Importer<'g> {
     pub fn block(&self, graph: &'g GraphProto, arguments: Vec<(&'g str, Var<'g>)>) -> Vec<Var<'g>> {
         let mut scope: HashMap<_, _> = arguments.into_iter().collect();
         for proto in &graph.initializer {
-            scope
-                .entry(&proto.name)
-                .or_insert_with(|| self.tensor(proto, true).unwrap_or_else(|error| self.draft.record(error)));
+            scope.entry(&proto.name).or_insert_with(|| {
+                self.tensor(proto, true)
+                    .unwrap_or_else(|error| self.draft.record(error))
+            });
         }
         if !graph.sparse_initializer.is_empty() {
-            self.draft.record(error!(Unsupported, "sparse initializers are not supported"));
+            self.draft
+                .record(error!(Unsupported, "sparse initializers are not supported"));
         }
         self.in_scope(scope, &graph.node, &graph.output)
     }
@@ -124,17 +168,34 @@ impl<'g> Importer<'g> {
             if self.draft.has_failed() {
                 return vec![];
             }
-            let name = [&node.name].into_iter().chain(&node.output).find(|name| !name.is_empty());
-            let description = format!("{} node '{}'", node.op_type, name.map_or("", |name| name).escape_debug());
+            let name = [&node.name]
+                .into_iter()
+                .chain(&node.output)
+                .find(|name| !name.is_empty());
+            let description = format!(
+                "{} node '{}'",
+                node.op_type,
+                name.map_or("", |name| name).escape_debug()
+            );
             let _origin = self.draft.at(Some(Origin::Named(description.into())));
-            let inputs: Vec<_> = node.input.iter().map(|name| (!name.is_empty()).then(|| self.value(name))).collect();
-            let unranked = node.input.iter().zip(&inputs).find_map(|(name, value)| match self.draft.ty((*value)?) {
-                Type::Unranked(_, ranks) => Some((name.as_str(), ranks)),
-                _ => None,
+            let inputs: Vec<_> = node
+                .input
+                .iter()
+                .map(|name| (!name.is_empty()).then(|| self.value(name)))
+                .collect();
+            let unranked = node.input.iter().zip(&inputs).find_map(|(name, value)| {
+                match self.draft.ty((*value)?) {
+                    Type::Unranked(_, ranks) => Some((name.as_str(), ranks)),
+                    _ => None,
+                }
             });
             match unranked.filter(|_| !RANK_BLIND.contains(&node.op_type.as_str())) {
-                Some((name, ranks)) => return self.for_each_rank(name, ranks, &nodes[index..], outputs),
-                None => self.node(node, inputs).unwrap_or_else(|error| _ = self.draft.fail(error)),
+                Some((name, ranks)) => {
+                    return self.for_each_rank(name, ranks, &nodes[index..], outputs);
+                }
+                None => self
+                    .node(node, inputs)
+                    .unwrap_or_else(|error| _ = self.draft.fail(error)),
             }
         }
         outputs.iter().map(|info| self.value(&info.name)).collect()
@@ -149,30 +210,72 @@ impl<'g> Importer<'g> {
         outputs: &'g [ValueInfo],
     ) -> Vec<Var<'g>> {
         let (value, rank) = (self.value(name), ranks.trailing_zeros() as usize);
-        let assuming =
-            || self.in_scope([(name, self.draft.apply(Op::AssumeRank(rank), &[value]))].into(), rest, outputs);
+        let assuming = || {
+            self.in_scope(
+                [(name, self.draft.apply(Op::AssumeRank(rank), &[value]))].into(),
+                rest,
+                outputs,
+            )
+        };
         match ranks & (ranks - 1) {
             0 => assuming(),
-            others => self.draft.lenient_branch(self.draft.apply(Op::Rank, &[value]).equal(rank), |is| {
-                if is { assuming() } else { self.for_each_rank(name, others, rest, outputs) }
-            }),
+            others => {
+                self.draft
+                    .lenient_branch(self.draft.apply(Op::Rank, &[value]).equal(rank), |is| {
+                        if is {
+                            assuming()
+                        } else {
+                            self.for_each_rank(name, others, rest, outputs)
+                        }
+                    })
+            }
         }
     }
 
     fn value(&self, name: &str) -> Var<'g> {
-        let found = self.scopes.borrow().iter().rev().find_map(|scope| scope.get(name).copied());
-        found.unwrap_or_else(|| self.draft.fail(error!(Damaged, "nothing defines the value '{}'", name.escape_debug())))
+        let found = self
+            .scopes
+            .borrow()
+            .iter()
+            .rev()
+            .find_map(|scope| scope.get(name).copied());
+        found.unwrap_or_else(|| {
+            self.draft.fail(error!(
+                Damaged,
+                "nothing defines the value '{}'",
+                name.escape_debug()
+            ))
+        })
     }
 
     fn node(&self, node: &'g NodeProto, inputs: Vec<Option<Var<'g>>>) -> Result<()> {
-        let Some((_, _, import)) = ops::find(&node.op_type).filter(|_| !self.draft.has_failed()) else { return Ok(()) };
+        let Some((_, _, import)) = ops::find(&node.op_type).filter(|_| !self.draft.has_failed())
+        else {
+            return Ok(());
+        };
         let outputs = import(&Call::new(self, node, inputs))?;
-        let wanted = node.output.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
-        ensure!(wanted <= outputs.len(), Invalid, "expected at most {} outputs, found {wanted}", outputs.len());
+        let wanted = node
+            .output
+            .iter()
+            .rposition(|name| !name.is_empty())
+            .map_or(0, |last| last + 1);
+        ensure!(
+            wanted <= outputs.len(),
+            Invalid,
+            "expected at most {} outputs, found {wanted}",
+            outputs.len()
+        );
         for (name, value) in node.output.iter().zip(outputs) {
             let is_integer_scalar = self.draft.ty(value).ranks() == 1 && !value.dtype().is_float();
-            let value = if is_integer_scalar { self.elements.get(value, 0) } else { value };
-            self.scopes.borrow_mut().last_mut().map(|scope| scope.insert(name, value));
+            let value = if is_integer_scalar {
+                self.elements.get(value, 0)
+            } else {
+                value
+            };
+            self.scopes
+                .borrow_mut()
+                .last_mut()
+                .map(|scope| scope.insert(name, value));
         }
         Ok(())
     }

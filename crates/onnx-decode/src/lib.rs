@@ -16,7 +16,9 @@ use std::path::Path;
 
 use prost::Message;
 use prost::bytes::Bytes;
-use unspool_ir::{Draft, Graph, Labels, Result, Tensor, bail, ensure, error, limits::MAX_DEPTH, verify};
+use unspool_ir::{
+    Draft, Graph, Labels, Result, Tensor, bail, ensure, error, limits::MAX_DEPTH, verify,
+};
 use unspool_onnx_proto::{GraphProto, ModelProto, TensorProto};
 
 /// The newest opset that is read.
@@ -32,25 +34,44 @@ pub struct Decoded {
 
 /// The names of the operators that are read, each with the oldest opset in which it is.
 pub fn operators() -> impl Iterator<Item = (&'static str, i64)> {
-    ops::OPERATORS.iter().map(|operator| (operator.0, operator.1))
+    ops::OPERATORS
+        .iter()
+        .map(|operator| (operator.0, operator.1))
 }
 
 /// Imports a model. External data is read from inside `folder`, and refused without one.
 pub fn decode(bytes: Vec<u8>, folder: Option<&Path>) -> Result<Decoded> {
-    let model = ModelProto::decode(Bytes::from(bytes)).map_err(|cause| match cause.to_string() {
-        cause if cause.ends_with("recursion limit reached") => {
-            error!(Limit, "branches and loops nest deeper than the limit of {MAX_DEPTH}")
-        }
-        cause => error!(Damaged, "not a whole ONNX file: {cause}"),
-    })?;
-    let Some(body) = &model.graph else { bail!(Damaged, "not an ONNX model: it has no graph") };
+    let model =
+        ModelProto::decode(Bytes::from(bytes)).map_err(|cause| match cause.to_string() {
+            cause if cause.ends_with("recursion limit reached") => {
+                error!(
+                    Limit,
+                    "branches and loops nest deeper than the limit of {MAX_DEPTH}"
+                )
+            }
+            cause => error!(Damaged, "not a whole ONNX file: {cause}"),
+        })?;
+    let Some(body) = &model.graph else {
+        bail!(Damaged, "not an ONNX model: it has no graph")
+    };
     let mut operators = BTreeMap::new();
     count_operators(body, &mut operators);
-    let standard = model.opset_import.iter().find(|import| is_standard(import.domain()));
+    let standard = model
+        .opset_import
+        .iter()
+        .find(|import| is_standard(import.domain()));
     let opset = standard.map_or(1, |import| import.version);
     refuse_unsupported(&operators, opset)?;
-    ensure!(standard.is_some() || model.ir_version < 3, Damaged, "the file does not say which opset it uses");
-    ensure!(opset <= MAX_OPSET, Unsupported, "opset {opset} is not supported; the newest that is, is {MAX_OPSET}");
+    ensure!(
+        standard.is_some() || model.ir_version < 3,
+        Damaged,
+        "the file does not say which opset it uses"
+    );
+    ensure!(
+        opset <= MAX_OPSET,
+        Unsupported,
+        "opset {opset} is not supported; the newest that is, is {MAX_OPSET}"
+    );
 
     let draft = Draft::new(Labels::Untrusted);
     importer::Importer::new(&draft, opset, folder).model(body, model.ir_version)?;
@@ -61,8 +82,8 @@ pub fn decode(bytes: Vec<u8>, folder: Option<&Path>) -> Result<Decoded> {
 
 /// Reads one tensor, as the `.pb` files of ONNX's test layout hold it. Gives its name too.
 pub fn decode_tensor(bytes: Vec<u8>) -> Result<(String, Tensor)> {
-    let proto =
-        TensorProto::decode(Bytes::from(bytes)).map_err(|cause| error!(Damaged, "not an ONNX tensor: {cause}"))?;
+    let proto = TensorProto::decode(Bytes::from(bytes))
+        .map_err(|cause| error!(Damaged, "not an ONNX tensor: {cause}"))?;
     Ok((proto.name.clone(), tensors::read(&proto, None)?))
 }
 
@@ -72,8 +93,11 @@ fn is_standard(domain: &str) -> bool {
 
 fn count_operators(graph: &GraphProto, counts: &mut BTreeMap<String, usize>) {
     for node in &graph.node {
-        let name =
-            if is_standard(&node.domain) { node.op_type.clone() } else { format!("{}.{}", node.domain, node.op_type) };
+        let name = if is_standard(&node.domain) {
+            node.op_type.clone()
+        } else {
+            format!("{}.{}", node.domain, node.op_type)
+        };
         *counts.entry(name).or_default() += 1;
         node.attribute
             .iter()
@@ -84,14 +108,28 @@ fn count_operators(graph: &GraphProto, counts: &mut BTreeMap<String, usize>) {
 
 fn refuse_unsupported(operators: &BTreeMap<String, usize>, opset: i64) -> Result<()> {
     let refusal = |name: &String| match ops::find(name) {
-        Some(&(_, since, _)) if opset < since => Some(format!("{name} (in opset {opset}; it is read from {since} on)")),
+        Some(&(_, since, _)) if opset < since => Some(format!(
+            "{name} (in opset {opset}; it is read from {since} on)"
+        )),
         Some(_) => None,
         None => Some(name.escape_debug().to_string()),
     };
     let refused: BTreeSet<_> = operators.keys().filter_map(refusal).collect();
-    let quantises =
-        |name: &String| ["Quant", "Dequant", "QLinear", "Integer", "NBits"].iter().any(|mark| name.contains(mark));
-    let reason = if refused.iter().any(quantises) { "quantised models are not supported; " } else { "" };
-    ensure!(refused.is_empty(), Unsupported, "{reason}unsupported operators: {}", Vec::from_iter(refused).join(", "));
+    let quantises = |name: &String| {
+        ["Quant", "Dequant", "QLinear", "Integer", "NBits"]
+            .iter()
+            .any(|mark| name.contains(mark))
+    };
+    let reason = if refused.iter().any(quantises) {
+        "quantised models are not supported; "
+    } else {
+        ""
+    };
+    ensure!(
+        refused.is_empty(),
+        Unsupported,
+        "{reason}unsupported operators: {}",
+        Vec::from_iter(refused).join(", ")
+    );
     Ok(())
 }

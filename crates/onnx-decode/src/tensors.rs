@@ -10,19 +10,31 @@ use unspool_ir::{Axis, DType, Result, Tensor, bail, ensure, error};
 use unspool_onnx_proto::{DataType, TensorProto, TensorType, ValueInfo};
 
 pub(crate) fn dtype(code: i64) -> Result<DType> {
-    Ok(match i32::try_from(code).ok().and_then(|code| DataType::try_from(code).ok()) {
-        Some(DataType::Float16) => DType::F16,
-        Some(DataType::Float) => DType::F32,
-        Some(DataType::Double) => DType::F64,
-        Some(DataType::Uint8) => DType::U8,
-        Some(DataType::Int8) => DType::I8,
-        Some(DataType::Int16) => DType::I16,
-        Some(DataType::Int32) => DType::I32,
-        Some(DataType::Int64) => DType::I64,
-        Some(DataType::Bool) => DType::Bool,
-        Some(other) => bail!(Unsupported, "the element type {} is not supported", format!("{other:?}").to_lowercase()),
-        None => bail!(Unsupported, "the element type with number {code} is not supported"),
-    })
+    Ok(
+        match i32::try_from(code)
+            .ok()
+            .and_then(|code| DataType::try_from(code).ok())
+        {
+            Some(DataType::Float16) => DType::F16,
+            Some(DataType::Float) => DType::F32,
+            Some(DataType::Double) => DType::F64,
+            Some(DataType::Uint8) => DType::U8,
+            Some(DataType::Int8) => DType::I8,
+            Some(DataType::Int16) => DType::I16,
+            Some(DataType::Int32) => DType::I32,
+            Some(DataType::Int64) => DType::I64,
+            Some(DataType::Bool) => DType::Bool,
+            Some(other) => bail!(
+                Unsupported,
+                "the element type {} is not supported",
+                format!("{other:?}").to_lowercase()
+            ),
+            None => bail!(
+                Unsupported,
+                "the element type with number {code} is not supported"
+            ),
+        },
+    )
 }
 
 pub(crate) fn declared_type(info: &ValueInfo) -> Option<&TensorType> {
@@ -30,49 +42,87 @@ pub(crate) fn declared_type(info: &ValueInfo) -> Option<&TensorType> {
 }
 
 pub(crate) fn declared_axes(info: &ValueInfo) -> Option<Vec<Axis>> {
-    let axes = declared_type(info)?.shape.as_ref()?.dim.iter().map(|dim| match (dim.value, dim.param()) {
-        (Some(size @ 0..), _) => Axis::Fixed(size as usize),
-        (_, "" | "?" | "-1") => Axis::Any,
-        (_, label) => Axis::Named(label.into()),
-    });
+    let axes =
+        declared_type(info)?
+            .shape
+            .as_ref()?
+            .dim
+            .iter()
+            .map(|dim| match (dim.value, dim.param()) {
+                (Some(size @ 0..), _) => Axis::Fixed(size as usize),
+                (_, "" | "?" | "-1") => Axis::Any,
+                (_, label) => Axis::Named(label.into()),
+            });
     Some(axes.collect())
 }
 
 pub(crate) fn read(proto: &TensorProto, folder: Option<&Path>) -> Result<Tensor> {
     let dtype = dtype(proto.data_type.into())?;
     let shape: Result<Vec<usize>, _> = proto.dims.iter().map(|&size| size.try_into()).collect();
-    let shape = shape.map_err(|_| error!(Damaged, "the shape {:?} has a negative size", proto.dims))?;
+    let shape =
+        shape.map_err(|_| error!(Damaged, "the shape {:?} has a negative size", proto.dims))?;
     let bytes = checked_len(dtype, &shape, MAX_TENSOR_BYTES)? * dtype.bytes();
     let tensor = match (&proto.raw_data, dtype) {
-        _ if proto.is_external => Tensor::from_le_bytes(dtype, &shape, &external(proto, folder, bytes as u64)?),
+        _ if proto.is_external => {
+            Tensor::from_le_bytes(dtype, &shape, &external(proto, folder, bytes as u64)?)
+        }
         (Some(raw), _) if !raw.is_empty() => Tensor::from_le_bytes(dtype, &shape, raw),
         (_, DType::F32) => Tensor::new(&shape, proto.float_data.clone()),
         (_, DType::F64) => Tensor::new(&shape, proto.double_data.clone()),
         (_, DType::I64) => Tensor::new(&shape, proto.int64_data.clone()),
-        (_, DType::F16) => {
-            Tensor::new(&shape, proto.int32_data.iter().map(|&bits| f16::from_bits(bits as u16)).collect())
-        }
+        (_, DType::F16) => Tensor::new(
+            &shape,
+            proto
+                .int32_data
+                .iter()
+                .map(|&bits| f16::from_bits(bits as u16))
+                .collect(),
+        ),
         _ => Tensor::new(&shape, proto.int32_data.clone()).map(|tensor| tensor.cast(dtype)),
     };
     tensor.map_err(|cause| error!(Damaged, "{cause}"))
 }
 
 fn external(proto: &TensorProto, folder: Option<&Path>, length: u64) -> Result<Vec<u8>> {
-    let entry = |key: &str| proto.external_data.iter().find(|entry| entry.key == key).map(|entry| entry.value.as_str());
+    let entry = |key: &str| {
+        proto
+            .external_data
+            .iter()
+            .find(|entry| entry.key == key)
+            .map(|entry| entry.value.as_str())
+    };
     let location = entry("location").unwrap_or_default();
     let read = || {
         let Some(folder) = folder else {
-            bail!(Unsupported, "load the model from its file, so that this can be found")
+            bail!(
+                Unsupported,
+                "load the model from its file, so that this can be found"
+            )
         };
         let number = |key| {
-            entry(key).map(str::parse::<u64>).transpose().map_err(|_| error!(Damaged, "its {key} is not a number"))
+            entry(key)
+                .map(str::parse::<u64>)
+                .transpose()
+                .map_err(|_| error!(Damaged, "its {key} is not a number"))
         };
-        let (offset, stated) = (number("offset")?.unwrap_or(0), number("length")?.unwrap_or(length));
-        ensure!(stated == length, Damaged, "expected {length} bytes, found a length of {stated}");
-        let descends =
-            Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+        let (offset, stated) = (
+            number("offset")?.unwrap_or(0),
+            number("length")?.unwrap_or(length),
+        );
+        ensure!(
+            stated == length,
+            Damaged,
+            "expected {length} bytes, found a length of {stated}"
+        );
+        let descends = Path::new(location)
+            .components()
+            .all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
         // The second test sees through links.
-        let is_inside = descends && folder.join(location).canonicalize()?.starts_with(folder.canonicalize()?);
+        let is_inside = descends
+            && folder
+                .join(location)
+                .canonicalize()?
+                .starts_with(folder.canonicalize()?);
         ensure!(is_inside, Damaged, "it is outside the model's folder");
         let metadata = folder.join(location).metadata()?;
         let (size, needed) = (metadata.len(), offset.saturating_add(length));
@@ -86,5 +136,7 @@ fn external(proto: &TensorProto, folder: Option<&Path>, length: u64) -> Result<V
         file.read_exact(&mut bytes)?;
         Ok(bytes)
     };
-    read().map_err(|cause: unspool_ir::Error| cause.within(format_args!("external data '{}'", location.escape_debug())))
+    read().map_err(|cause: unspool_ir::Error| {
+        cause.within(format_args!("external data '{}'", location.escape_debug()))
+    })
 }

@@ -55,13 +55,23 @@ pub fn encode(graph: &Graph, options: &Options) -> Result<Encoded> {
     let (graph, tensors, literals) = writer::Writer::new(graph, options).finish()?;
     let model = ModelProto {
         // IR version 7 came with opset 13, and each later one with the opset listed here.
-        ir_version: 7 + [15, 19, 21, 23, 24, 25, 28].iter().filter(|&&since| opset >= since).count() as i64,
+        ir_version: 7 + [15, 19, 21, 23, 24, 25, 28]
+            .iter()
+            .filter(|&&since| opset >= since)
+            .count() as i64,
         producer_name: "unspool".into(),
         producer_version: env!("CARGO_PKG_VERSION").into(),
         graph: Some(graph),
-        opset_import: vec![OperatorSetId { domain: Some(String::new()), version: opset }],
+        opset_import: vec![OperatorSetId {
+            domain: Some(String::new()),
+            version: opset,
+        }],
     };
-    Ok(Encoded { model, tensors, literals })
+    Ok(Encoded {
+        model,
+        tensors,
+        literals,
+    })
 }
 
 fn file_bytes(tensor: &Tensor) -> u64 {
@@ -82,15 +92,29 @@ impl Encoded {
             "the weights exceed ONNX's limit of 2 GiB for one file"
         );
         let (mut model, mut offset) = (self.model.clone(), 0);
-        for (proto, tensor) in model.graph.iter_mut().flat_map(|graph| &mut graph.initializer).zip(&self.tensors) {
+        for (proto, tensor) in model
+            .graph
+            .iter_mut()
+            .flat_map(|graph| &mut graph.initializer)
+            .zip(&self.tensors)
+        {
             let length = file_bytes(tensor);
-            let Some((location, file)) = external.as_mut().filter(|_| length >= MIN_EXTERNAL_BYTES) else {
+            let Some((location, file)) = external.as_mut().filter(|_| length >= MIN_EXTERNAL_BYTES)
+            else {
                 proto.raw_data = Some(tensor.to_le_bytes().into());
                 continue;
             };
-            let entries =
-                [("location", location.to_string()), ("offset", offset.to_string()), ("length", length.to_string())];
-            proto.external_data = entries.map(|(key, value)| Entry { key: key.into(), value }).into();
+            let entries = [
+                ("location", location.to_string()),
+                ("offset", offset.to_string()),
+                ("length", length.to_string()),
+            ];
+            proto.external_data = entries
+                .map(|(key, value)| Entry {
+                    key: key.into(),
+                    value,
+                })
+                .into();
             proto.is_external = true;
             // Readers map the file, so each tensor starts on a cache line.
             let padding = length.next_multiple_of(64) - length;

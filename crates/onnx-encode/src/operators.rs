@@ -1,6 +1,8 @@
 //! Each primitive as ONNX nodes.
 
-use unspool_ir::{Binary, DType, Dim, Lanes, Node, Op, Reduction, Result, Tensor, Unary, ValueId, bail, ensure};
+use unspool_ir::{
+    Binary, DType, Dim, Lanes, Node, Op, Reduction, Result, Tensor, Unary, ValueId, bail, ensure,
+};
 
 use crate::writer::Setting::{Float, Int, Ints, Text};
 use crate::writer::{Settings, Writer, data_type};
@@ -55,24 +57,41 @@ impl Writer<'_> {
                 let axis = self.constant(vec![*axis as i64].into());
                 self.add(
                     "Slice",
-                    &[x, &start, &end, &axis, if self.graph.integer(node.inputs[3]) == Some(1) { "" } else { &step }],
+                    &[
+                        x,
+                        &start,
+                        &end,
+                        &axis,
+                        if self.graph.integer(node.inputs[3]) == Some(1) {
+                            ""
+                        } else {
+                            &step
+                        },
+                    ],
                 )
             }
             Op::Concat(axis) => self.add_with("Concat", &inputs, on(*axis)),
             Op::Gather(axis) => self.add_with("Gather", &inputs, on(*axis)),
             Op::GatherAlong(axis) => {
-                let [x, indices] =
-                    [(0, 1), (1, 0)].map(|(own, other)| self.covering(node.inputs[own], node.inputs[other], *axis));
+                let [x, indices] = [(0, 1), (1, 0)]
+                    .map(|(own, other)| self.covering(node.inputs[own], node.inputs[other], *axis));
                 self.add_with("GatherElements", &[&x, &indices], on(*axis))
             }
             Op::Scatter(axis, reduction) => self.scatter(*axis, *reduction, &inputs)?,
             Op::Lanes(axis, function) => return Ok(self.lanes(node, *axis, *function, x)),
             Op::MatMul { .. } => self.product(node, ""),
             Op::Conv { window, groups } => self.conv(window, *groups, &inputs),
-            Op::Pool { kind, kernel, window } => self.pool(*kind, kernel, window, node.inputs[0])?,
+            Op::Pool {
+                kind,
+                kernel,
+                window,
+            } => self.pool(*kind, kernel, window, node.inputs[0])?,
             Op::Recurrent(layer) => return self.recurrent(layer, node, &inputs),
             Op::If => {
-                let (yes, no) = (self.subgraph(node, node.side(true))?, self.subgraph(node, node.side(false))?);
+                let (yes, no) = (
+                    self.subgraph(node, node.side(true))?,
+                    self.subgraph(node, node.side(false))?,
+                );
                 return Ok(self.add_many(
                     "If",
                     &inputs,
@@ -82,15 +101,25 @@ impl Writer<'_> {
             }
             Op::Loop => {
                 let body = self.subgraph(node, &node.blocks[0])?;
-                let count = if self.graph.integer(node.inputs[0]) == Some(i64::MAX) { "" } else { x };
-                let mut outputs =
-                    self.add_many("Loop", &[&[count], &inputs[1..]].concat(), vec![("body", body)], node.outputs.len());
+                let count = if self.graph.integer(node.inputs[0]) == Some(i64::MAX) {
+                    ""
+                } else {
+                    x
+                };
+                let mut outputs = self.add_many(
+                    "Loop",
+                    &[&[count], &inputs[1..]].concat(),
+                    vec![("body", body)],
+                    node.outputs.len(),
+                );
                 for (name, &value) in outputs.iter_mut().zip(&node.outputs).skip(inputs.len() - 2) {
                     *name = self.with_row_shape(name, value);
                 }
                 return Ok(outputs);
             }
-            Op::Pack | Op::Unpack | Op::Tuple(_) | Op::List(_) => bail!(Unsupported, "ONNX has no such operator"),
+            Op::Pack | Op::Unpack | Op::Tuple(_) | Op::List(_) => {
+                bail!(Unsupported, "ONNX has no such operator")
+            }
         };
         Ok(vec![one])
     }
@@ -105,7 +134,10 @@ impl Writer<'_> {
     }
 
     pub fn size(&mut self, x: &str, axis: usize) -> String {
-        let (shape, axis) = (self.add("Shape", &[x]), self.number(DType::I64, axis as i64));
+        let (shape, axis) = (
+            self.add("Shape", &[x]),
+            self.number(DType::I64, axis as i64),
+        );
         self.add("Gather", &[&shape, &axis])
     }
 
@@ -113,10 +145,16 @@ impl Writer<'_> {
     pub fn transpose(&mut self, x: &str, mut order: Vec<usize>) -> String {
         let mut source = x.to_string();
         if let Some(inner) = self.producer(x, "Transpose") {
-            order.iter_mut().for_each(|axis| *axis = inner.attribute[0].ints[*axis] as usize);
+            order
+                .iter_mut()
+                .for_each(|axis| *axis = inner.attribute[0].ints[*axis] as usize);
             source.clone_from(&inner.input[0]);
         }
-        if order.is_sorted() { source } else { self.add_with("Transpose", &[&source], vec![("perm", Ints(order))]) }
+        if order.is_sorted() {
+            source
+        } else {
+            self.add_with("Transpose", &[&source], vec![("perm", Ints(order))])
+        }
     }
 
     /// ONNX has no assertion, but an index out of range is an error, and runtimes quote the node's name.
@@ -136,7 +174,9 @@ impl Writer<'_> {
     }
 
     fn entry(&mut self, scalar: ValueId) -> Entry {
-        self.graph.integer(scalar).map_or_else(|| Entry::Scalar(self.name(scalar)), Entry::Number)
+        self.graph
+            .integer(scalar)
+            .map_or_else(|| Entry::Scalar(self.name(scalar)), Entry::Number)
     }
 
     fn vector_of(&mut self, scalars: &[ValueId]) -> String {
@@ -145,49 +185,90 @@ impl Writer<'_> {
     }
 
     fn vector(&mut self, entries: &[Entry]) -> String {
-        let number = |entry: &Entry| if let Entry::Number(number) = entry { Some(*number) } else { None };
+        let number = |entry: &Entry| {
+            if let Entry::Number(number) = entry {
+                Some(*number)
+            } else {
+                None
+            }
+        };
         let part = |run: &[Entry]| match run {
             [Entry::Scalar(scalar)] => self.with_axis("Unsqueeze", scalar, 0),
             numbers => self.constant(Vec::from_iter(numbers.iter().filter_map(number)).into()),
         };
-        let parts: Vec<_> = entries.chunk_by(|a, b| number(a).and(number(b)).is_some()).map(part).collect();
+        let parts: Vec<_> = entries
+            .chunk_by(|a, b| number(a).and(number(b)).is_some())
+            .map(part)
+            .collect();
         match &parts[..] {
             [] => self.constant(Vec::<i64>::new().into()),
             [only] => only.clone(),
-            _ => self.add_with("Concat", &parts.iter().map(String::as_str).collect::<Vec<_>>(), on(0)),
+            _ => self.add_with(
+                "Concat",
+                &parts.iter().map(String::as_str).collect::<Vec<_>>(),
+                on(0),
+            ),
         }
     }
 
     /// Uses ONNX's 0 (the same size) and -1 (the rest) where they make the shape a constant.
     fn reshape(&mut self, node: &Node, x: &str) -> String {
-        let (from, to) = (self.graph.shape(node.inputs[0]), self.graph.shape(node.outputs[0]));
-        let rest =
-            if to.iter().filter(|dim| dim.fixed().is_none_or(|size| size == 0)).count() == 1 { Some(-1) } else { None };
+        let (from, to) = (
+            self.graph.shape(node.inputs[0]),
+            self.graph.shape(node.outputs[0]),
+        );
+        let rest = if to
+            .iter()
+            .filter(|dim| dim.fixed().is_none_or(|size| size == 0))
+            .count()
+            == 1
+        {
+            Some(-1)
+        } else {
+            None
+        };
         let code = |(axis, dim): (usize, &Dim)| {
-            dim.fixed().filter(|&size| size > 0).or((from.get(axis) == Some(dim)).then_some(0)).or(rest)
+            dim.fixed()
+                .filter(|&size| size > 0)
+                .or((from.get(axis) == Some(dim)).then_some(0))
+                .or(rest)
         };
         if let Some(codes) = to.iter().enumerate().map(code).collect::<Option<Vec<_>>>() {
             let shape = self.constant(codes.into());
             return self.add("Reshape", &[x, &shape]);
         }
-        let sizes: Vec<_> = node.inputs[1..].iter().map(|&size| self.entry(size)).collect();
+        let sizes: Vec<_> = node.inputs[1..]
+            .iter()
+            .map(|&size| self.entry(size))
+            .collect();
         self.reshape_exactly(x, &sizes)
     }
 
     /// After a loop of no trips, ONNX Runtime gives 0 for each size of a collected value that is not declared.
     fn with_row_shape(&mut self, rows: &str, value: ValueId) -> String {
         let shape = self.graph.shape(value);
-        let origin = |dim: &Dim| dim.source().filter(|&(source, _)| source < value && self.is_named(source));
-        let origins: Vec<_> = shape.iter().enumerate().map(|(axis, dim)| origin(dim).filter(|_| axis > 0)).collect();
+        let origin = |dim: &Dim| {
+            dim.source()
+                .filter(|&(source, _)| source < value && self.is_named(source))
+        };
+        let origins: Vec<_> = shape
+            .iter()
+            .enumerate()
+            .map(|(axis, dim)| origin(dim).filter(|_| axis > 0))
+            .collect();
         if origins.iter().all(Option::is_none) {
             return rows.into();
         }
         let entry = |(axis, origin): (usize, Option<(ValueId, Option<usize>)>)| {
-            let (source, source_axis) =
-                origin.map_or((rows.into(), Some(axis)), |(source, axis)| (self.name(source), axis));
+            let (source, source_axis) = origin
+                .map_or((rows.into(), Some(axis)), |(source, axis)| {
+                    (self.name(source), axis)
+                });
             match (shape[axis].fixed(), source_axis) {
                 (Some(size), _) => Entry::Number(size),
-                (None, Some(axis)) if origin.is_none_or(|(source, _)| !self.graph.shape(source).is_empty()) => {
+                (None, Some(axis))
+                    if origin.is_none_or(|(source, _)| !self.graph.shape(source).is_empty()) =>
+                {
                     Entry::Scalar(self.size(&source, axis))
                 }
                 _ => Entry::Scalar(self.cast(&source, DType::I64)),
@@ -199,20 +280,35 @@ impl Writer<'_> {
 
     fn reshape_exactly(&mut self, x: &str, sizes: &[Entry]) -> String {
         let shape = self.vector(sizes);
-        self.add_with("Reshape", &[x, &shape], if self.opset >= 14 { vec![("allowzero", Int(1))] } else { vec![] })
+        self.add_with(
+            "Reshape",
+            &[x, &shape],
+            if self.opset >= 14 {
+                vec![("allowzero", Int(1))]
+            } else {
+                vec![]
+            },
+        )
     }
 
     /// `value`, broadcast against `other` on every axis but one.
     fn covering(&mut self, value: ValueId, other: ValueId, axis: usize) -> String {
         let (own, theirs, graph) = (self.name(value), self.name(other), self.graph);
-        let pairs = graph.shape(value).iter().zip(graph.shape(other)).enumerate();
+        let pairs = graph
+            .shape(value)
+            .iter()
+            .zip(graph.shape(other))
+            .enumerate();
         let entry = |(index, (mine, dim)): (usize, (&Dim, &Dim))| match dim.fixed() {
             _ if index == axis || mine == dim => Entry::Number(1),
             Some(size) => Entry::Number(size),
             None => Entry::Scalar(self.size(&theirs, index)),
         };
         let entries: Vec<_> = pairs.map(entry).collect();
-        if entries.iter().all(|entry| matches!(entry, Entry::Number(1))) {
+        if entries
+            .iter()
+            .all(|entry| matches!(entry, Entry::Number(1)))
+        {
             return own;
         }
         let shape = self.vector(&entries);
@@ -233,7 +329,9 @@ impl Writer<'_> {
 
     fn binary(&mut self, function: Binary, a: &str, b: &str, dtype: DType) -> String {
         match function {
-            Binary::Rem if dtype.is_float() => self.add_with("Mod", &[a, b], vec![("fmod", Int(1))]),
+            Binary::Rem if dtype.is_float() => {
+                self.add_with("Mod", &[a, b], vec![("fmod", Int(1))])
+            }
             Binary::Rem => {
                 let quotient = self.add("Div", &[a, b]);
                 let whole = self.add("Mul", &[&quotient, b]);
@@ -243,7 +341,10 @@ impl Writer<'_> {
                 let rest = self.binary(Binary::Rem, a, b, dtype);
                 let (zero, direction) = (self.number(dtype, 0), self.add("Sign", &[b]));
                 let signed = self.add("Mul", &[&rest, &direction]);
-                let (opposite, shifted) = (self.add("Less", &[&signed, &zero]), self.add("Add", &[&rest, b]));
+                let (opposite, shifted) = (
+                    self.add("Less", &[&signed, &zero]),
+                    self.add("Add", &[&rest, b]),
+                );
                 self.add("Where", &[&opposite, &shifted, &rest])
             }
             other => self.add_with(&format!("{other:?}"), &[a, b], vec![]),
@@ -256,11 +357,19 @@ impl Writer<'_> {
         }
         // ONNX Runtime has no boolean Where.
         let otherwise = self.add("Not", &[condition]);
-        let (yes, no) = (self.add("And", &[condition, yes]), self.add("And", &[&otherwise, no]));
+        let (yes, no) = (
+            self.add("And", &[condition, yes]),
+            self.add("And", &[&otherwise, no]),
+        );
         self.add("Or", &[&yes, &no])
     }
 
-    fn scatter(&mut self, axis: usize, reduction: Option<Reduction>, inputs: &[&str]) -> Result<String> {
+    fn scatter(
+        &mut self,
+        axis: usize,
+        reduction: Option<Reduction>,
+        inputs: &[&str],
+    ) -> Result<String> {
         let mut settings = on(axis);
         if let Some(reduction) = reduction {
             let (name, since) = match reduction {
@@ -288,15 +397,22 @@ impl Writer<'_> {
     }
 
     fn lanes(&mut self, node: &Node, axis: usize, function: Lanes, x: &str) -> Vec<String> {
-        let with = |name, flag: bool| on(axis).into_iter().chain([(name, Int(flag.into()))]).collect();
+        let with = |name, flag: bool| {
+            on(axis)
+                .into_iter()
+                .chain([(name, Int(flag.into()))])
+                .collect()
+        };
         vec![match function {
             Lanes::Reduce(Reduction::Sum) => self.reduce("ReduceSum", x, axis),
             Lanes::Reduce(Reduction::Product) => self.reduce("ReduceProd", x, axis),
             Lanes::Reduce(Reduction::Max) => self.reduce("ReduceMax", x, axis),
             Lanes::Reduce(Reduction::Min) => self.reduce("ReduceMin", x, axis),
-            Lanes::ArgBest { largest, last } => {
-                self.add_with(if largest { "ArgMax" } else { "ArgMin" }, &[x], with("select_last_index", last))
-            }
+            Lanes::ArgBest { largest, last } => self.add_with(
+                if largest { "ArgMax" } else { "ArgMin" },
+                &[x],
+                with("select_last_index", last),
+            ),
             Lanes::TopK { largest } => {
                 let k = self.vector_of(&node.inputs[1..]);
                 return self.add_many("TopK", &[x, &k], with("largest", largest), 2);
@@ -305,7 +421,9 @@ impl Writer<'_> {
                 let axis = self.number(DType::I64, axis as i64);
                 self.add("CumSum", &[x, &axis])
             }
-            Lanes::Softmax { log } => self.add_with(if log { "LogSoftmax" } else { "Softmax" }, &[x], on(axis)),
+            Lanes::Softmax { log } => {
+                self.add_with(if log { "LogSoftmax" } else { "Softmax" }, &[x], on(axis))
+            }
             Lanes::Normalize { epsilon } => self.normalize(node.inputs[0], axis, epsilon.0),
         }]
     }
@@ -317,12 +435,19 @@ impl Writer<'_> {
             && self.opset >= 17
         {
             let ones = self.constant(Tensor::from(vec![1.0_f32; size]).cast(dtype));
-            return self.add_with("LayerNormalization", &[&x, &ones], vec![("epsilon", Float(epsilon))]);
+            return self.add_with(
+                "LayerNormalization",
+                &[&x, &ones],
+                vec![("epsilon", Float(epsilon))],
+            );
         }
         let mean = self.reduce("ReduceMean", &x, axis);
         let centred = self.add("Sub", &[&x, &mean]);
         let squares = self.add("Mul", &[&centred, &centred]);
-        let (variance, epsilon) = (self.reduce("ReduceMean", &squares, axis), self.number(dtype, epsilon));
+        let (variance, epsilon) = (
+            self.reduce("ReduceMean", &squares, axis),
+            self.number(dtype, epsilon),
+        );
         let widened = self.add("Add", &[&variance, &epsilon]);
         let spread = self.add("Sqrt", &[&widened]);
         self.add("Div", &[&centred, &spread])

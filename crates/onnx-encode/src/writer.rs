@@ -2,10 +2,12 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use unspool_ir::{Axis, Block, Constant, DType, Element, Graph, Node, Op, Origin, Result, Tensor, ValueId, error};
+use unspool_ir::{
+    Axis, Block, Constant, DType, Element, Graph, Node, Op, Origin, Result, Tensor, ValueId, error,
+};
 use unspool_onnx_proto::{
-    Attribute, AttributeKind, DataType, Dimension, GraphProto, NodeProto, ShapeProto, TensorProto, TensorType,
-    TypeProto, ValueInfo,
+    Attribute, AttributeKind, DataType, Dimension, GraphProto, NodeProto, ShapeProto, TensorProto,
+    TensorType, TypeProto, ValueInfo,
 };
 
 use crate::Options;
@@ -25,22 +27,49 @@ pub(crate) enum Setting {
 pub(crate) type Settings = Vec<(&'static str, Setting)>;
 
 fn attribute((name, setting): (&str, Setting)) -> Attribute {
-    let of = |kind: AttributeKind| Attribute { name: name.into(), kind: kind.into(), ..Attribute::default() };
+    let of = |kind: AttributeKind| Attribute {
+        name: name.into(),
+        kind: kind.into(),
+        ..Attribute::default()
+    };
     match setting {
-        Setting::Int(number) => Attribute { int: Some(number), ..of(AttributeKind::Int) },
-        Setting::Float(number) => Attribute { float: Some(number), ..of(AttributeKind::Float) },
-        Setting::Text(text) => Attribute { string: Some(text.into()), ..of(AttributeKind::String) },
-        Setting::Ints(sizes) => {
-            Attribute { ints: sizes.into_iter().map(|size| size as i64).collect(), ..of(AttributeKind::Ints) }
-        }
-        Setting::Floats(floats) => Attribute { floats, ..of(AttributeKind::Floats) },
-        Setting::Texts(texts) => {
-            Attribute { strings: texts.into_iter().map(Vec::from).collect(), ..of(AttributeKind::Strings) }
-        }
-        Setting::Graph(graph) => Attribute { graph: Some(Box::new(graph)), ..of(AttributeKind::Graph) },
+        Setting::Int(number) => Attribute {
+            int: Some(number),
+            ..of(AttributeKind::Int)
+        },
+        Setting::Float(number) => Attribute {
+            float: Some(number),
+            ..of(AttributeKind::Float)
+        },
+        Setting::Text(text) => Attribute {
+            string: Some(text.into()),
+            ..of(AttributeKind::String)
+        },
+        Setting::Ints(sizes) => Attribute {
+            ints: sizes.into_iter().map(|size| size as i64).collect(),
+            ..of(AttributeKind::Ints)
+        },
+        Setting::Floats(floats) => Attribute {
+            floats,
+            ..of(AttributeKind::Floats)
+        },
+        Setting::Texts(texts) => Attribute {
+            strings: texts.into_iter().map(Vec::from).collect(),
+            ..of(AttributeKind::Strings)
+        },
+        Setting::Graph(graph) => Attribute {
+            graph: Some(Box::new(graph)),
+            ..of(AttributeKind::Graph)
+        },
         Setting::Tensor(tensor) => {
-            let proto = TensorProto { raw_data: Some(tensor.to_le_bytes().into()), ..header("", &tensor) };
-            Attribute { tensor: Some(Box::new(proto)), ..of(AttributeKind::Tensor) }
+            let proto = TensorProto {
+                raw_data: Some(tensor.to_le_bytes().into()),
+                ..header("", &tensor)
+            };
+            Attribute {
+                tensor: Some(Box::new(proto)),
+                ..of(AttributeKind::Tensor)
+            }
         }
     }
 }
@@ -70,12 +99,21 @@ pub(crate) fn data_type(dtype: DType) -> i32 {
 }
 
 fn value_info(name: &str, dtype: DType, axes: Option<&[Axis]>) -> ValueInfo {
-    let dimension =
-        |axis: &Axis| Dimension { value: axis.size().map(|size| size as i64), param: axis.label().map(String::from) };
-    let shape = axes.map(|axes| ShapeProto { dim: axes.iter().map(dimension).collect() });
+    let dimension = |axis: &Axis| Dimension {
+        value: axis.size().map(|size| size as i64),
+        param: axis.label().map(String::from),
+    };
+    let shape = axes.map(|axes| ShapeProto {
+        dim: axes.iter().map(dimension).collect(),
+    });
     ValueInfo {
         name: name.into(),
-        ty: Some(TypeProto { tensor: Some(TensorType { elem_type: data_type(dtype), shape }) }),
+        ty: Some(TypeProto {
+            tensor: Some(TensorType {
+                elem_type: data_type(dtype),
+                shape,
+            }),
+        }),
     }
 }
 
@@ -109,14 +147,25 @@ pub(crate) struct Writer<'a> {
 impl<'a> Writer<'a> {
     pub fn new(graph: &'a Graph, options: &'a Options) -> Self {
         let inputs = graph.inputs.iter().map(|input| input.name.clone());
-        let defaults = graph.inputs.iter().filter_map(|input| Some((input.name.clone(), input.default.clone()?)));
+        let defaults = graph
+            .inputs
+            .iter()
+            .filter_map(|input| Some((input.name.clone(), input.default.clone()?)));
         Self {
             graph,
             opset: options.opset,
             uses: graph.use_counts(),
             options,
-            names: graph.body.params.iter().copied().zip(inputs.clone()).collect(),
-            taken: inputs.chain(graph.outputs.iter().map(|output| output.name.clone())).collect(),
+            names: graph
+                .body
+                .params
+                .iter()
+                .copied()
+                .zip(inputs.clone())
+                .collect(),
+            taken: inputs
+                .chain(graph.outputs.iter().map(|output| output.name.clone()))
+                .collect(),
             numbered: 0,
             initializers: defaults.collect(),
             constants: HashMap::new(),
@@ -131,27 +180,49 @@ impl<'a> Writer<'a> {
     pub fn finish(mut self) -> Result<(GraphProto, Vec<Tensor>, HashMap<String, Tensor>)> {
         let graph = self.graph;
         // Parameters choose their names before anything else is numbered.
-        graph.constants().filter(|(_, constant)| constant.name.is_some()).for_each(|(value, _)| _ = self.name(value));
+        graph
+            .constants()
+            .filter(|(_, constant)| constant.name.is_some())
+            .for_each(|(value, _)| _ = self.name(value));
         self.nodes(&graph.body)?;
         let (mut renamed, mut outputs) = (HashMap::new(), Vec::new());
-        for ((output, &value), axes) in graph.outputs.iter().zip(&graph.body.results).zip(&self.options.output_axes) {
+        for ((output, &value), axes) in graph
+            .outputs
+            .iter()
+            .zip(&graph.body.results)
+            .zip(&self.options.output_axes)
+        {
             let name = self.name(value);
             if name != output.name {
                 if graph.inputs.iter().any(|input| input.name == output.name) {
-                    return Err(error!(Invalid, "an input and an output are both named '{}'; rename one", output.name));
+                    return Err(error!(
+                        Invalid,
+                        "an input and an output are both named '{}'; rename one", output.name
+                    ));
                 }
                 let own = self.owned(name, |name| renamed.contains_key(name));
                 renamed.insert(own, output.name.clone());
             }
             outputs.push(value_info(&output.name, self.dtype(value), Some(axes)));
         }
-        let inputs = graph.inputs.iter().map(|input| value_info(&input.name, input.dtype, Some(&input.axes)));
+        let inputs = graph
+            .inputs
+            .iter()
+            .map(|input| value_info(&input.name, input.dtype, Some(&input.axes)));
         let mut proto = self.close("model", inputs.collect(), outputs);
-        let mut read: HashSet<_> = graph.inputs.iter().map(|input| input.name.clone()).collect();
+        let mut read: HashSet<_> = graph
+            .inputs
+            .iter()
+            .map(|input| input.name.clone())
+            .collect();
         rename(&mut proto, &renamed);
         prune(&mut proto, &mut read);
         self.initializers.retain(|name, _| read.contains(name));
-        proto.initializer = self.initializers.iter().map(|(name, tensor)| header(name, tensor)).collect();
+        proto.initializer = self
+            .initializers
+            .iter()
+            .map(|(name, tensor)| header(name, tensor))
+            .collect();
         let constant_node = |(name, tensor): &(String, Tensor)| NodeProto {
             name: name.clone(),
             op_type: "Constant".into(),
@@ -160,17 +231,31 @@ impl<'a> Writer<'a> {
             ..NodeProto::default()
         };
         self.literals.retain(|(name, _)| read.contains(name));
-        proto.node.splice(..0, self.literals.iter().map(constant_node));
-        Ok((proto, self.initializers.into_values().collect(), self.literals.into_iter().collect()))
+        proto
+            .node
+            .splice(..0, self.literals.iter().map(constant_node));
+        Ok((
+            proto,
+            self.initializers.into_values().collect(),
+            self.literals.into_iter().collect(),
+        ))
     }
 
     fn close(&mut self, name: &str, input: Vec<ValueInfo>, output: Vec<ValueInfo>) -> GraphProto {
         let node = self.scopes.pop().unwrap_or_default().nodes;
-        GraphProto { name: name.into(), node, input, output, ..GraphProto::default() }
+        GraphProto {
+            name: name.into(),
+            node,
+            input,
+            output,
+            ..GraphProto::default()
+        }
     }
 
     fn scope(&mut self) -> &mut Scope {
-        self.scopes.last_mut().expect("the outermost scope is closed last")
+        self.scopes
+            .last_mut()
+            .expect("the outermost scope is closed last")
     }
 
     /// A graph's output must come from one of its own nodes, and only once.
@@ -188,9 +273,13 @@ impl<'a> Writer<'a> {
                 Origin::Named(name) if self.options.origins => name.to_string(),
                 _ => String::new(),
             };
-            let outputs = self
-                .translate(node)
-                .map_err(|error| if node.blocks.is_empty() { error.within(node) } else { error })?;
+            let outputs = self.translate(node).map_err(|error| {
+                if node.blocks.is_empty() {
+                    error.within(node)
+                } else {
+                    error
+                }
+            })?;
             self.names.extend(node.outputs.iter().copied().zip(outputs));
         }
         Ok(())
@@ -214,18 +303,20 @@ impl<'a> Writer<'a> {
         let mut outputs = Vec::<ValueInfo>::new();
         for &result in &block.results {
             let name = self.name(result);
-            let name = self.owned(name, |name| outputs.iter().any(|output| output.name == *name));
+            let name = self.owned(name, |name| {
+                outputs.iter().any(|output| output.name == *name)
+            });
             outputs.push(self.inner_info(&name, result));
         }
         Ok(Setting::Graph(self.close(&title, inputs, outputs)))
     }
 
     fn inner_info(&self, name: &str, value: ValueId) -> ValueInfo {
-        let axes = self
-            .graph
-            .ty(value)
-            .tensor()
-            .map(|ty| ty.shape.iter().map(|dim| dim.size().map_or(Axis::Any, Axis::Fixed)));
+        let axes = self.graph.ty(value).tensor().map(|ty| {
+            ty.shape
+                .iter()
+                .map(|dim| dim.size().map_or(Axis::Any, Axis::Fixed))
+        });
         value_info(name, self.dtype(value), axes.map(Vec::from_iter).as_deref())
     }
 
@@ -249,15 +340,22 @@ impl<'a> Writer<'a> {
 
     /// What a value is called.
     pub fn name(&mut self, value: ValueId) -> String {
-        let Some(constant) = self.graph.constant(value) else { return self.names[&value].clone() };
+        let Some(constant) = self.graph.constant(value) else {
+            return self.names[&value].clone();
+        };
         if let Some(name) = self.constants.get(constant) {
             return name.clone();
         }
         let name = match constant.name.as_deref().filter(|wanted| !wanted.is_empty()) {
             None => self.constant(constant.tensor.clone()),
             Some(wanted) => {
-                let name = if self.taken.insert(wanted.into()) { wanted.into() } else { self.fresh(wanted) };
-                self.initializers.insert(name.clone(), constant.tensor.clone());
+                let name = if self.taken.insert(wanted.into()) {
+                    wanted.into()
+                } else {
+                    self.fresh(wanted)
+                };
+                self.initializers
+                    .insert(name.clone(), constant.tensor.clone());
                 name
             }
         };
@@ -266,7 +364,13 @@ impl<'a> Writer<'a> {
     }
 
     pub fn constant(&mut self, tensor: Tensor) -> String {
-        let key = (tensor.len() <= 16).then(|| (tensor.dtype(), tensor.shape().to_vec(), tensor.to_le_bytes()));
+        let key = (tensor.len() <= 16).then(|| {
+            (
+                tensor.dtype(),
+                tensor.shape().to_vec(),
+                tensor.to_le_bytes(),
+            )
+        });
         if let Some(name) = key.as_ref().and_then(|key| self.literal_names.get(key)) {
             return name.clone();
         }
@@ -285,9 +389,18 @@ impl<'a> Writer<'a> {
         self.constant(Tensor::scalar(number).cast(dtype))
     }
 
-    pub fn add_many(&mut self, op_type: &str, inputs: &[&str], settings: Settings, outputs: usize) -> Vec<String> {
+    pub fn add_many(
+        &mut self,
+        op_type: &str,
+        inputs: &[&str],
+        settings: Settings,
+        outputs: usize,
+    ) -> Vec<String> {
         let output: Vec<_> = (0..outputs).map(|_| self.fresh("t")).collect();
-        let given = inputs.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
+        let given = inputs
+            .iter()
+            .rposition(|name| !name.is_empty())
+            .map_or(0, |last| last + 1);
         let node = NodeProto {
             name: format!("{op_type}_{}", self.numbered),
             op_type: op_type.into(),
@@ -298,7 +411,9 @@ impl<'a> Writer<'a> {
             domain: String::new(),
         };
         let scope = self.scope();
-        scope.producers.extend(output.iter().map(|name| (name.clone(), scope.nodes.len())));
+        scope
+            .producers
+            .extend(output.iter().map(|name| (name.clone(), scope.nodes.len())));
         scope.nodes.push(node);
         output
     }

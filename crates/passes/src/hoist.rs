@@ -6,8 +6,8 @@
 use std::collections::HashSet;
 
 use unspool_ir::{
-    Binary, Block, Dim, Graph, Node, Op, Pass, Result, Rewriter, Trip, Unchanged, ValueId, Var, limits::MAX_DEPTH,
-    rewrite,
+    Binary, Block, Dim, Graph, Node, Op, Pass, Result, Rewriter, Trip, Unchanged, ValueId, Var,
+    limits::MAX_DEPTH, rewrite,
 };
 
 use crate::remove_dead;
@@ -15,12 +15,20 @@ use crate::remove_dead;
 /// Hoists out of every loop.
 pub fn hoist(graph: &Graph) -> Result<Graph> {
     // Each guard is one more level of nesting.
-    let mut pass = Hoist { spare_depth: MAX_DEPTH - depth(&graph.body) };
+    let mut pass = Hoist {
+        spare_depth: MAX_DEPTH - depth(&graph.body),
+    };
     remove_dead(&rewrite(graph, &mut pass)?)
 }
 
 fn depth(block: &Block) -> usize {
-    block.nodes.iter().flat_map(|node| &node.blocks).map(|inner| 1 + depth(inner)).max().unwrap_or(0)
+    block
+        .nodes
+        .iter()
+        .flat_map(|node| &node.blocks)
+        .map(|inner| 1 + depth(inner))
+        .max()
+        .unwrap_or(0)
 }
 
 struct Hoist {
@@ -46,14 +54,29 @@ struct Step<'g> {
 impl<'g> Analysis<'g> {
     fn new(graph: &'g Graph, body: &'g Block) -> Self {
         let advances = |(&param, &result): (&ValueId, &ValueId)| {
-            let add = graph.definition(result).filter(|node| node.op == Op::Binary(Binary::Add))?;
+            let add = graph
+                .definition(result)
+                .filter(|node| node.op == Op::Binary(Binary::Add))?;
             (add.inputs[0] == param && graph.integer(add.inputs[1]).is_some()).then_some(param)
         };
-        let counters = body.params.iter().zip(&body.results).filter_map(advances).chain([body.params[0]]).collect();
-        let mut analysis = Self { graph, body, varying: body.params.iter().copied().collect(), counters };
+        let counters = body
+            .params
+            .iter()
+            .zip(&body.results)
+            .filter_map(advances)
+            .chain([body.params[0]])
+            .collect();
+        let mut analysis = Self {
+            graph,
+            body,
+            varying: body.params.iter().copied().collect(),
+            counters,
+        };
         for node in &body.nodes {
             if !analysis.is_invariant(node) {
-                let counts = |value| analysis.counters.contains(&value) || !analysis.varying.contains(&value);
+                let counts = |value| {
+                    analysis.counters.contains(&value) || !analysis.varying.contains(&value)
+                };
                 if node.op.is_elementwise() && node.reads().all(counts) {
                     analysis.counters.extend(&node.outputs);
                 }
@@ -73,17 +96,30 @@ impl<'g> Analysis<'g> {
             views.insert(0, &node.op);
             node = self.graph.definition(node.inputs[0])?;
         }
-        let (Op::Gather(axis), &[sequence, index]) = (&node.op, &node.inputs[..]) else { return None };
-        let fits =
-            !self.varying.contains(&sequence) && self.counters.contains(&index) && self.graph.shape(index).is_empty();
-        fits.then_some(Step { gather: node, axis: *axis, views })
+        let (Op::Gather(axis), &[sequence, index]) = (&node.op, &node.inputs[..]) else {
+            return None;
+        };
+        let fits = !self.varying.contains(&sequence)
+            && self.counters.contains(&index)
+            && self.graph.shape(index).is_empty();
+        fits.then_some(Step {
+            gather: node,
+            axis: *axis,
+            views,
+        })
     }
 
     /// The step that a node multiplies by a matrix that is the same on every trip.
     fn multiplied_step(&self, node: &Node) -> Option<Step<'g>> {
-        let Op::MatMul { transpose_a: false, .. } = node.op else { return None };
+        let Op::MatMul {
+            transpose_a: false, ..
+        } = node.op
+        else {
+            return None;
+        };
         let weights = node.inputs[1];
-        self.step(node.inputs[0]).filter(|_| !self.varying.contains(&weights) && self.graph.shape(weights).len() == 2)
+        self.step(node.inputs[0])
+            .filter(|_| !self.varying.contains(&weights) && self.graph.shape(weights).len() == 2)
     }
 
     /// The product for all steps, with time as its first axis.
@@ -95,9 +131,14 @@ impl<'g> Analysis<'g> {
             _ => x,
         });
         let mut inputs = vec![sequence, rewriter.get(node.inputs[1])];
-        if let Some(lengths) = node.inputs.get(2).filter(|_| step.gather.inputs[1] == self.body.params[0]) {
-            let lengths =
-                std::iter::successors(self.graph.definition(*lengths), |node| self.graph.definition(node.inputs[0]));
+        if let Some(lengths) = node
+            .inputs
+            .get(2)
+            .filter(|_| step.gather.inputs[1] == self.body.params[0])
+        {
+            let lengths = std::iter::successors(self.graph.definition(*lengths), |node| {
+                self.graph.definition(node.inputs[0])
+            });
             let lengths = lengths.last().map(|less| rewriter.get(less.inputs[1]));
             let times = sequence.builder().range(sequence.size(0)).unsqueeze(1);
             inputs.extend(lengths.map(|lengths| times.lt(lengths).widen(sequence.rank() - 1)));
@@ -108,7 +149,12 @@ impl<'g> Analysis<'g> {
 
 impl Hoist {
     /// The loop, with its invariant work before it, given that it makes a trip.
-    fn hoisted<'g>(&mut self, rewriter: &Rewriter<'g>, analysis: &Analysis<'g>, inputs: &[Var<'g>]) -> Vec<Var<'g>> {
+    fn hoisted<'g>(
+        &mut self,
+        rewriter: &Rewriter<'g>,
+        analysis: &Analysis<'g>,
+        inputs: &[Var<'g>],
+    ) -> Vec<Var<'g>> {
         let (draft, body) = (rewriter.draft, analysis.body);
         let mut remaining = Vec::new();
         for node in &body.nodes {
@@ -117,30 +163,55 @@ impl Hoist {
                 rewriter.translate(self, node);
             } else {
                 let step = analysis.multiplied_step(node);
-                remaining.push((node, step.map(|step| (analysis.multiply_all(rewriter, node, &step), step.gather))));
+                remaining.push((
+                    node,
+                    step.map(|step| (analysis.multiply_all(rewriter, node, &step), step.gather)),
+                ));
             }
         }
-        draft.repeat(inputs[0], draft.flag(true), &inputs[2..], |trip, carried| {
-            rewriter.set_all(&body.params, &[&[trip], carried].concat());
-            for (node, product) in &remaining {
-                let Some((all_steps, gather)) = product else {
-                    rewriter.translate(self, node);
-                    continue;
-                };
-                let _origin = draft.at(Some(gather.origin.clone()));
-                rewriter.set(node.outputs[0], all_steps.gather(0, rewriter.get(gather.inputs[1])));
-            }
-            let mut carried = rewriter.get_all(&body.results[1..]);
-            let collected = carried.split_off(inputs.len() - 2);
-            Trip { condition: rewriter.get(body.results[0]), carried, collected }
-        })
+        draft.repeat(
+            inputs[0],
+            draft.flag(true),
+            &inputs[2..],
+            |trip, carried| {
+                rewriter.set_all(&body.params, &[&[trip], carried].concat());
+                for (node, product) in &remaining {
+                    let Some((all_steps, gather)) = product else {
+                        rewriter.translate(self, node);
+                        continue;
+                    };
+                    let _origin = draft.at(Some(gather.origin.clone()));
+                    rewriter.set(
+                        node.outputs[0],
+                        all_steps.gather(0, rewriter.get(gather.inputs[1])),
+                    );
+                }
+                let mut carried = rewriter.get_all(&body.results[1..]);
+                let collected = carried.split_off(inputs.len() - 2);
+                Trip {
+                    condition: rewriter.get(body.results[0]),
+                    carried,
+                    collected,
+                }
+            },
+        )
     }
 }
 
 impl Pass for Hoist {
-    fn node<'g>(&mut self, rewriter: &Rewriter<'g>, node: &'g Node, inputs: &[Var<'g>]) -> Vec<Var<'g>> {
-        let (Op::Loop, 1..) = (&node.op, self.spare_depth) else { return rewriter.copy(self, node, inputs) };
-        let (draft, analysis) = (rewriter.draft, Analysis::new(rewriter.source, &node.blocks[0]));
+    fn node<'g>(
+        &mut self,
+        rewriter: &Rewriter<'g>,
+        node: &'g Node,
+        inputs: &[Var<'g>],
+    ) -> Vec<Var<'g>> {
+        let (Op::Loop, 1..) = (&node.op, self.spare_depth) else {
+            return rewriter.copy(self, node, inputs);
+        };
+        let (draft, analysis) = (
+            rewriter.draft,
+            Analysis::new(rewriter.source, &node.blocks[0]),
+        );
         if !analysis
             .body
             .nodes
@@ -148,13 +219,18 @@ impl Pass for Hoist {
             .any(|node| analysis.is_invariant(node) || analysis.multiplied_step(node).is_some())
         {
             return rewriter.copy(self, node, inputs);
-        } else if draft.content(inputs[1]).is(1) && Dim::Fixed(1).at_most(&draft.content(inputs[0])) {
+        } else if draft.content(inputs[1]).is(1) && Dim::Fixed(1).at_most(&draft.content(inputs[0]))
+        {
             return self.hoisted(rewriter, &analysis, inputs);
         }
         self.spare_depth -= 1;
         let outputs = draft.lenient_branch(inputs[1] & inputs[0].gt(0), |runs| match runs {
             true => self.hoisted(rewriter, &analysis, inputs),
-            false => rewriter.copy(&mut Unchanged, node, &[&[draft.int(0), draft.flag(true)], &inputs[2..]].concat()),
+            false => rewriter.copy(
+                &mut Unchanged,
+                node,
+                &[&[draft.int(0), draft.flag(true)], &inputs[2..]].concat(),
+            ),
         });
         self.spare_depth += 1;
         outputs

@@ -6,8 +6,8 @@
 use std::collections::HashMap;
 
 use unspool_ir::{
-    Builder, DType, Dim, Draft, Graph, ListOp, Node, Op, Pass, Result, Rewriter, Trip, Type, ValueId, Var, bail, error,
-    rewrite,
+    Builder, DType, Dim, Draft, Graph, ListOp, Node, Op, Pass, Result, Rewriter, Trip, Type,
+    ValueId, Var, bail, error, rewrite,
 };
 
 use crate::remove_dead;
@@ -16,8 +16,17 @@ use crate::tuples::choose;
 /// Removes every list. One that is an output is an error.
 pub fn lower_lists(graph: &Graph) -> Result<Graph> {
     let is_list = |value: ValueId| matches!(graph.ty(value), Type::List(..));
-    if let Some((output, _)) = graph.outputs.iter().zip(&graph.body.results).find(|(_, value)| is_list(**value)) {
-        bail!(Unsupported, "output '{}' is a list of tensors; join it with ConcatFromSequence", output.name);
+    if let Some((output, _)) = graph
+        .outputs
+        .iter()
+        .zip(&graph.body.results)
+        .find(|(_, value)| is_list(**value))
+    {
+        bail!(
+            Unsupported,
+            "output '{}' is a list of tensors; join it with ConcatFromSequence",
+            output.name
+        );
     }
     let mut readers = HashMap::<_, Vec<_>>::new();
     for node in graph.body.all_nodes() {
@@ -26,7 +35,14 @@ pub fn lower_lists(graph: &Graph) -> Result<Graph> {
             .filter(|&&input| is_list(input))
             .for_each(|&list| readers.entry(list).or_default().push(node.op.clone()));
     }
-    remove_dead(&rewrite(graph, &mut Lists { forms: HashMap::new(), uses: graph.use_counts(), readers })?)
+    remove_dead(&rewrite(
+        graph,
+        &mut Lists {
+            forms: HashMap::new(),
+            uses: graph.use_counts(),
+            readers,
+        },
+    )?)
 }
 
 /// A list, as values of the new graph.
@@ -42,7 +58,9 @@ enum Form<T> {
 impl<T: Copy> Form<T> {
     fn map<U>(&self, convert: impl Fn(T) -> U) -> Form<U> {
         match self {
-            Self::Separate(elements) => Form::Separate(elements.iter().copied().map(convert).collect()),
+            Self::Separate(elements) => {
+                Form::Separate(elements.iter().copied().map(convert).collect())
+            }
             Self::Uniform(rows) => Form::Uniform(convert(*rows)),
             Self::Ragged(rows, shapes) => Form::Ragged(convert(*rows), convert(*shapes)),
         }
@@ -54,17 +72,30 @@ type Padded<'g> = [Var<'g>; 2];
 
 fn uniform(rows: Var<'_>) -> Padded<'_> {
     let (g, sizes) = (rows.builder(), rows.sizes());
-    let shape = if sizes.len() > 1 { g.stack(0, &sizes[1..]) } else { g.zeros(DType::I64, [0]) };
+    let shape = if sizes.len() > 1 {
+        g.stack(0, &sizes[1..])
+    } else {
+        g.zeros(DType::I64, [0])
+    };
     [rows, shape.expand([sizes[0], shape.size(0)])]
 }
 
 fn chain<'g>(parts: &[Padded<'g>]) -> Padded<'g> {
-    let (g, mut rows) = (parts[0][0].builder(), parts.iter().map(|part| part[0]).collect::<Vec<_>>());
+    let (g, mut rows) = (
+        parts[0][0].builder(),
+        parts.iter().map(|part| part[0]).collect::<Vec<_>>(),
+    );
     for axis in 1..rows[0].rank() {
-        let largest = rows.iter().fold(g.constant(0_i64), |largest, part| largest.maximum(part.size(axis)));
-        rows.iter_mut().for_each(|part| *part = part.pad(axis, 0, largest - part.size(axis), 0));
+        let largest = rows.iter().fold(g.constant(0_i64), |largest, part| {
+            largest.maximum(part.size(axis))
+        });
+        rows.iter_mut()
+            .for_each(|part| *part = part.pad(axis, 0, largest - part.size(axis), 0));
     }
-    [g.concat(0, &rows), g.concat(0, &parts.iter().map(|part| part[1]).collect::<Vec<_>>())]
+    [
+        g.concat(0, &rows),
+        g.concat(0, &parts.iter().map(|part| part[1]).collect::<Vec<_>>()),
+    ]
 }
 
 impl<'g> Form<Var<'g>> {
@@ -72,11 +103,17 @@ impl<'g> Form<Var<'g>> {
     fn padded(&self, g: Builder<'g>, like: &Type) -> Padded<'g> {
         match (self, like) {
             (Self::Separate(elements), Type::List(dtype, shape)) if elements.is_empty() => {
-                uniform(g.zeros(*dtype, vec![0; 1 + shape.as_ref().map_or(0, |shape| shape.len())]))
+                uniform(g.zeros(
+                    *dtype,
+                    vec![0; 1 + shape.as_ref().map_or(0, |shape| shape.len())],
+                ))
             }
-            (Self::Separate(elements), _) => {
-                chain(&elements.iter().map(|x| uniform(x.unsqueeze(0))).collect::<Vec<_>>())
-            }
+            (Self::Separate(elements), _) => chain(
+                &elements
+                    .iter()
+                    .map(|x| uniform(x.unsqueeze(0)))
+                    .collect::<Vec<_>>(),
+            ),
             (Self::Uniform(rows), _) => uniform(*rows),
             (Self::Ragged(rows, shapes), _) => [*rows, *shapes],
         }
@@ -86,10 +123,12 @@ impl<'g> Form<Var<'g>> {
         let (g, draft) = (element.builder(), Draft::of(element));
         if let Self::Separate(elements) = &self {
             let count = elements.len() as i64;
-            if let Some(at) =
-                position.map_or(Some(count), |at| draft.content(at).fixed()).filter(|at| (-count..=count).contains(at))
+            if let Some(at) = position
+                .map_or(Some(count), |at| draft.content(at).fixed())
+                .filter(|at| (-count..=count).contains(at))
             {
-                let (before, after) = elements.split_at(if at < 0 { at + count } else { at } as usize);
+                let (before, after) =
+                    elements.split_at(if at < 0 { at + count } else { at } as usize);
                 return Self::Separate([before, &[element], after].concat());
             }
         }
@@ -98,8 +137,16 @@ impl<'g> Form<Var<'g>> {
             None => chain(&[old, new]),
             Some(at) => {
                 let count = old[0].size(0);
-                let at = draft.check(at, at.ge(-count) & at.le(count), "the position is out of range for the list");
-                chain(&[old.map(|x| x.slice(0, 0, at)), new, old.map(|x| x.slice(0, at, i64::MAX))])
+                let at = draft.check(
+                    at,
+                    at.ge(-count) & at.le(count),
+                    "the position is out of range for the list",
+                );
+                chain(&[
+                    old.map(|x| x.slice(0, 0, at)),
+                    new,
+                    old.map(|x| x.slice(0, at, i64::MAX)),
+                ])
             }
         };
         Self::Ragged(rows, shapes)
@@ -108,9 +155,14 @@ impl<'g> Form<Var<'g>> {
     fn at(self, position: Var<'g>) -> Vec<Var<'g>> {
         let draft = Draft::of(position);
         vec![match self {
-            Self::Separate(elements) if elements.is_empty() => draft.fail(error!(Invalid, "the list is empty")),
+            Self::Separate(elements) if elements.is_empty() => {
+                draft.fail(error!(Invalid, "the list is empty"))
+            }
             Self::Separate(elements) => {
-                return choose(position, &elements.into_iter().map(|x| vec![x]).collect::<Vec<_>>());
+                return choose(
+                    position,
+                    &elements.into_iter().map(|x| vec![x]).collect::<Vec<_>>(),
+                );
             }
             Self::Uniform(rows) => rows.gather(0, position),
             Self::Ragged(rows, shapes) => {
@@ -123,7 +175,11 @@ impl<'g> Form<Var<'g>> {
     fn join(self, g: Builder<'g>, axis: usize, new_axis: bool) -> Var<'g> {
         let (rows, shapes) = match self {
             Self::Separate(elements) => {
-                return if new_axis { g.stack(axis, &elements) } else { g.concat(axis, &elements) };
+                return if new_axis {
+                    g.stack(axis, &elements)
+                } else {
+                    g.concat(axis, &elements)
+                };
             }
             Self::Uniform(rows) => (rows, None),
             Self::Ragged(rows, shapes) => (rows, Some(shapes)),
@@ -131,7 +187,9 @@ impl<'g> Form<Var<'g>> {
         let draft = Draft::of(rows);
         let mut rows = draft.check(rows, rows.size(0).gt(0), "an empty list cannot be joined");
         if let Some(shapes) = shapes {
-            let may_differ = g.range(rows.rank() - 1).equal(if new_axis { -1 } else { axis as i64 });
+            let may_differ =
+                g.range(rows.rank() - 1)
+                    .equal(if new_axis { -1 } else { axis as i64 });
             let fit = shapes.equal(uniform(rows)[1]) | may_differ;
             rows = draft.check(rows, fit, "the elements of the list differ in shape");
         }
@@ -143,7 +201,10 @@ impl<'g> Form<Var<'g>> {
         // Each position of the result lies further on by the padding of all the elements that end before it.
         let sizes = shapes.gather(1, axis);
         let positions = g.range(sizes.sum(0));
-        let skipped = sizes.cumsum(0).le(positions.unsqueeze(1)).select(rows.size(axis + 1) - sizes, 0);
+        let skipped = sizes
+            .cumsum(0)
+            .le(positions.unsqueeze(1))
+            .select(rows.size(axis + 1) - sizes, 0);
         joined.gather(axis, positions + skipped.sum(1))
     }
 }
@@ -157,7 +218,11 @@ struct Lists {
 
 impl Lists {
     fn get<'g>(&self, rewriter: &Rewriter<'g>, list: ValueId) -> Form<Var<'g>> {
-        self.forms.get(&list).map_or(Form::Separate(vec![]), |form| form.map(|id| rewriter.draft.var(id)))
+        self.forms
+            .get(&list)
+            .map_or(Form::Separate(vec![]), |form| {
+                form.map(|id| rewriter.draft.var(id))
+            })
     }
 
     fn set(&mut self, list: ValueId, form: Form<Var>) {
@@ -165,9 +230,17 @@ impl Lists {
     }
 
     /// The tensors that stand for `values`, whose types are those of `like`, across the edge of a block.
-    fn flatten<'g>(&self, rewriter: &Rewriter<'g>, values: &[ValueId], like: &[ValueId]) -> Vec<Var<'g>> {
+    fn flatten<'g>(
+        &self,
+        rewriter: &Rewriter<'g>,
+        values: &[ValueId],
+        like: &[ValueId],
+    ) -> Vec<Var<'g>> {
         let tensors = |(&value, &like): (&ValueId, &ValueId)| match rewriter.source.ty(like) {
-            list @ Type::List(..) => self.get(rewriter, value).padded(Builder::new(rewriter.draft), list).to_vec(),
+            list @ Type::List(..) => self
+                .get(rewriter, value)
+                .padded(Builder::new(rewriter.draft), list)
+                .to_vec(),
             _ => vec![rewriter.get(value)],
         };
         values.iter().zip(like).flat_map(tensors).collect()
@@ -201,38 +274,64 @@ impl Lists {
     fn appended(&self, graph: &Graph, node: &Node, at: usize) -> Option<ValueId> {
         let body = &node.blocks[0];
         let (param, result, output) = (body.params[1 + at], body.results[1 + at], node.outputs[at]);
-        let append = graph.definition(result).filter(|append| append.op == Op::List(ListOp::Insert))?;
-        let [list, element] = append.inputs[..] else { return None };
+        let append = graph
+            .definition(result)
+            .filter(|append| append.op == Op::List(ListOp::Insert))?;
+        let [list, element] = append.inputs[..] else {
+            return None;
+        };
         let steady = |dim: &Dim| !dim.mentions(&|value| value >= body.params[0]);
         let shape = graph.shape(element);
         let readers = self.readers.get(&output).map_or(&[][..], Vec::as_slice);
         let needs_one_shape = |reader: &Op| matches!(reader, Op::List(ListOp::Join { axis, new_axis }) if *new_axis || steady(&shape[*axis]));
-        let only_joined = readers.len() == self.uses[output.index()] as usize && readers.iter().all(needs_one_shape);
-        let private = list == param && self.uses[param.index()] == 1 && self.uses[result.index()] == 1;
+        let only_joined = readers.len() == self.uses[output.index()] as usize
+            && readers.iter().all(needs_one_shape);
+        let private =
+            list == param && self.uses[param.index()] == 1 && self.uses[result.index()] == 1;
         (private && (shape.iter().all(steady) || only_joined)).then_some(element)
     }
 
     fn repeat<'g>(&mut self, rewriter: &Rewriter<'g>, node: &'g Node, inputs: &[Var<'g>]) {
         let (body, count) = (&node.blocks[0], inputs.len() - 2);
-        let appended: Vec<_> = (0..count).map(|at| self.appended(rewriter.source, node, at)).collect();
-        let kept =
-            |all: &[ValueId]| (0..count).filter(|&at| appended[at].is_none()).map(|at| all[at]).collect::<Vec<_>>();
+        let appended: Vec<_> = (0..count)
+            .map(|at| self.appended(rewriter.source, node, at))
+            .collect();
+        let kept = |all: &[ValueId]| {
+            (0..count)
+                .filter(|&at| appended[at].is_none())
+                .map(|at| all[at])
+                .collect::<Vec<_>>()
+        };
         let params = kept(&body.params[1..]);
         let initial = self.flatten(rewriter, &kept(&node.inputs[2..]), &params);
-        let outputs = rewriter.draft.repeat(inputs[0], inputs[1], &initial, |trip, carried| {
-            self.bind(rewriter, &params, carried);
-            let condition = rewriter.inline(self, body, &[trip])[0];
-            let rows = body.results[1 + count..].iter().chain(appended.iter().flatten());
-            let carried = self.flatten(rewriter, &kept(&body.results[1..]), &params);
-            Trip { condition, carried, collected: rows.map(|&row| rewriter.get(row)).collect() }
-        });
-        let stacks = self.bind(rewriter, &[&kept(&node.outputs), &node.outputs[count..]].concat(), &outputs);
+        let outputs = rewriter
+            .draft
+            .repeat(inputs[0], inputs[1], &initial, |trip, carried| {
+                self.bind(rewriter, &params, carried);
+                let condition = rewriter.inline(self, body, &[trip])[0];
+                let rows = body.results[1 + count..]
+                    .iter()
+                    .chain(appended.iter().flatten());
+                let carried = self.flatten(rewriter, &kept(&body.results[1..]), &params);
+                Trip {
+                    condition,
+                    carried,
+                    collected: rows.map(|&row| rewriter.get(row)).collect(),
+                }
+            });
+        let stacks = self.bind(
+            rewriter,
+            &[&kept(&node.outputs), &node.outputs[count..]].concat(),
+            &outputs,
+        );
         for (at, &rows) in (0..count).filter(|&at| appended[at].is_some()).zip(stacks) {
             let form = match self.get(rewriter, node.inputs[2 + at]) {
                 Form::Separate(elements) if elements.is_empty() => Form::Uniform(rows),
                 before => {
-                    let [rows, shapes] =
-                        chain(&[before.padded(rows.builder(), rewriter.source.ty(node.outputs[at])), uniform(rows)]);
+                    let [rows, shapes] = chain(&[
+                        before.padded(rows.builder(), rewriter.source.ty(node.outputs[at])),
+                        uniform(rows),
+                    ]);
                     Form::Ragged(rows, shapes)
                 }
             };
@@ -242,13 +341,22 @@ impl Lists {
 }
 
 impl Pass for Lists {
-    fn node<'g>(&mut self, rewriter: &Rewriter<'g>, node: &'g Node, inputs: &[Var<'g>]) -> Vec<Var<'g>> {
+    fn node<'g>(
+        &mut self,
+        rewriter: &Rewriter<'g>,
+        node: &'g Node,
+        inputs: &[Var<'g>],
+    ) -> Vec<Var<'g>> {
         let g = Builder::new(rewriter.draft);
         let list = || self.get(rewriter, node.inputs[0]);
         match node.op {
             Op::List(ListOp::Make(_)) => self.set(node.outputs[0], Form::Separate(inputs.to_vec())),
             Op::List(ListOp::Insert) => {
-                let longer = list().insert(inputs[1], inputs.get(2).copied(), rewriter.source.ty(node.outputs[0]));
+                let longer = list().insert(
+                    inputs[1],
+                    inputs.get(2).copied(),
+                    rewriter.source.ty(node.outputs[0]),
+                );
                 self.set(node.outputs[0], longer);
             }
             Op::List(ListOp::At) => return list().at(inputs[1]),
@@ -258,7 +366,9 @@ impl Pass for Lists {
                     Form::Uniform(rows) | Form::Ragged(rows, _) => rows.size(0),
                 }];
             }
-            Op::List(ListOp::Join { axis, new_axis }) => return vec![list().join(g, axis, new_axis)],
+            Op::List(ListOp::Join { axis, new_axis }) => {
+                return vec![list().join(g, axis, new_axis)];
+            }
             Op::If => {
                 let outputs = rewriter.draft.lenient_branch(inputs[0], |taken| {
                     rewriter.inline(self, node.side(taken), &[]);

@@ -10,7 +10,12 @@ use unspool_ir::{Binary, Block, Graph, Node, Op, Pass, Result, Rewriter, ValueId
 /// Gives each such product its third operand.
 pub fn mark_live_rows(graph: &Graph) -> Result<Graph> {
     let mut products = HashMap::new();
-    for node in graph.body.all_nodes().into_iter().filter(|node| node.op == Op::Loop) {
+    for node in graph
+        .body
+        .all_nodes()
+        .into_iter()
+        .filter(|node| node.op == Op::Loop)
+    {
         find(graph, &node.blocks[0], &mut products);
     }
     rewrite(graph, &mut Mark(products))
@@ -21,7 +26,9 @@ fn lengths_of(graph: &Graph, body: &Block, mask: ValueId) -> Option<ValueId> {
     let node = graph.definition(mask)?;
     match (&node.op, &node.inputs[..]) {
         (Op::Unsqueeze(1..), [inner]) => lengths_of(graph, body, *inner),
-        (Op::Binary(Binary::Less), &[trip, lengths]) if trip == body.params[0] && graph.shape(lengths).len() == 1 => {
+        (Op::Binary(Binary::Less), &[trip, lengths])
+            if trip == body.params[0] && graph.shape(lengths).len() == 1 =>
+        {
             Some(lengths).filter(|&lengths| lengths < trip)
         }
         _ => None,
@@ -31,11 +38,18 @@ fn lengths_of(graph: &Graph, body: &Block, mask: ValueId) -> Option<ValueId> {
 /// Whether row `r` of the node's result is all that reads row `r` of an operand, and any content of it is harmless.
 fn keeps_rows(graph: &Graph, node: &Node, operand: usize) -> bool {
     let (input, output) = (node.inputs[operand], node.outputs[0]);
-    let is_float = graph.ty(input).dtype().is_some_and(|dtype| dtype.is_float());
+    let is_float = graph
+        .ty(input)
+        .dtype()
+        .is_some_and(|dtype| dtype.is_float());
     let (from, to) = (graph.shape(input), graph.shape(output));
     let along_rows = match &node.op {
         op if op.is_elementwise() => from.len() == to.len(),
-        Op::Slice(axis) | Op::Concat(axis) | Op::Squeeze(axis) | Op::Unsqueeze(axis) | Op::Lanes(axis, _) => *axis > 0,
+        Op::Slice(axis)
+        | Op::Concat(axis)
+        | Op::Squeeze(axis)
+        | Op::Unsqueeze(axis)
+        | Op::Lanes(axis, _) => *axis > 0,
         Op::Reshape => from.first() == to.first(),
         Op::MatMul { transpose_a, .. } => operand == 0 && !transpose_a && from.len() == to.len(),
         _ => false,
@@ -47,16 +61,29 @@ fn find(graph: &Graph, body: &Block, products: &mut HashMap<ValueId, (ValueId, V
     // For each value, the lengths under which all its readers so far read it; `None` if some reader needs every row.
     let mut read_under: HashMap<_, _> = body.results.iter().map(|&result| (result, None)).collect();
     for node in body.nodes.iter().rev() {
-        let own = node.outputs.first().and_then(|output| read_under.get(output).copied().flatten());
-        if let Some(lengths) = own.filter(|_| matches!(node.op, Op::MatMul { .. }) && node.inputs.len() == 2) {
+        let own = node
+            .outputs
+            .first()
+            .and_then(|output| read_under.get(output).copied().flatten());
+        if let Some(lengths) =
+            own.filter(|_| matches!(node.op, Op::MatMul { .. }) && node.inputs.len() == 2)
+        {
             products.insert(node.outputs[0], (body.params[0], lengths));
         }
         for (operand, value) in node.reads().enumerate() {
-            let masks =
-                node.op == Op::Select && operand == 1 && graph.shape(node.inputs[0]).len() == graph.shape(value).len();
-            let masked = masks.then(|| lengths_of(graph, body, node.inputs[0])).flatten();
-            let lengths = masked.or_else(|| own.filter(|_| node.blocks.is_empty() && keeps_rows(graph, node, operand)));
-            read_under.entry(value).and_modify(|all| *all = all.filter(|_| *all == lengths)).or_insert(lengths);
+            let masks = node.op == Op::Select
+                && operand == 1
+                && graph.shape(node.inputs[0]).len() == graph.shape(value).len();
+            let masked = masks
+                .then(|| lengths_of(graph, body, node.inputs[0]))
+                .flatten();
+            let lengths = masked.or_else(|| {
+                own.filter(|_| node.blocks.is_empty() && keeps_rows(graph, node, operand))
+            });
+            read_under
+                .entry(value)
+                .and_modify(|all| *all = all.filter(|_| *all == lengths))
+                .or_insert(lengths);
         }
     }
 }
@@ -65,11 +92,25 @@ fn find(graph: &Graph, body: &Block, products: &mut HashMap<ValueId, (ValueId, V
 struct Mark(HashMap<ValueId, (ValueId, ValueId)>);
 
 impl Pass for Mark {
-    fn node<'g>(&mut self, rewriter: &Rewriter<'g>, node: &'g Node, inputs: &[Var<'g>]) -> Vec<Var<'g>> {
-        match node.outputs.first().and_then(|output| Some((rewriter.source.shape(*output), self.0.get(output)?))) {
+    fn node<'g>(
+        &mut self,
+        rewriter: &Rewriter<'g>,
+        node: &'g Node,
+        inputs: &[Var<'g>],
+    ) -> Vec<Var<'g>> {
+        match node
+            .outputs
+            .first()
+            .and_then(|output| Some((rewriter.source.shape(*output), self.0.get(output)?)))
+        {
             Some((shape, &(trip, lengths))) if !shape[0].is(1) => {
-                let live = rewriter.get(trip).lt(rewriter.get(lengths)).widen(shape.len() - 1);
-                rewriter.draft.apply_many(node.op.clone(), &[inputs[0], inputs[1], live])
+                let live = rewriter
+                    .get(trip)
+                    .lt(rewriter.get(lengths))
+                    .widen(shape.len() - 1);
+                rewriter
+                    .draft
+                    .apply_many(node.op.clone(), &[inputs[0], inputs[1], live])
             }
             _ => rewriter.copy(self, node, inputs),
         }

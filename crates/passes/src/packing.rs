@@ -1,6 +1,9 @@
 //! Removes packed sequences: each `Pack` sinks below its consumers until it meets an `Unpack`, and the two cancel.
 
-use unspool_ir::{Dim, Draft, Graph, Node, Op, Pass, RecurrentOperands, Result, Rewriter, Type, Var, bail, rewrite};
+use unspool_ir::{
+    Dim, Draft, Graph, Node, Op, Pass, RecurrentOperands, Result, Rewriter, Type, Var, bail,
+    rewrite,
+};
 
 use crate::remove_dead;
 
@@ -15,25 +18,38 @@ pub fn cancel_packs(graph: &Graph) -> Result<Graph> {
     let graph = remove_dead(&rewrite(graph, &mut Cancel)?)?;
     let is_packed = |value: &unspool_ir::ValueId| matches!(graph.ty(*value), Type::Packed(_));
     let nodes = graph.body.all_nodes();
-    let reader = nodes
-        .iter()
-        .find(|node| node.inputs.iter().any(is_packed) || node.op == Op::If && node.outputs.iter().any(is_packed));
+    let reader = nodes.iter().find(|node| {
+        node.inputs.iter().any(is_packed) || node.op == Op::If && node.outputs.iter().any(is_packed)
+    });
     if let Some(node) = reader {
-        bail!(Unsupported, "{node}: this cannot work on a packed sequence; call pad_packed before it");
+        bail!(
+            Unsupported,
+            "{node}: this cannot work on a packed sequence; call pad_packed before it"
+        );
     } else if let Some(node) = nodes.iter().find(|node| node.op == Op::Pack) {
-        bail!(Unsupported, "{node}: a packed sequence is left over; call pad_packed on it");
+        bail!(
+            Unsupported,
+            "{node}: a packed sequence is left over; call pad_packed on it"
+        );
     }
     Ok(graph)
 }
 
 /// The padded tensor and the lengths that a value was packed from.
 fn packed_from(value: Var<'_>) -> Option<(Var<'_>, Var<'_>)> {
-    Draft::of(value).definition(value).filter(|(op, _)| *op == Op::Pack).map(|(_, inputs)| (inputs[0], inputs[1]))
+    Draft::of(value)
+        .definition(value)
+        .filter(|(op, _)| *op == Op::Pack)
+        .map(|(_, inputs)| (inputs[0], inputs[1]))
 }
 
 /// Which steps of `[time, batch, ...]` hold data.
 fn valid_steps<'g>(x: Var<'g>, lengths: Var<'g>) -> Var<'g> {
-    x.builder().range(x.size(0)).unsqueeze(1).lt(lengths).widen(x.rank())
+    x.builder()
+        .range(x.size(0))
+        .unsqueeze(1)
+        .lt(lengths)
+        .widen(x.rank())
 }
 
 fn longest(lengths: Var<'_>) -> Var<'_> {
@@ -52,7 +68,12 @@ pub(crate) fn checked_lengths<'g>(lengths: Var<'g>, time: Var<'g>) -> Var<'g> {
 struct Sink;
 
 impl Pass for Sink {
-    fn node<'g>(&mut self, rewriter: &Rewriter<'g>, node: &'g Node, inputs: &[Var<'g>]) -> Vec<Var<'g>> {
+    fn node<'g>(
+        &mut self,
+        rewriter: &Rewriter<'g>,
+        node: &'g Node,
+        inputs: &[Var<'g>],
+    ) -> Vec<Var<'g>> {
         let draft = rewriter.draft;
         let packs: Vec<_> = inputs.iter().map(|&input| packed_from(input)).collect();
         let Some(&(first, mut lengths)) = packs.iter().flatten().next() else {
@@ -63,10 +84,21 @@ impl Pass for Sink {
         } else if !treats_steps_alone(rewriter.source, node) {
             return rewriter.copy(self, node, inputs);
         }
-        let same_time = packs.iter().flatten().all(|(x, _)| draft.dim(*x, 0) == draft.dim(first, 0));
+        let same_time = packs
+            .iter()
+            .flatten()
+            .all(|(x, _)| draft.dim(*x, 0) == draft.dim(first, 0));
         let first_lengths = lengths;
-        for &(_, other) in packs.iter().flatten().filter(|(_, other)| other.id() != first_lengths.id()) {
-            lengths = draft.check(lengths, lengths.equal(other), "the packed operands have different lengths");
+        for &(_, other) in packs
+            .iter()
+            .flatten()
+            .filter(|(_, other)| other.id() != first_lengths.id())
+        {
+            lengths = draft.check(
+                lengths,
+                lengths.equal(other),
+                "the packed operands have different lengths",
+            );
         }
         let unpacked = |(pack, &input): (&Option<(Var<'g>, _)>, &Var<'g>)| match *pack {
             Some((x, _)) if same_time => x,
@@ -75,14 +107,20 @@ impl Pass for Sink {
         };
         let mut padded: Vec<_> = packs.iter().zip(inputs).map(unpacked).collect();
         // Whatever the padding holds must not be a bad index or a zero divisor.
-        let can_fault = matches!(node.op, Op::Gather(_)) || matches!(node.op, Op::Binary(f) if f.divides());
+        let can_fault =
+            matches!(node.op, Op::Gather(_)) || matches!(node.op, Op::Binary(f) if f.divides());
         if can_fault && packs[1].is_some() && padded[1].dtype().is_integer() {
-            padded[1] = valid_steps(padded[1], lengths).select(padded[1], i64::from(node.op.is_elementwise()));
+            padded[1] = valid_steps(padded[1], lengths)
+                .select(padded[1], i64::from(node.op.is_elementwise()));
         }
         let mut outputs = match &node.op {
-            Op::Recurrent(layer) => {
-                draft.recurrent(layer, RecurrentOperands { lengths: Some(lengths), ..layer.operands(&padded) })
-            }
+            Op::Recurrent(layer) => draft.recurrent(
+                layer,
+                RecurrentOperands {
+                    lengths: Some(lengths),
+                    ..layer.operands(&padded)
+                },
+            ),
             op => draft.apply_many(op.clone(), &padded),
         };
         outputs[0] = outputs[0].pack_padded(lengths);
@@ -93,24 +131,36 @@ impl Pass for Sink {
 /// Whether a node with packed operands gives, at each step of each sequence, a function of that step alone, or is a
 /// recurrent layer over the steps.
 fn treats_steps_alone(graph: &Graph, node: &Node) -> bool {
-    let packed: Vec<_> = node.inputs.iter().map(|&input| matches!(graph.ty(input), Type::Packed(_))).collect();
+    let packed: Vec<_> = node
+        .inputs
+        .iter()
+        .map(|&input| matches!(graph.ty(input), Type::Packed(_)))
+        .collect();
     let only = |index: usize| (0..packed.len()).all(|at| packed[at] == (at == index));
     let (x, result) = (graph.shape(node.inputs[0]), graph.shape(node.outputs[0]));
     match &node.op {
         op if op.is_elementwise() => node.inputs.iter().zip(&packed).all(|(&input, &packed)| {
             let shape = graph.shape(input);
-            if packed { shape.len() == result.len() } else { shape.len() < result.len() || shape[0].is(1) }
+            if packed {
+                shape.len() == result.len()
+            } else {
+                shape.len() < result.len() || shape[0].is(1)
+            }
         }),
         Op::Concat(axis) => *axis >= 2 && packed.iter().all(|&packed| packed),
         Op::Gather(0) => only(1),
         Op::Lanes(axis, _) => *axis >= 2 && only(0) && node.outputs.len() == 1,
-        Op::Gather(axis) | Op::Slice(axis) | Op::Squeeze(axis) | Op::Unsqueeze(axis) => *axis >= 2 && only(0),
+        Op::Gather(axis) | Op::Slice(axis) | Op::Squeeze(axis) | Op::Unsqueeze(axis) => {
+            *axis >= 2 && only(0)
+        }
         Op::Transpose(order) => order.starts_with(&[0, 1]),
         Op::Reshape => result.get(..2) == x.get(..2),
         Op::MatMul { transpose_a, .. } => {
             only(0) && x.len() >= 3 && !transpose_a && graph.shape(node.inputs[1]).len() == 2
         }
-        Op::Recurrent(layer) => only(0) && !layer.batch_first && layer.operands(&node.inputs).lengths.is_none(),
+        Op::Recurrent(layer) => {
+            only(0) && !layer.batch_first && layer.operands(&node.inputs).lengths.is_none()
+        }
         Op::Check(_) => only(0),
         _ => false,
     }
@@ -119,24 +169,44 @@ fn treats_steps_alone(graph: &Graph, node: &Node) -> bool {
 struct Cancel;
 
 impl Pass for Cancel {
-    fn node<'g>(&mut self, rewriter: &Rewriter<'g>, node: &'g Node, inputs: &[Var<'g>]) -> Vec<Var<'g>> {
+    fn node<'g>(
+        &mut self,
+        rewriter: &Rewriter<'g>,
+        node: &'g Node,
+        inputs: &[Var<'g>],
+    ) -> Vec<Var<'g>> {
         let draft = rewriter.draft;
-        let Some((mut x, mut lengths)) = inputs.first().filter(|_| node.op == Op::Unpack).and_then(|&x| packed_from(x))
+        let Some((mut x, mut lengths)) = inputs
+            .first()
+            .filter(|_| node.op == Op::Unpack)
+            .and_then(|&x| packed_from(x))
         else {
             return rewriter.copy(self, node, inputs);
         };
         let (padding, time) = (inputs[1], x.size(0));
-        let pads_with_zero = draft.as_constant(padding).is_some_and(|c| c.tensor.to_vec::<f64>() == [0.0]);
+        let pads_with_zero = draft
+            .as_constant(padding)
+            .is_some_and(|c| c.tensor.to_vec::<f64>() == [0.0]);
         if !(pads_with_zero && comes_from_layer(x, lengths)) {
             lengths = checked_lengths(lengths, time);
             x = valid_steps(x, lengths).select(x, padding);
         }
         x = match inputs.get(2) {
             None => x.slice(0, 0, longest(lengths)),
-            Some(&total) if draft.content(total) == draft.content(time) && draft.content(time) != Dim::Unknown => x,
+            Some(&total)
+                if draft.content(total) == draft.content(time)
+                    && draft.content(time) != Dim::Unknown =>
+            {
+                x
+            }
             Some(&total) => {
-                let x = draft.check(x, lengths.le(total), "the total length is less than the longest sequence");
-                x.pad(0, 0, (total - time).maximum(0), padding).slice(0, 0, total)
+                let x = draft.check(
+                    x,
+                    lengths.le(total),
+                    "the total length is less than the longest sequence",
+                );
+                x.pad(0, 0, (total - time).maximum(0), padding)
+                    .slice(0, 0, total)
             }
         };
         vec![x, lengths]
@@ -146,7 +216,9 @@ impl Pass for Cancel {
 /// Whether `x` is a recurrent layer's output for these lengths. The layer has checked them and zeroed the padding.
 fn comes_from_layer<'g>(x: Var<'g>, lengths: Var<'g>) -> bool {
     match Draft::of(x).definition(x) {
-        Some((Op::Recurrent(layer), inputs)) => layer.operands(&inputs).lengths.map(Var::id) == Some(lengths.id()),
+        Some((Op::Recurrent(layer), inputs)) => {
+            layer.operands(&inputs).lengths.map(Var::id) == Some(lengths.id())
+        }
         Some((Op::Reshape | Op::Squeeze(2), inputs)) => {
             Draft::of(x).shape(x).get(..2) == Draft::of(x).shape(inputs[0]).get(..2)
                 && comes_from_layer(inputs[0], lengths)

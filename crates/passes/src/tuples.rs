@@ -2,7 +2,8 @@
 //! node, and the `Make`s are dead at the end.
 
 use unspool_ir::{
-    Builder, Draft, Graph, Node, Op, Output, Pass, Result, Rewriter, Trip, TupleOp, Type, ValueId, Var, rewrite,
+    Builder, Draft, Graph, Node, Op, Output, Pass, Result, Rewriter, Trip, TupleOp, Type, ValueId,
+    Var, rewrite,
 };
 
 use crate::remove_dead;
@@ -10,9 +11,17 @@ use crate::remove_dead;
 /// Removes every tuple. An output that is one becomes the outputs `name.0`, `name.1.0` and so on.
 pub fn lower_tuples(graph: &Graph) -> Result<Graph> {
     let draft = Draft::new(graph.labels);
-    let inputs: Vec<_> = graph.inputs.iter().map(|input| draft.input(input.clone())).collect();
+    let inputs: Vec<_> = graph
+        .inputs
+        .iter()
+        .map(|input| draft.input(input.clone()))
+        .collect();
     let results = Rewriter::new(graph, &draft).inline(&mut Everywhere, &graph.body, &inputs);
-    graph.outputs.iter().zip(results).for_each(|(output, value)| add_outputs(&draft, output.clone(), value));
+    graph
+        .outputs
+        .iter()
+        .zip(results)
+        .for_each(|(output, value)| add_outputs(&draft, output.clone(), value));
     remove_dead(&draft.finish()?)
 }
 
@@ -22,23 +31,37 @@ pub fn lower_local_tuples(graph: &Graph) -> Result<Graph> {
 }
 
 fn elements(value: Var<'_>) -> Option<Vec<Var<'_>>> {
-    Draft::of(value).definition(value).filter(|(op, _)| *op == Op::Tuple(TupleOp::Make)).map(|(_, elements)| elements)
+    Draft::of(value)
+        .definition(value)
+        .filter(|(op, _)| *op == Op::Tuple(TupleOp::Make))
+        .map(|(_, elements)| elements)
 }
 
 fn leaves<'g>(values: &[Var<'g>]) -> Vec<Var<'g>> {
-    values.iter().flat_map(|&value| elements(value).map_or_else(|| vec![value], |inner| leaves(&inner))).collect()
+    values
+        .iter()
+        .flat_map(|&value| elements(value).map_or_else(|| vec![value], |inner| leaves(&inner)))
+        .collect()
 }
 
 /// Nests `leaves` as the source's values `like` are nested.
 fn nest<'g>(rewriter: &Rewriter<'g>, like: &[ValueId], leaves: &[Var<'g>]) -> Vec<Var<'g>> {
     let (g, mut leaves) = (Builder::new(rewriter.draft), leaves.iter().copied());
-    like.iter().map(|&value| g.assemble(rewriter.source.ty(value), &mut leaves)).collect()
+    like.iter()
+        .map(|&value| g.assemble(rewriter.source.ty(value), &mut leaves))
+        .collect()
 }
 
 fn add_outputs<'g>(draft: &'g Draft, output: Output, value: Var<'g>) {
-    let Some(elements) = elements(value) else { return draft.output(output, value) };
+    let Some(elements) = elements(value) else {
+        return draft.output(output, value);
+    };
     for (index, element) in elements.into_iter().enumerate() {
-        add_outputs(draft, Output::new(format!("{}.{index}", output.name)), element);
+        add_outputs(
+            draft,
+            Output::new(format!("{}.{index}", output.name)),
+            element,
+        );
     }
 }
 
@@ -46,9 +69,13 @@ fn add_outputs<'g>(draft: &'g Draft, output: Output, value: Var<'g>) {
 pub(crate) fn choose<'g>(index: Var<'g>, options: &[Vec<Var<'g>>]) -> Vec<Var<'g>> {
     let (draft, count) = (Draft::of(index), options.len() as i64);
     let message = format!("the index is out of range for {count} elements");
-    let index = draft.check(index, index.ge(-count) & index.lt(count), &message).modulo(count);
+    let index = draft
+        .check(index, index.ge(-count) & index.lt(count), &message)
+        .modulo(count);
     let pick = |chosen: Vec<_>, (at, option): (usize, &Vec<_>)| {
-        draft.branch(index.equal(at), |taken| if taken { option } else { &chosen }.clone())
+        draft.branch(index.equal(at), |taken| {
+            if taken { option } else { &chosen }.clone()
+        })
     };
     options.iter().enumerate().fold(options[0].clone(), pick)
 }
@@ -56,7 +83,12 @@ pub(crate) fn choose<'g>(index: Var<'g>, options: &[Vec<Var<'g>>]) -> Vec<Var<'g
 struct InPlace;
 
 impl Pass for InPlace {
-    fn node<'g>(&mut self, rewriter: &Rewriter<'g>, node: &'g Node, inputs: &[Var<'g>]) -> Vec<Var<'g>> {
+    fn node<'g>(
+        &mut self,
+        rewriter: &Rewriter<'g>,
+        node: &'g Node,
+        inputs: &[Var<'g>],
+    ) -> Vec<Var<'g>> {
         if let Op::Tuple(TupleOp::Get(index)) = node.op
             && let Some(elements) = elements(inputs[0])
         {
@@ -69,22 +101,55 @@ impl Pass for InPlace {
 struct Everywhere;
 
 impl Pass for Everywhere {
-    fn node<'g>(&mut self, rewriter: &Rewriter<'g>, node: &'g Node, inputs: &[Var<'g>]) -> Vec<Var<'g>> {
+    fn node<'g>(
+        &mut self,
+        rewriter: &Rewriter<'g>,
+        node: &'g Node,
+        inputs: &[Var<'g>],
+    ) -> Vec<Var<'g>> {
         let draft = rewriter.draft;
         let flat = match &node.op {
             Op::Tuple(TupleOp::Choose) => {
                 let options = elements(inputs[0]).unwrap_or_default();
-                choose(inputs[1], &options.iter().map(|&option| leaves(&[option])).collect::<Vec<_>>())
+                choose(
+                    inputs[1],
+                    &options
+                        .iter()
+                        .map(|&option| leaves(&[option]))
+                        .collect::<Vec<_>>(),
+                )
             }
-            Op::If => draft.lenient_branch(inputs[0], |taken| leaves(&rewriter.inline(self, node.side(taken), &[]))),
-            Op::Loop => draft.repeat(inputs[0], inputs[1], &leaves(&inputs[2..]), |trip, carried| {
-                let body = &node.blocks[0];
-                let trip = rewriter.inline_trip(self, body, trip, &nest(rewriter, &body.params[1..], carried));
-                Trip { carried: leaves(&trip.carried), ..trip }
+            Op::If => draft.lenient_branch(inputs[0], |taken| {
+                leaves(&rewriter.inline(self, node.side(taken), &[]))
             }),
+            Op::Loop => draft.repeat(
+                inputs[0],
+                inputs[1],
+                &leaves(&inputs[2..]),
+                |trip, carried| {
+                    let body = &node.blocks[0];
+                    let trip = rewriter.inline_trip(
+                        self,
+                        body,
+                        trip,
+                        &nest(rewriter, &body.params[1..], carried),
+                    );
+                    Trip {
+                        carried: leaves(&trip.carried),
+                        ..trip
+                    }
+                },
+            ),
             _ => return InPlace.node(rewriter, node, inputs),
         };
-        let has_tuple = node.outputs.iter().any(|&output| matches!(rewriter.source.ty(output), Type::Tuple(_)));
-        if has_tuple { nest(rewriter, &node.outputs, &flat) } else { flat }
+        let has_tuple = node
+            .outputs
+            .iter()
+            .any(|&output| matches!(rewriter.source.ty(output), Type::Tuple(_)));
+        if has_tuple {
+            nest(rewriter, &node.outputs, &flat)
+        } else {
+            flat
+        }
     }
 }

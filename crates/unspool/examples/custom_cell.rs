@@ -4,7 +4,9 @@
 
 use anyhow::{Result, ensure};
 use unspool::nn::{LayerNorm, Linear};
-use unspool::{Batching, DType, Device, ExportOptions, Model, OnnxRuntime, Session, Tensor, Weights, axes};
+use unspool::{
+    Batching, DType, Device, ExportOptions, Model, OnnxRuntime, Session, Tensor, Weights, axes,
+};
 
 const FEATURES: usize = 12;
 const HIDDEN: usize = 20;
@@ -13,12 +15,17 @@ fn one_sequence(weights: &Weights) -> Result<Model> {
     let linear = |name| Linear::load(&weights.module(name));
     let norm = |name| LayerNorm::load(&weights.module(name));
     let (from_input, from_hidden) = (linear("input")?, linear("hidden")?);
-    let (input_norm, hidden_norm, cell_norm) = (norm("input_norm")?, norm("hidden_norm")?, norm("cell_norm")?);
+    let (input_norm, hidden_norm, cell_norm) = (
+        norm("input_norm")?,
+        norm("hidden_norm")?,
+        norm("cell_norm")?,
+    );
     Ok(Model::build(|g| {
         let x = g.input("x", DType::F32, axes!["time", FEATURES]);
         let zeros = g.zeros(DType::F32, [HIDDEN]);
         let (last, output) = g.scan(x, (zeros, zeros), |(h, c), x| {
-            let gates = input_norm.forward(from_input.forward(x)) + hidden_norm.forward(from_hidden.forward(h));
+            let gates = input_norm.forward(from_input.forward(x))
+                + hidden_norm.forward(from_hidden.forward(h));
             let [input, forget, candidate, output] = gates.chunks(-1);
             let c = forget.sigmoid() * c + input.sigmoid() * candidate.tanh();
             let h = output.sigmoid() * cell_norm.forward(c).tanh();
@@ -32,8 +39,14 @@ fn one_sequence(weights: &Weights) -> Result<Model> {
 
 pub fn run(device: &Device) -> Result<()> {
     let mut rng = fastrand::Rng::with_seed(1);
-    let mut random =
-        |shape: &[usize]| Tensor::new(shape, (0..shape.iter().product()).map(|_| rng.f32() - 0.5).collect());
+    let mut random = |shape: &[usize]| {
+        Tensor::new(
+            shape,
+            (0..shape.iter().product())
+                .map(|_| rng.f32() - 0.5)
+                .collect(),
+        )
+    };
     let weights = Weights::from_iter([
         ("input.weight", random(&[4 * HIDDEN, FEATURES])?),
         ("hidden.weight", random(&[4 * HIDDEN, HIDDEN])?),
@@ -48,12 +61,18 @@ pub fn run(device: &Device) -> Result<()> {
         (
             "a ragged batch",
             batched,
-            vec![("x", random(&[3, 7, FEATURES])?), ("time_lengths", vec![7_i64, 0, 4].into())],
+            vec![
+                ("x", random(&[3, 7, FEATURES])?),
+                ("time_lengths", vec![7_i64, 0, 4].into()),
+            ],
         ),
     ];
     for (title, model, inputs) in runs {
-        let exported = OnnxRuntime::new(&model.to_onnx(&ExportOptions::new())?)?.run(inputs.clone())?;
-        let difference = Session::new(&model, device)?.run(inputs)?.largest_difference(&exported);
+        let exported =
+            OnnxRuntime::new(&model.to_onnx(&ExportOptions::new())?)?.run(inputs.clone())?;
+        let difference = Session::new(&model, device)?
+            .run(inputs)?
+            .largest_difference(&exported);
         println!("{title}: {device} and the export in ONNX Runtime differ by {difference:.1e}");
         ensure!(difference < 1e-4, "they should agree");
     }

@@ -16,7 +16,9 @@ fn tagger(weights: &Weights) -> Result<Model> {
         let tokens = g.input("tokens", DType::I64, ["time", "batch"]);
         let lengths = g.input("lengths", DType::I64, ["batch"]);
         let packed = embedding.forward(tokens.pack_padded(lengths));
-        let (scores, _) = head.forward(lstm.forward(packed).output).pad_packed_to(0, tokens.size(0));
+        let (scores, _) = head
+            .forward(lstm.forward(packed).output)
+            .pad_packed_to(0, tokens.size(0));
         g.output("scores", scores);
         g.output("tags", scores.argmax(-1));
     })?)
@@ -38,9 +40,18 @@ fn random_weights() -> Result<Weights> {
         shapes.extend(parts.map(|(name, shape)| (format!("lstm.{name}_{direction}"), shape)));
     }
     let mut rng = fastrand::Rng::with_seed(1);
-    let mut random =
-        |shape: &[usize]| Tensor::new(shape, (0..shape.iter().product()).map(|_| rng.f32() - 0.5).collect());
-    shapes.into_iter().map(|(name, shape)| Ok((name, random(&shape)?))).collect()
+    let mut random = |shape: &[usize]| {
+        Tensor::new(
+            shape,
+            (0..shape.iter().product())
+                .map(|_| rng.f32() - 0.5)
+                .collect(),
+        )
+    };
+    shapes
+        .into_iter()
+        .map(|(name, shape)| Ok((name, random(&shape)?)))
+        .collect()
 }
 
 pub fn run(weights: Option<Weights>, device: &Device) -> Result<()> {
@@ -48,12 +59,21 @@ pub fn run(weights: Option<Weights>, device: &Device) -> Result<()> {
     let mut session = Session::new(&model, device)?;
     let sentences = [vec![4_i64, 17, 9], vec![52], vec![8, 8, 31, 77, 2]].map(Tensor::from);
     for (sentence, result) in sentences.iter().zip(session.run_sequences(&sentences)?) {
-        println!("{:?} -> {:?}", sentence.as_slice::<i64>()?, result["tags"].as_slice::<i64>()?);
+        println!(
+            "{:?} -> {:?}",
+            sentence.as_slice::<i64>()?,
+            result["tags"].as_slice::<i64>()?
+        );
     }
 
     // The export takes a padded batch of any size. What the padding holds does not matter.
-    let inputs =
-        [("tokens", Tensor::new([3, 2], vec![4_i64, 52, 17, -1000, 9, -1000])?), ("lengths", vec![3_i64, 1].into())];
+    let inputs = [
+        (
+            "tokens",
+            Tensor::new([3, 2], vec![4_i64, 52, 17, -1000, 9, -1000])?,
+        ),
+        ("lengths", vec![3_i64, 1].into()),
+    ];
     let exported = OnnxRuntime::new(&model.to_onnx(&ExportOptions::new())?)?.run(inputs.clone())?;
     let difference = session.run(inputs)?.largest_difference(&exported);
     println!("{device} and the export in ONNX Runtime differ by {difference:.1e}");
@@ -62,5 +82,8 @@ pub fn run(weights: Option<Weights>, device: &Device) -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    run(std::env::args_os().nth(1).map(Weights::load).transpose()?, &Device::auto()?)
+    run(
+        std::env::args_os().nth(1).map(Weights::load).transpose()?,
+        &Device::auto()?,
+    )
 }

@@ -60,29 +60,57 @@ impl Model {
         };
         let one = pipelines::simplify(&pipelines::lower(one)?, Some(Rule::FoldKeepingNames))?;
         for name in &batching.shared {
-            ensure!(one.inputs.iter().any(|input| input.name == *name), Invalid, "there is no input '{name}' to share");
+            ensure!(
+                one.inputs.iter().any(|input| input.name == *name),
+                Invalid,
+                "there is no input '{name}' to share"
+            );
         }
-        let is_free =
-            |label: &String| !one.inputs.iter().flat_map(|input| &input.axes).any(|axis| axis.label() == Some(label));
+        let is_free = |label: &String| {
+            !one.inputs
+                .iter()
+                .flat_map(|input| &input.axes)
+                .any(|axis| axis.label() == Some(label))
+        };
         let label = ["batch".into()]
             .into_iter()
             .chain((1..).map(|number| format!("batch_{number}")))
             .find(is_free)
             .unwrap_or_default();
         let graph = unspool_passes::batch(&one, &label, &batching.ragged, &batching.shared)?;
-        let batched = Batched { label, own_outputs: one.outputs.iter().map(|output| output.name.clone()).collect() };
-        Ok(Inner { batched: Some(batched), ..Inner::new(pipelines::simplify(&graph, Some(Rule::FoldKeepingNames))?)? }
-            .into())
+        let batched = Batched {
+            label,
+            own_outputs: one
+                .outputs
+                .iter()
+                .map(|output| output.name.clone())
+                .collect(),
+        };
+        Ok(Inner {
+            batched: Some(batched),
+            ..Inner::new(pipelines::simplify(&graph, Some(Rule::FoldKeepingNames))?)?
+        }
+        .into())
     }
 
     /// The position of the output that gives each example's shape of `output`. A file can only say so by its name
     /// and type.
     pub(crate) fn shapes_of(&self, output: &Port) -> Option<usize> {
-        let (name, rank) = (format!("{}_shape", output.name), output.axes.as_ref()?.len().checked_sub(1)?);
-        let is_users = self.0.batched.as_ref().is_some_and(|batched| batched.own_outputs.contains(&name));
+        let (name, rank) = (
+            format!("{}_shape", output.name),
+            output.axes.as_ref()?.len().checked_sub(1)?,
+        );
+        let is_users = self
+            .0
+            .batched
+            .as_ref()
+            .is_some_and(|batched| batched.own_outputs.contains(&name));
         let fits = |port: &Port| {
-            port.dtype == DType::I64 && matches!(port.axes.as_deref(), Some([_, size]) if size.size() == Some(rank))
+            port.dtype == DType::I64
+                && matches!(port.axes.as_deref(), Some([_, size]) if size.size() == Some(rank))
         };
-        self.outputs().iter().position(|port| port.name == name && fits(port) && !is_users)
+        self.outputs()
+            .iter()
+            .position(|port| port.name == name && fits(port) && !is_users)
     }
 }

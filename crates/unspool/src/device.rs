@@ -21,17 +21,30 @@ pub(crate) enum Backend {
 }
 
 fn describe(info: &wgpu::AdapterInfo) -> String {
-    let kind = if info.device_type == wgpu::DeviceType::Cpu { "software driver" } else { "GPU" };
+    let kind = if info.device_type == wgpu::DeviceType::Cpu {
+        "software driver"
+    } else {
+        "GPU"
+    };
     let driver = format!("{} {}", info.driver, info.driver_info);
-    format!("{} ({kind}, {:?}, {})", info.name, info.backend, driver.trim())
+    format!(
+        "{} ({kind}, {:?}, {})",
+        info.name,
+        info.backend,
+        driver.trim()
+    )
 }
 
 impl Device {
     /// The best hardware GPU that opens, or else the CPU path.
     pub fn auto() -> Result<Self> {
-        let hardware = adapters().into_iter().filter(|adapter| adapter.get_info().device_type != wgpu::DeviceType::Cpu);
+        let hardware = adapters()
+            .into_iter()
+            .filter(|adapter| adapter.get_info().device_type != wgpu::DeviceType::Cpu);
         let mut opened = hardware.filter_map(|adapter| {
-            Gpu::open(&adapter, GpuOptions::default()).inspect_err(|error| log::warn!("{error}")).ok()
+            Gpu::open(&adapter, GpuOptions::default())
+                .inspect_err(|error| log::warn!("{error}"))
+                .ok()
         });
         Ok(opened.next().map_or_else(Self::cpu, Self::from_gpu))
     }
@@ -60,7 +73,10 @@ impl Device {
 
     /// Describes each adapter that [`gpu`](Self::gpu) chooses among, best first.
     pub fn adapters() -> Vec<String> {
-        adapters().iter().map(|adapter| describe(&adapter.get_info())).collect()
+        adapters()
+            .iter()
+            .map(|adapter| describe(&adapter.get_info()))
+            .collect()
     }
 
     /// Whether this is the GPU path, be it on a software driver.
@@ -76,33 +92,54 @@ impl Device {
     /// For Unspool's own tests; not stable.
     #[doc(hidden)]
     pub fn gpu_with(options: GpuOptions) -> Result<Self> {
-        let missing =
-            || error!(Device, "there is no GPU adapter; install a Vulkan, Metal or DX12 driver, or use the CPU path");
+        let missing = || {
+            error!(
+                Device,
+                "there is no GPU adapter; install a Vulkan, Metal or DX12 driver, or use the CPU path"
+            )
+        };
         Gpu::open(adapters().first().ok_or_else(missing)?, options).map(Self::from_gpu)
     }
 
     /// This device under each table of kernels, the default first. For `bench --tune` and the tests; not stable.
     #[doc(hidden)]
     pub fn tunings(&self) -> Vec<(String, Self)> {
-        let Backend::Gpu(gpu, _) = &self.0 else { return vec![] };
-        let device = |tuning: Tuning| (tuning.name.clone(), Self(Backend::Gpu(gpu.clone(), Arc::new(tuning))));
+        let Backend::Gpu(gpu, _) = &self.0 else {
+            return vec![];
+        };
+        let device = |tuning: Tuning| {
+            (
+                tuning.name.clone(),
+                Self(Backend::Gpu(gpu.clone(), Arc::new(tuning))),
+            )
+        };
         Tuning::candidates(gpu).into_iter().map(device).collect()
     }
 
     /// The kernels compiled so far. For Unspool's own tests; not stable.
     #[doc(hidden)]
     pub fn kernels(&self) -> Vec<unspool_gpu_rnn::Kernel> {
-        if let Backend::Gpu(gpu, _) = &self.0 { gpu.kernels() } else { vec![] }
+        if let Backend::Gpu(gpu, _) = &self.0 {
+            gpu.kernels()
+        } else {
+            vec![]
+        }
     }
 
     pub(crate) fn recorder(&self) -> Result<Option<Recorder>> {
-        let Backend::Gpu(gpu, tuning) = &self.0 else { return Ok(None) };
+        let Backend::Gpu(gpu, tuning) = &self.0 else {
+            return Ok(None);
+        };
         Recorder::new(gpu.clone(), tuning.clone()).map(Some)
     }
 
     /// Equal for devices that can share buffers; 0 for the CPU.
     pub(crate) fn address(&self) -> usize {
-        if let Backend::Gpu(gpu, _) = &self.0 { Arc::as_ptr(gpu) as usize } else { 0 }
+        if let Backend::Gpu(gpu, _) = &self.0 {
+            Arc::as_ptr(gpu) as usize
+        } else {
+            0
+        }
     }
 }
 
@@ -144,7 +181,9 @@ impl DeviceTensor {
     /// Copies the tensor to the host.
     pub fn to_host(&self) -> Result<Tensor> {
         let mut engine = Engine::new(&self.device, &SessionOptions::new())?;
-        Ok(engine.call(|call| call.read(std::slice::from_ref(&self.value)))?.remove(0))
+        Ok(engine
+            .call(|call| call.read(std::slice::from_ref(&self.value)))?
+            .remove(0))
     }
 }
 

@@ -37,25 +37,53 @@ pub(crate) struct Engine {
 impl Engine {
     pub fn new(device: &Device, options: &SessionOptions) -> Result<Self> {
         let mut recorder = device.recorder()?;
-        recorder.iter_mut().for_each(|recorder| recorder.on_progress.clone_from(&options.on_progress));
-        Ok(Self { device: device.clone(), recorder, options: options.clone(), host_peak: 0 })
+        recorder
+            .iter_mut()
+            .for_each(|recorder| recorder.on_progress.clone_from(&options.on_progress));
+        Ok(Self {
+            device: device.clone(),
+            recorder,
+            options: options.clone(),
+            host_peak: 0,
+        })
     }
 
     /// The program for the inputs that are `given`, which the model keeps for all its sessions.
-    pub fn compiled(&self, model: &Model, given: Vec<bool>, labels: Labels) -> Result<Arc<Compiled>> {
-        let kernels = if let Backend::Cpu(kernels) = self.device.0 { Some(kernels) } else { None };
+    pub fn compiled(
+        &self,
+        model: &Model,
+        given: Vec<bool>,
+        labels: Labels,
+    ) -> Result<Arc<Compiled>> {
+        let kernels = if let Backend::Cpu(kernels) = self.device.0 {
+            Some(kernels)
+        } else {
+            None
+        };
         let half_weights = self.options.half_weights && self.device.is_gpu();
-        let variant = Variant { device: (self.device.address(), kernels), half_weights, given, labels };
-        let mut cache = model.0.compiled.lock().unwrap_or_else(PoisonError::into_inner);
+        let variant = Variant {
+            device: (self.device.address(), kernels),
+            half_weights,
+            given,
+            labels,
+        };
+        let mut cache = model
+            .0
+            .compiled
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         if let Some(compiled) = cache.get(&variant) {
             return Ok(compiled.clone());
         }
-        let graph = Arc::new(pipelines::for_running(model.with_inputs(&variant.given, labels)?)?);
+        let graph = Arc::new(pipelines::for_running(
+            model.with_inputs(&variant.given, labels)?,
+        )?);
         let compiled = match &self.device.0 {
             Backend::Cpu(kernels) => Compiled::Cpu(unspool_cpu::Program::new(graph, *kernels)),
-            Backend::Gpu(gpu, _) => {
-                Compiled::Gpu(unspool_gpu_rnn::Program::new(gpu, graph, half_weights), self.device.clone())
-            }
+            Backend::Gpu(gpu, _) => Compiled::Gpu(
+                unspool_gpu_rnn::Program::new(gpu, graph, half_weights),
+                self.device.clone(),
+            ),
         };
         Ok(cache.entry(variant).or_insert(Arc::new(compiled)).clone())
     }
@@ -64,18 +92,44 @@ impl Engine {
     pub fn call<T>(&mut self, work: impl FnOnce(&mut Call) -> Result<T>) -> Result<T> {
         let (bounds, host_peak) = (self.options.bounds, &mut self.host_peak);
         match &mut self.recorder {
-            Some(recorder) => recorder.call(|recorder| work(&mut Call { recorder: Some(recorder), bounds, host_peak })),
-            None => work(&mut Call { recorder: None, bounds, host_peak }),
+            Some(recorder) => recorder.call(|recorder| {
+                work(&mut Call {
+                    recorder: Some(recorder),
+                    bounds,
+                    host_peak,
+                })
+            }),
+            None => work(&mut Call {
+                recorder: None,
+                bounds,
+                host_peak,
+            }),
         }
     }
 
     pub fn counters(&self) -> Counters {
         let Some(recorder) = &self.recorder else {
-            return Counters { peak_bytes: self.host_peak, ..Counters::default() };
+            return Counters {
+                peak_bytes: self.host_peak,
+                ..Counters::default()
+            };
         };
-        let unspool_gpu_rnn::Counts { dispatches, submits, readbacks, uploaded_bytes, downloaded_bytes, peak_bytes } =
-            recorder.counts;
-        Counters { dispatches, submits, readbacks, uploaded_bytes, downloaded_bytes, peak_bytes }
+        let unspool_gpu_rnn::Counts {
+            dispatches,
+            submits,
+            readbacks,
+            uploaded_bytes,
+            downloaded_bytes,
+            peak_bytes,
+        } = recorder.counts;
+        Counters {
+            dispatches,
+            submits,
+            readbacks,
+            uploaded_bytes,
+            downloaded_bytes,
+            peak_bytes,
+        }
     }
 }
 
@@ -89,13 +143,21 @@ pub(crate) struct Call<'a> {
 impl Call<'_> {
     pub fn run(&mut self, compiled: &Compiled, inputs: &[Value]) -> Result<Vec<Value>> {
         match (compiled, &mut self.recorder) {
-            (Compiled::Gpu(program, _), Some(recorder)) => program.run(recorder, inputs, self.bounds),
+            (Compiled::Gpu(program, _), Some(recorder)) => {
+                program.run(recorder, inputs, self.bounds)
+            }
             (Compiled::Cpu(program), _) => {
                 let outputs;
                 (outputs, *self.host_peak) = program.run(self.read(inputs)?, self.bounds)?;
-                Ok(outputs.iter().flat_map(unspool_cpu::Value::tensors).map(Value::Host).collect())
+                Ok(outputs
+                    .iter()
+                    .flat_map(unspool_cpu::Value::tensors)
+                    .map(Value::Host)
+                    .collect())
             }
-            (Compiled::Gpu(..), None) => unreachable!("a program is compiled for its engine's device"),
+            (Compiled::Gpu(..), None) => {
+                unreachable!("a program is compiled for its engine's device")
+            }
         }
     }
 
@@ -106,6 +168,9 @@ impl Call<'_> {
             None => values.iter().filter_map(Value::as_host).cloned().collect(),
         };
         // This rounds float16, which is computed in 32 bits.
-        Ok(tensors.iter().map(|tensor| tensor.cast(tensor.dtype())).collect())
+        Ok(tensors
+            .iter()
+            .map(|tensor| tensor.cast(tensor.dtype()))
+            .collect())
     }
 }

@@ -48,8 +48,17 @@ pub(crate) fn position<'a>(
 ) -> Result<usize> {
     let ports = ports.into_iter();
     let Some(position) = ports.clone().position(|port| port.name == name) else {
-        let known = Vec::from_iter(ports.take(20).map(|port| port.name.escape_debug().to_string())).join(", ");
-        bail!(Invalid, "there is no {role} '{}'; expected one of: {known}", name.escape_debug())
+        let known = Vec::from_iter(
+            ports
+                .take(20)
+                .map(|port| port.name.escape_debug().to_string()),
+        )
+        .join(", ");
+        bail!(
+            Invalid,
+            "there is no {role} '{}'; expected one of: {known}",
+            name.escape_debug()
+        )
     };
     Ok(position)
 }
@@ -65,8 +74,15 @@ pub(crate) fn converted(port: &Port, tensor: &Tensor) -> Result<Tensor> {
             Invalid,
             "expected input '{name}' to be {wanted}, found {found}"
         );
-        if let Some(value) = tensor.to_vec::<i64>().into_iter().find(|&value| wanted.wrap(value) != value) {
-            bail!(Invalid, "input '{name}' holds {value}, which does not fit in {wanted}");
+        if let Some(value) = tensor
+            .to_vec::<i64>()
+            .into_iter()
+            .find(|&value| wanted.wrap(value) != value)
+        {
+            bail!(
+                Invalid,
+                "input '{name}' holds {value}, which does not fit in {wanted}"
+            );
         }
     }
     Ok(tensor.cast(wanted))
@@ -75,8 +91,17 @@ pub(crate) fn converted(port: &Port, tensor: &Tensor) -> Result<Tensor> {
 pub(crate) fn check_shape(port: &Port, shape: &[usize]) -> Result<()> {
     let axes = port.axes.as_deref().unwrap_or_default();
     let fits = axes.len() == shape.len()
-        && axes.iter().zip(shape).all(|(axis, &size)| axis.size().is_none_or(|own| own == size));
-    ensure!(fits, Invalid, "expected input '{}' to have the shape {}, found {shape:?}", port.name, port.shape_text());
+        && axes
+            .iter()
+            .zip(shape)
+            .all(|(axis, &size)| axis.size().is_none_or(|own| own == size));
+    ensure!(
+        fits,
+        Invalid,
+        "expected input '{}' to have the shape {}, found {shape:?}",
+        port.name,
+        port.shape_text()
+    );
     Ok(())
 }
 
@@ -94,28 +119,59 @@ pub(crate) fn resolve<N: AsRef<str>>(
             Given::Host(tensor) => Value::Host(converted(port, &tensor)?),
             Given::Kept(kept) if kept.device.address() == device.address() => kept.value,
             Given::Kept(kept) => {
-                bail!(Invalid, "input '{}' is on another device, {}; copy it with to_host", port.name, kept.device)
+                bail!(
+                    Invalid,
+                    "input '{}' is on another device, {}; copy it with to_host",
+                    port.name,
+                    kept.device
+                )
             }
         };
         let (wanted, found) = (port.dtype, value.dtype());
-        ensure!(found == wanted, Invalid, "expected input '{}' to be {wanted}, found {found}", port.name);
+        ensure!(
+            found == wanted,
+            Invalid,
+            "expected input '{}' to be {wanted}, found {found}",
+            port.name
+        );
         check_shape(port, value.shape())?;
-        ensure!(values[index].replace(value).is_none(), Invalid, "input '{}' is given twice", port.name);
+        ensure!(
+            values[index].replace(value).is_none(),
+            Invalid,
+            "input '{}' is given twice",
+            port.name
+        );
     }
-    match ports.iter().zip(&values).find(|(port, value)| value.is_none() && !port.optional) {
+    match ports
+        .iter()
+        .zip(&values)
+        .find(|(port, value)| value.is_none() && !port.optional)
+    {
         Some((port, _)) => {
-            bail!(Invalid, "input '{}' is missing; expected {}{}", port.name, port.dtype, port.shape_text())
+            bail!(
+                Invalid,
+                "input '{}' is missing; expected {}{}",
+                port.name,
+                port.dtype,
+                port.shape_text()
+            )
         }
         None => Ok(values),
     }
 }
 
 /// Fails unless the equally labelled axes of these inputs have equal sizes.
-pub(crate) fn check_labels<'a>(inputs: impl Iterator<Item = (&'a Port, &'a [usize])>) -> Result<()> {
+pub(crate) fn check_labels<'a>(
+    inputs: impl Iterator<Item = (&'a Port, &'a [usize])>,
+) -> Result<()> {
     let mut seen = HashMap::new();
     for (port, shape) in inputs {
-        for (label, size) in
-            port.axes.iter().flatten().zip(shape).filter_map(|(axis, size)| Some((axis.label()?, size)))
+        for (label, size) in port
+            .axes
+            .iter()
+            .flatten()
+            .zip(shape)
+            .filter_map(|(axis, size)| Some((axis.label()?, size)))
         {
             let (first, expected) = *seen.entry(label).or_insert((&port.name, size));
             ensure!(

@@ -60,8 +60,8 @@ pub use session::{Counters, KernelTime, Session, SessionOptions};
 pub use state_dict::StateDictOptions;
 pub use streams::{Stream, StreamOptions, Streams};
 pub use unspool_ir::{
-    Axis, Builder, DType, Element, Error, ErrorKind, Operand, PadMode, Result, Signature, State, Tensor, Var, axes,
-    sizes,
+    Axis, Builder, DType, Element, Error, ErrorKind, Operand, PadMode, Result, Signature, State,
+    Tensor, Var, axes, sizes,
 };
 pub use weights::Weights;
 /// The version of wgpu that [`Device::from_wgpu`] takes.

@@ -5,7 +5,9 @@ use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use unspool_ir::{Axis, Builder, Constant, DType, Draft, Graph, Labels, Result, Tensor, ensure, to_dot};
+use unspool_ir::{
+    Axis, Builder, Constant, DType, Draft, Graph, Labels, Result, Tensor, ensure, to_dot,
+};
 
 use crate::batching::Batched;
 use crate::engine::{Compiled, Variant};
@@ -48,8 +50,9 @@ pub struct Port {
 
 impl Port {
     pub(crate) fn shape_text(&self) -> String {
-        let axes =
-            self.axes.as_ref().map_or("...".into(), |axes| Vec::from_iter(axes.iter().map(Axis::to_string)).join(", "));
+        let axes = self.axes.as_ref().map_or("...".into(), |axes| {
+            Vec::from_iter(axes.iter().map(Axis::to_string)).join(", ")
+        });
         format!("[{}]", axes.escape_debug())
     }
 }
@@ -57,14 +60,22 @@ impl Port {
 impl fmt::Display for Port {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let note = if self.optional { " (optional)" } else { "" };
-        write!(f, "{}: {}{}{note}", self.name.escape_debug(), self.dtype, self.shape_text())
+        write!(
+            f,
+            "{}: {}{}{note}",
+            self.name.escape_debug(),
+            self.dtype,
+            self.shape_text()
+        )
     }
 }
 
 impl Inner {
     pub fn new(source: Graph) -> Result<Self> {
         // Lowering now reports its errors early, and flattens the outputs that are tuples.
-        let typed = pipelines::lower(pipelines::trusting(&source).or_else(|_| unspool_passes::remove_dead(&source))?)?;
+        let typed = pipelines::lower(
+            pipelines::trusting(&source).or_else(|_| unspool_passes::remove_dead(&source))?,
+        )?;
         let input = |input: &unspool_ir::Input| Port {
             name: input.name.clone(),
             dtype: input.dtype,
@@ -79,7 +90,12 @@ impl Inner {
         };
         let (inputs, outputs) = (
             source.inputs.iter().map(input).collect(),
-            typed.outputs.iter().zip(&typed.body.results).map(output).collect(),
+            typed
+                .outputs
+                .iter()
+                .zip(&typed.body.results)
+                .map(output)
+                .collect(),
         );
         Ok(Self {
             source,
@@ -128,7 +144,11 @@ impl Model {
 
     fn decode(bytes: Vec<u8>, folder: Option<&Path>) -> Result<Self> {
         let decoded = unspool_onnx_decode::decode(bytes, folder)?;
-        Ok(Inner { operators: Some(decoded.operators), ..Inner::new(decoded.graph)? }.into())
+        Ok(Inner {
+            operators: Some(decoded.operators),
+            ..Inner::new(decoded.graph)?
+        }
+        .into())
     }
 
     /// A PyTorch `RNN`, `GRU` or `LSTM` as a model.
@@ -138,8 +158,15 @@ impl Model {
     pub fn from_state_dict(weights: &Weights, options: &StateDictOptions) -> Result<Self> {
         let state_dict = StateDict::new(weights, options)?;
         let mut inner = Inner::new(state_dict.graph(|_| true)?)?;
-        inner.inputs.iter_mut().for_each(|port| port.optional = OPTIONAL_INPUTS.contains(&port.name.as_str()));
-        Ok(Inner { state_dict: Some(state_dict), ..inner }.into())
+        inner
+            .inputs
+            .iter_mut()
+            .for_each(|port| port.optional = OPTIONAL_INPUTS.contains(&port.name.as_str()));
+        Ok(Inner {
+            state_dict: Some(state_dict),
+            ..inner
+        }
+        .into())
     }
 
     /// Builds a model in Rust. The first mistake in `build` comes back as an error that names its line.
@@ -149,7 +176,11 @@ impl Model {
         let draft = Draft::new(Labels::Trusted);
         build(Builder::new(&draft));
         let graph = draft.finish()?;
-        ensure!(!graph.outputs.is_empty(), Invalid, "the model has no output");
+        ensure!(
+            !graph.outputs.is_empty(),
+            Invalid,
+            "the model has no output"
+        );
         // The builder assumes nothing about a loop's sizes, so this finds the mistakes that it could not.
         Ok(Inner::new(pipelines::trusting(&graph)?)?.into())
     }
@@ -167,23 +198,40 @@ impl Model {
     /// The named weights, sorted by name.
     pub fn parameters(&self) -> Vec<(&str, &Tensor)> {
         let graph = &self.0.source;
-        let named = graph.constants().filter_map(|(_, constant)| Some((constant.name.as_deref()?, &constant.tensor)));
-        let defaults = graph.inputs.iter().filter_map(|input| Some((input.name.as_str(), input.default.as_ref()?)));
-        named.chain(defaults).collect::<BTreeMap<_, _>>().into_iter().collect()
+        let named = graph
+            .constants()
+            .filter_map(|(_, constant)| Some((constant.name.as_deref()?, &constant.tensor)));
+        let defaults = graph
+            .inputs
+            .iter()
+            .filter_map(|input| Some((input.name.as_str(), input.default.as_ref()?)));
+        named
+            .chain(defaults)
+            .collect::<BTreeMap<_, _>>()
+            .into_iter()
+            .collect()
     }
 
     /// How often each operator occurs: ONNX's for an imported model, and else Unspool's own.
     pub fn operators(&self) -> BTreeMap<String, usize> {
         self.0.operators.clone().unwrap_or_else(|| {
             let mut counts = BTreeMap::new();
-            self.0.source.body.all_nodes().iter().for_each(|node| *counts.entry(node.op.name()).or_default() += 1);
+            self.0
+                .source
+                .body
+                .all_nodes()
+                .iter()
+                .for_each(|node| *counts.entry(node.op.name()).or_default() += 1);
             counts
         })
     }
 
     /// Draws the graph into a file, in Graphviz's DOT language.
     pub fn draw(&self, path: impl AsRef<Path>) -> Result<()> {
-        files::replace(path.as_ref(), to_dot(&unspool_passes::remove_dead(&self.0.source)?).as_bytes())
+        files::replace(
+            path.as_ref(),
+            to_dot(&unspool_passes::remove_dead(&self.0.source)?).as_bytes(),
+        )
     }
 }
 
@@ -191,22 +239,32 @@ impl Model {
     /// The graph that takes only the inputs that are `given`.
     pub(crate) fn with_inputs(&self, given: &[bool], labels: Labels) -> Result<Graph> {
         if let Some(state_dict) = &self.0.state_dict {
-            return state_dict
-                .graph(|name| self.inputs().iter().zip(given).any(|(port, &given)| given && port.name == name));
+            return state_dict.graph(|name| {
+                self.inputs()
+                    .iter()
+                    .zip(given)
+                    .any(|(port, &given)| given && port.name == name)
+            });
         }
         let mut given = given.iter();
-        pipelines::rebind(&self.0.source, labels, |draft, input| match (given.next(), &input.default) {
-            (Some(false), Some(default)) => {
-                draft.parameter(Constant { name: Some(input.name.as_str().into()), tensor: default.clone() })
+        pipelines::rebind(&self.0.source, labels, |draft, input| {
+            match (given.next(), &input.default) {
+                (Some(false), Some(default)) => draft.parameter(Constant {
+                    name: Some(input.name.as_str().into()),
+                    tensor: default.clone(),
+                }),
+                _ => draft.input(input.clone()),
             }
-            _ => draft.input(input.clone()),
         })
     }
 }
 
 impl fmt::Display for Model {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        unspool_passes::lower_local_tuples(&self.0.source).as_ref().unwrap_or(&self.0.source).fmt(f)
+        unspool_passes::lower_local_tuples(&self.0.source)
+            .as_ref()
+            .unwrap_or(&self.0.source)
+            .fmt(f)
     }
 }
 

@@ -11,12 +11,18 @@ pub struct NamedTensors<T = Tensor>(Vec<(String, T)>);
 impl<T> NamedTensors<T> {
     /// The tensor with this name.
     pub fn get(&self, name: &str) -> Option<&T> {
-        self.iter().find(|(own, _)| *own == name).map(|(_, tensor)| tensor)
+        self.iter()
+            .find(|(own, _)| *own == name)
+            .map(|(_, tensor)| tensor)
     }
 
     /// Takes out the tensor with this name.
     pub fn remove(&mut self, name: &str) -> Option<T> {
-        Some(self.0.remove(self.0.iter().position(|(own, _)| own == name)?).1)
+        Some(
+            self.0
+                .remove(self.0.iter().position(|(own, _)| own == name)?)
+                .1,
+        )
     }
 
     /// How many tensors there are.
@@ -48,8 +54,17 @@ impl NamedTensors {
             // ONNX Runtime loses the other sizes of an empty loop output.
             Some(got) if got.is_empty() && want.is_empty() => 0.0,
             Some(got) if got.shape() != want.shape() => f64::INFINITY,
-            Some(got) if !want.dtype().is_float() && got.to_vec::<i64>() != want.to_vec::<i64>() => f64::INFINITY,
-            Some(got) => got.to_vec().into_iter().zip(want.to_vec()).map(between).fold(0.0, f64::max),
+            Some(got)
+                if !want.dtype().is_float() && got.to_vec::<i64>() != want.to_vec::<i64>() =>
+            {
+                f64::INFINITY
+            }
+            Some(got) => got
+                .to_vec()
+                .into_iter()
+                .zip(want.to_vec())
+                .map(between)
+                .fold(0.0, f64::max),
             None => f64::INFINITY,
         };
         expected.iter().map(of).fold(0.0, f64::max)
@@ -69,7 +84,10 @@ impl<T> Index<&str> for NamedTensors<T> {
     fn index(&self, name: &str) -> &T {
         match self.get(name) {
             Some(tensor) => tensor,
-            None => panic!("there is no tensor '{name}', only {:?}", Vec::from_iter(self.iter().map(|(name, _)| name))),
+            None => panic!(
+                "there is no tensor '{name}', only {:?}",
+                Vec::from_iter(self.iter().map(|(name, _)| name))
+            ),
         }
     }
 }
@@ -94,6 +112,11 @@ impl<'a, T> IntoIterator for &'a NamedTensors<T> {
 
 impl<N: Into<String>, T> FromIterator<(N, T)> for NamedTensors<T> {
     fn from_iter<I: IntoIterator<Item = (N, T)>>(tensors: I) -> Self {
-        Self(tensors.into_iter().map(|(name, tensor)| (name.into(), tensor)).collect())
+        Self(
+            tensors
+                .into_iter()
+                .map(|(name, tensor)| (name.into(), tensor))
+                .collect(),
+        )
     }
 }

@@ -30,10 +30,24 @@ fn failed(cause: impl std::fmt::Display) -> Error {
 }
 
 fn library() -> Option<PathBuf> {
-    let ask =
-        |python| Command::new(python).args(["-c", FIND_LIBRARY]).output().ok().filter(|done| done.status.success());
-    let from_python = || Some(String::from_utf8(ask("python3").or_else(|| ask("python"))?.stdout).ok()?.trim().into());
-    std::env::var_os("ORT_DYLIB_PATH").map(PathBuf::from).or_else(from_python)
+    let ask = |python| {
+        Command::new(python)
+            .args(["-c", FIND_LIBRARY])
+            .output()
+            .ok()
+            .filter(|done| done.status.success())
+    };
+    let from_python = || {
+        Some(
+            String::from_utf8(ask("python3").or_else(|| ask("python"))?.stdout)
+                .ok()?
+                .trim()
+                .into(),
+        )
+    };
+    std::env::var_os("ORT_DYLIB_PATH")
+        .map(PathBuf::from)
+        .or_else(from_python)
 }
 
 fn to_value<T: Element + PrimitiveTensorElementType + std::fmt::Debug + 'static>(
@@ -44,7 +58,10 @@ fn to_value<T: Element + PrimitiveTensorElementType + std::fmt::Debug + 'static>
 
 fn from_value<T: Element + PrimitiveTensorElementType>(value: &DynValue) -> Result<Tensor> {
     let (shape, elements) = value.try_extract_tensor::<T>().map_err(failed)?;
-    Tensor::new(Vec::from_iter(shape.iter().map(|&size| size as usize)), elements.to_vec())
+    Tensor::new(
+        Vec::from_iter(shape.iter().map(|&size| size as usize)),
+        elements.to_vec(),
+    )
 }
 
 impl OnnxRuntime {
@@ -79,9 +96,16 @@ impl OnnxRuntime {
     /// Loads a file that Unspool can read too.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let builder = ort::session::Session::builder(Self::environment()?).map_err(failed)?;
-        let builder = builder.with_log_level(ort::logging::LogLevel::Fatal).map_err(failed)?;
-        let mut builder = builder.with_optimization_level(GraphOptimizationLevel::All).map_err(failed)?;
-        Ok(Self { model: Model::load(&path)?, session: builder.commit_from_file(path).map_err(failed)? })
+        let builder = builder
+            .with_log_level(ort::logging::LogLevel::Fatal)
+            .map_err(failed)?;
+        let mut builder = builder
+            .with_optimization_level(GraphOptimizationLevel::All)
+            .map_err(failed)?;
+        Ok(Self {
+            model: Model::load(&path)?,
+            session: builder.commit_from_file(path).map_err(failed)?,
+        })
     }
 
     /// Runs the file on named inputs, which are converted as [`Session::run`](crate::Session::run) converts them.
@@ -89,10 +113,13 @@ impl OnnxRuntime {
         &mut self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl std::borrow::Borrow<Tensor>)>,
     ) -> Result<NamedTensors> {
-        let is_recurrent = ["RNN", "GRU", "LSTM"].iter().any(|name| self.model.operators().contains_key(*name));
+        let is_recurrent = ["RNN", "GRU", "LSTM"]
+            .iter()
+            .any(|name| self.model.operators().contains_key(*name));
         let mut values = Vec::new();
         for (name, tensor) in inputs {
-            let port = &self.model.inputs()[inputs::position(self.model.inputs(), "input", name.as_ref())?];
+            let port = &self.model.inputs()
+                [inputs::position(self.model.inputs(), "input", name.as_ref())?];
             let tensor = inputs::converted(port, tensor.borrow())?;
             ensure!(
                 !(is_recurrent && tensor.is_empty()),
@@ -105,8 +132,13 @@ impl OnnxRuntime {
         }
         let outputs = self.session.run(values).map_err(failed)?;
         let output = |port: &crate::Port| {
-            let value = outputs.get(&port.name).ok_or_else(|| failed(format_args!("it gave no '{}'", port.name)))?;
-            Ok((port.name.clone(), with_element!(port.dtype, T => from_value::<T>(value), from_value::<bool>(value))?))
+            let value = outputs
+                .get(&port.name)
+                .ok_or_else(|| failed(format_args!("it gave no '{}'", port.name)))?;
+            Ok((
+                port.name.clone(),
+                with_element!(port.dtype, T => from_value::<T>(value), from_value::<bool>(value))?,
+            ))
         };
         self.model.outputs().iter().map(output).collect()
     }
@@ -114,6 +146,8 @@ impl OnnxRuntime {
 
 impl std::fmt::Debug for OnnxRuntime {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("OnnxRuntime").field("model", &self.model).finish_non_exhaustive()
+        f.debug_struct("OnnxRuntime")
+            .field("model", &self.model)
+            .finish_non_exhaustive()
     }
 }

@@ -16,7 +16,9 @@ pub(crate) fn rebind(
 
 /// The same program, as if its labels could be trusted.
 pub(crate) fn trusting(graph: &Graph) -> Result<Graph> {
-    rebind(graph, Labels::Trusted, |draft, input| draft.input(input.clone()))
+    rebind(graph, Labels::Trusted, |draft, input| {
+        draft.input(input.clone())
+    })
 }
 
 fn has(graph: &Graph, test: impl Fn(&Op) -> bool) -> bool {
@@ -48,7 +50,11 @@ pub(crate) fn simplify(graph: &Graph, folding: Option<Rule>) -> Result<Graph> {
     let rules: Vec<_> = folding.into_iter().chain(Rule::STRUCTURAL).collect();
     let simple = passes::simplify(graph, &rules)?;
     // Branches that were taken and values that no longer change give the blocks around them better types.
-    if has(graph, |op| matches!(op, Op::If | Op::Loop)) { passes::simplify(&simple, &rules) } else { Ok(simple) }
+    if has(graph, |op| matches!(op, Op::If | Op::Loop)) {
+        passes::simplify(&simple, &rules)
+    } else {
+        Ok(simple)
+    }
 }
 
 /// Makes a graph as fast as passes can.
@@ -57,5 +63,8 @@ pub(crate) fn for_running(graph: Graph) -> Result<Graph> {
     if !has(&graph, |op| *op == Op::Loop) {
         return Ok(graph);
     }
-    simplify(&passes::hoist(&passes::mark_live_rows(&graph)?)?, Some(Rule::Fold))
+    simplify(
+        &passes::hoist(&passes::mark_live_rows(&graph)?)?,
+        Some(Rule::Fold),
+    )
 }

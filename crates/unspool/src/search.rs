@@ -18,7 +18,14 @@ impl<'g> Search<'g> {
     /// The first step is given `start_token`. A hypothesis ends with `end_token`, or after `max_steps` steps: a
     /// number, or an int64 scalar such as twice the length of the source.
     pub fn new(start_token: i64, end_token: i64, max_steps: impl Into<Operand<'g>>) -> Self {
-        Self { start_token, end_token, max_steps: max_steps.into(), beam: 4, best: 1, length_penalty: 0.0 }
+        Self {
+            start_token,
+            end_token,
+            max_steps: max_steps.into(),
+            beam: 4,
+            best: 1,
+            length_penalty: 0.0,
+        }
     }
 
     /// How many unfinished hypotheses a beam search keeps; 4 by default.
@@ -36,7 +43,10 @@ impl<'g> Search<'g> {
     /// A hypothesis scores its summed log-probabilities divided by its steps to this power; 0 by default.
     #[must_use]
     pub fn length_penalty(self, length_penalty: f32) -> Self {
-        Self { length_penalty, ..self }
+        Self {
+            length_penalty,
+            ..self
+        }
     }
 }
 
@@ -86,7 +96,11 @@ pub fn greedy_search<'g, S: State<'g>>(
             let (state, scores) = step(state, last);
             let token = scores.flatten(0, -1).argmax(0);
             let goes_on = !token.equal(search.end_token);
-            (goes_on, (state, token, count + goes_on.cast(DType::I64)), token)
+            (
+                goes_on,
+                (state, token, count + goes_on.cast(DType::I64)),
+                token,
+            )
         },
     );
     tokens.slice(0, 0, count)
@@ -105,7 +119,14 @@ pub fn beam_search<'g, S: State<'g>>(
     search: Search<'g>,
     step: impl FnOnce(S, Var<'g>) -> (S, Var<'g>),
 ) -> Hypotheses<'g> {
-    let Search { start_token, end_token, max_steps, beam, best, length_penalty } = search;
+    let Search {
+        start_token,
+        end_token,
+        max_steps,
+        beam,
+        best,
+        length_penalty,
+    } = search;
     let (draft, never) = (Draft::of(g.constant(true)), f32::NEG_INFINITY);
     let _here = draft.here();
     let max_steps = g.constant(0_i64).maximum(max_steps);
@@ -134,8 +155,9 @@ pub fn beam_search<'g, S: State<'g>>(
     };
 
     // The search starts with one hypothesis, not with copies of it.
-    let state =
-        each_tensor(start, &mut |tensor| tensor.expand([vec![g.constant(beam as i64)], tensor.sizes()].concat()));
+    let state = each_tensor(start, &mut |tensor| {
+        tensor.expand([vec![g.constant(beam as i64)], tensor.sizes()].concat())
+    });
     let [tokens, lengths, _] = blank(beam);
     let initial = (
         state,
@@ -143,24 +165,49 @@ pub fn beam_search<'g, S: State<'g>>(
         [tokens, lengths, g.range(beam).equal(0).select(0.0, never)],
         blank(best),
     );
-    let ((.., [tokens, lengths, sums], finished), ()) =
-        g.repeat(max_steps, initial, |(state, last, [tokens, lengths, sums], finished), trip| {
+    let ((.., [tokens, lengths, sums], finished), ()) = g.repeat(
+        max_steps,
+        initial,
+        |(state, last, [tokens, lengths, sums], finished), trip| {
             let (state, logits) = step(state, last);
             let totals = logits.cast(DType::F32).log_softmax(1) + sums.unsqueeze(1);
-            let finished = best_of(finished, [tokens, lengths, totals.gather(1, end_token) / penalty(trip + 1)]);
+            let finished = best_of(
+                finished,
+                [
+                    tokens,
+                    lengths,
+                    totals.gather(1, end_token) / penalty(trip + 1),
+                ],
+            );
 
             let vocabulary = totals.size(1);
-            let (sums, chosen) =
-                g.range(vocabulary).equal(end_token).select(never, totals).flatten(0, 1).top_k(0, beam);
+            let (sums, chosen) = g
+                .range(vocabulary)
+                .equal(end_token)
+                .select(never, totals)
+                .flatten(0, 1)
+                .top_k(0, beam);
             let (parents, last) = (chosen / vocabulary, chosen % vocabulary);
-            let tokens = g.range(max_steps).equal(trip).select(last.unsqueeze(1), tokens.gather(0, parents));
+            let tokens = g
+                .range(max_steps)
+                .equal(trip)
+                .select(last.unsqueeze(1), tokens.gather(0, parents));
             let state = each_tensor(state, &mut |tensor| tensor.gather(0, parents));
 
             // Sums only fall, so the most that a hypothesis can still score is its sum over the largest penalty.
             let largest_penalty = penalty(max_steps).maximum(penalty(trip + 1));
             let can_improve = (sums.gather(0, 0) / largest_penalty).gt(finished[2].gather(0, -1));
-            (can_improve, (state, last, [tokens, lengths + 1, sums], finished), ())
-        });
+            (
+                can_improve,
+                (state, last, [tokens, lengths + 1, sums], finished),
+                (),
+            )
+        },
+    );
     let [tokens, lengths, scores] = best_of(finished, [tokens, lengths, sums / penalty(lengths)]);
-    Hypotheses { tokens: tokens.slice(1, 0, lengths.max(0)), lengths, scores }
+    Hypotheses {
+        tokens: tokens.slice(1, 0, lengths.max(0)),
+        lengths,
+        scores,
+    }
 }

@@ -39,19 +39,29 @@ impl SessionOptions {
     /// float32. That halves their memory, and rounds each by up to 1 part in 2,048. The CPU path ignores it.
     #[must_use]
     pub fn half_weights(self, half_weights: bool) -> Self {
-        Self { half_weights, ..self }
+        Self {
+            half_weights,
+            ..self
+        }
     }
 
     /// Called with the number of dispatches so far, each time that a long call on a GPU submits part of its work.
     #[must_use]
     pub fn on_progress(self, report: impl Fn(u64) + Send + Sync + 'static) -> Self {
-        Self { on_progress: Some(Arc::new(report)), ..self }
+        Self {
+            on_progress: Some(Arc::new(report)),
+            ..self
+        }
     }
 }
 
 impl fmt::Debug for SessionOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { bounds, half_weights, .. } = self;
+        let Self {
+            bounds,
+            half_weights,
+            ..
+        } = self;
         f.debug_struct("SessionOptions")
             .field("max_trips", &bounds.max_trips)
             .field("half_weights", half_weights)
@@ -115,7 +125,10 @@ impl Session {
 
     /// A session with options.
     pub fn with_options(model: &Model, device: &Device, options: &SessionOptions) -> Result<Self> {
-        Ok(Self { model: model.clone(), engine: Engine::new(device, options)? })
+        Ok(Self {
+            model: model.clone(),
+            engine: Engine::new(device, options)?,
+        })
     }
 
     /// Runs the model on named inputs. Floats of any width are converted, and so are integers that fit.
@@ -134,7 +147,13 @@ impl Session {
         let device = self.engine.device.clone();
         self.run_and_then(inputs, |call, values| {
             call.read(&[])?;
-            Ok(values.into_iter().map(|value| DeviceTensor { value, device: device.clone() }).collect())
+            Ok(values
+                .into_iter()
+                .map(|value| DeviceTensor {
+                    value,
+                    device: device.clone(),
+                })
+                .collect())
         })
     }
 
@@ -144,19 +163,37 @@ impl Session {
         finish: impl FnOnce(&mut Call, Vec<Value>) -> Result<Vec<T>>,
     ) -> Result<NamedTensors<T>> {
         let (ports, source) = (self.model.inputs(), &self.model.0.source);
-        let values =
-            inputs::resolve(ports, &self.engine.device, inputs.into_iter().map(|(name, value)| (name, value.into())))?;
-        let shapes = ports.iter().zip(&values).filter_map(|(port, value)| Some((port, value.as_ref()?.shape())));
+        let values = inputs::resolve(
+            ports,
+            &self.engine.device,
+            inputs.into_iter().map(|(name, value)| (name, value.into())),
+        )?;
+        let shapes = ports
+            .iter()
+            .zip(&values)
+            .filter_map(|(port, value)| Some((port, value.as_ref()?.shape())));
         let labels = match inputs::check_labels(shapes) {
             Ok(()) => Labels::Trusted,
             Err(_) if source.labels == Labels::Untrusted => Labels::Untrusted,
             Err(error) => return Err(error),
         };
-        let compiled = self.engine.compiled(&self.model, values.iter().map(Option::is_some).collect(), labels)?;
+        let compiled = self.engine.compiled(
+            &self.model,
+            values.iter().map(Option::is_some).collect(),
+            labels,
+        )?;
         let values: Vec<_> = values.into_iter().flatten().collect();
-        let outputs =
-            self.engine.call(|call| call.run(&compiled, &values).and_then(|outputs| finish(call, outputs)))?;
-        Ok(self.model.outputs().iter().map(|port| &port.name).zip(outputs).collect())
+        let outputs = self.engine.call(|call| {
+            call.run(&compiled, &values)
+                .and_then(|outputs| finish(call, outputs))
+        })?;
+        Ok(self
+            .model
+            .outputs()
+            .iter()
+            .map(|port| &port.name)
+            .zip(outputs)
+            .collect())
     }
 
     /// Runs examples of different sizes as one batch, and gives each its own outputs. It does the padding itself.
@@ -204,12 +241,23 @@ impl Session {
         &mut self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Argument>)>,
     ) -> Result<Vec<KernelTime>> {
-        let Some(recorder) = &mut self.engine.recorder else { bail!(Unsupported, "only the GPU path has a profile") };
+        let Some(recorder) = &mut self.engine.recorder else {
+            bail!(Unsupported, "only the GPU path has a profile")
+        };
         recorder.start_profile()?;
         let result = self.run(inputs);
-        let totals = self.engine.recorder.iter_mut().flat_map(Recorder::finish_profile);
-        let mut times: Vec<_> =
-            totals.map(|(kernel, (dispatches, time))| KernelTime { kernel, dispatches, time }).collect();
+        let totals = self
+            .engine
+            .recorder
+            .iter_mut()
+            .flat_map(Recorder::finish_profile);
+        let mut times: Vec<_> = totals
+            .map(|(kernel, (dispatches, time))| KernelTime {
+                kernel,
+                dispatches,
+                time,
+            })
+            .collect();
         times.sort_by_key(|kernel| std::cmp::Reverse(kernel.time));
         result.map(|_| times)
     }

@@ -28,13 +28,22 @@ pub struct Weights {
 }
 
 fn single(tensor: Tensor) -> Tensor {
-    if tensor.dtype().is_float() { tensor.cast(DType::F32) } else { tensor }
+    if tensor.dtype().is_float() {
+        tensor.cast(DType::F32)
+    } else {
+        tensor
+    }
 }
 
 fn convert(view: &TensorView) -> Result<Tensor> {
     let dtype = match view.dtype() {
         Dtype::BF16 => {
-            let values = view.data().as_chunks().0.iter().map(|&bytes| bf16::from_le_bytes(bytes).to_f32());
+            let values = view
+                .data()
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&bytes| bf16::from_le_bytes(bytes).to_f32());
             return Tensor::new(view.shape(), values.collect());
         }
         Dtype::F16 => DType::F16,
@@ -62,7 +71,11 @@ impl Weights {
         let file = SafeTensors::deserialize(bytes)
             .map_err(|cause| error!(Damaged, "not a whole safetensors file: {cause}"))?;
         Ok(Self {
-            tensors: Arc::new(file.iter().map(|(name, view)| (name.into(), convert(&view))).collect()),
+            tensors: Arc::new(
+                file.iter()
+                    .map(|(name, view)| (name.into(), convert(&view)))
+                    .collect(),
+            ),
             prefix: String::new(),
         })
     }
@@ -70,20 +83,31 @@ impl Weights {
     /// The weights whose names start with `name` and a dot.
     #[must_use]
     pub fn module(&self, name: &str) -> Self {
-        let dot = if name.is_empty() || name.ends_with('.') { "" } else { "." };
-        Self { tensors: self.tensors.clone(), prefix: format!("{}{name}{dot}", self.prefix) }
+        let dot = if name.is_empty() || name.ends_with('.') {
+            ""
+        } else {
+            "."
+        };
+        Self {
+            tensors: self.tensors.clone(),
+            prefix: format!("{}{name}{dot}", self.prefix),
+        }
     }
 
     /// The names in this module, sorted, without its prefix.
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.tensors.keys().filter_map(|name| name.strip_prefix(&self.prefix))
+        self.tensors
+            .keys()
+            .filter_map(|name| name.strip_prefix(&self.prefix))
     }
 
     /// A tensor of this module.
     pub fn get(&self, name: &str) -> Result<Tensor> {
         let name = self.full_name(name);
         match self.tensors.get(&name) {
-            Some(tensor) => tensor.clone().map_err(|error| error.within(format_args!("weight '{name}'"))),
+            Some(tensor) => tensor
+                .clone()
+                .map_err(|error| error.within(format_args!("weight '{name}'"))),
             None => bail!(Invalid, "the weight '{name}' is missing"),
         }
     }
@@ -99,7 +123,12 @@ impl Weights {
 
 impl<N: Into<String>> FromIterator<(N, Tensor)> for Weights {
     fn from_iter<I: IntoIterator<Item = (N, Tensor)>>(tensors: I) -> Self {
-        let tensors = tensors.into_iter().map(|(name, tensor)| (name.into(), Ok(single(tensor))));
-        Self { tensors: Arc::new(tensors.collect()), prefix: String::new() }
+        let tensors = tensors
+            .into_iter()
+            .map(|(name, tensor)| (name.into(), Ok(single(tensor))));
+        Self {
+            tensors: Arc::new(tensors.collect()),
+            prefix: String::new(),
+        }
     }
 }

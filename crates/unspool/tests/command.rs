@@ -16,17 +16,36 @@ fn checkout() -> PathBuf {
 fn workplace() -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     std::fs::create_dir(folder.path().join("data")).unwrap();
-    for file in checkout().join("tests/data").read_dir().unwrap().map(Result::unwrap) {
-        std::fs::copy(file.path(), folder.path().join("data").join(file.file_name())).unwrap();
+    for file in checkout()
+        .join("tests/data")
+        .read_dir()
+        .unwrap()
+        .map(Result::unwrap)
+    {
+        std::fs::copy(
+            file.path(),
+            folder.path().join("data").join(file.file_name()),
+        )
+        .unwrap();
     }
     folder
 }
 
 /// Runs a command line, which must exit with `code`. Gives its stdout and stderr.
 #[track_caller]
-fn unspool(folder: &TempDir, environment: &[(&str, &str)], line: &str, code: i32) -> (String, String) {
+fn unspool(
+    folder: &TempDir,
+    environment: &[(&str, &str)],
+    line: &str,
+    code: i32,
+) -> (String, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_unspool"));
-    let done = command.args(line.split(' ')).envs(environment.iter().copied()).current_dir(folder).output().unwrap();
+    let done = command
+        .args(line.split(' '))
+        .envs(environment.iter().copied())
+        .current_dir(folder)
+        .output()
+        .unwrap();
     let [out, err] = [done.stdout, done.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     assert_eq!(done.status.code(), Some(code), "unspool {line}\n{out}{err}");
     (out, err)
@@ -43,7 +62,10 @@ fn every_command_in_the_docs_works() {
     let mut count = 0;
     for page in pages.filter(|page| page.extension().is_some_and(|extension| extension == "md")) {
         let (folder, text) = (workplace(), std::fs::read_to_string(page).unwrap());
-        for line in text.lines().filter_map(|line| line.strip_prefix("unspool ")) {
+        for line in text
+            .lines()
+            .filter_map(|line| line.strip_prefix("unspool "))
+        {
             unspool(&folder, &[], line, 0);
             count += 1;
         }
@@ -55,13 +77,27 @@ fn every_command_in_the_docs_works() {
 fn the_demo_compares_the_devices_and_keeps_its_export_if_asked() {
     let folder = workplace();
     let (out, _) = unspool(&folder, &[], "demo --output demo.onnx", 0);
-    assert!(out.contains("between GPU and CPU") && out.contains(" ms"), "{out}");
-    let (out, _) = unspool(&folder, &[], "inspect demo.onnx --graph --dot demo.dot", 0);
     assert!(
-        ["input:1=batch", "LSTM: 1", "lengths: int64[batch]", "= LSTM<Both>("].iter().all(|part| out.contains(part)),
+        out.contains("between GPU and CPU") && out.contains(" ms"),
         "{out}"
     );
-    assert!(std::fs::read_to_string(folder.path().join("demo.dot")).unwrap().starts_with("digraph"));
+    let (out, _) = unspool(&folder, &[], "inspect demo.onnx --graph --dot demo.dot", 0);
+    assert!(
+        [
+            "input:1=batch",
+            "LSTM: 1",
+            "lengths: int64[batch]",
+            "= LSTM<Both>("
+        ]
+        .iter()
+        .all(|part| out.contains(part)),
+        "{out}"
+    );
+    assert!(
+        std::fs::read_to_string(folder.path().join("demo.dot"))
+            .unwrap()
+            .starts_with("digraph")
+    );
 }
 
 #[test]
@@ -69,9 +105,20 @@ fn without_an_adapter_the_cpu_path_works_and_the_gpu_is_an_error() {
     let (folder, none) = (workplace(), &[("WGPU_ADAPTER_NAME", "no such adapter")]);
     let run = "run data/lstm.safetensors --input data/batch.npz --output out.npz";
     assert!(unspool(&folder, none, run, 0).1.contains("device: CPU"));
-    assert!(unspool(&folder, none, &format!("{run} --device gpu"), 1).1.contains("no GPU adapter"));
-    assert!(unspool(&folder, none, "demo", 0).0.contains("no GPU adapter"));
-    assert_eq!(arrays::read_npz(folder.path().join("out.npz")).unwrap()["h_n"].shape(), [1, 3, 8]);
+    assert!(
+        unspool(&folder, none, &format!("{run} --device gpu"), 1)
+            .1
+            .contains("no GPU adapter")
+    );
+    assert!(
+        unspool(&folder, none, "demo", 0)
+            .0
+            .contains("no GPU adapter")
+    );
+    assert_eq!(
+        arrays::read_npz(folder.path().join("out.npz")).unwrap()["h_n"].shape(),
+        [1, 3, 8]
+    );
 }
 
 #[test]
@@ -85,13 +132,26 @@ fn errors_exit_with_1_and_wrong_usage_with_2() {
         1,
     );
     assert!(err.contains("error: there is no input 'lenghts'"), "{err}");
-    assert_eq!(std::fs::read_to_string(folder.path().join("out.npz")).unwrap(), "earlier");
-    unspool(&folder, &[], "export data/lstm.safetensors --dynamic-axis input --output out.onnx", 2);
+    assert_eq!(
+        std::fs::read_to_string(folder.path().join("out.npz")).unwrap(),
+        "earlier"
+    );
+    unspool(
+        &folder,
+        &[],
+        "export data/lstm.safetensors --dynamic-axis input --output out.onnx",
+        2,
+    );
     unspool(&folder, &[], "bench data/lstm.safetensors --runs 0", 2);
     assert!(
-        unspool(&folder, &[], "export data/lstm.safetensors --dynamic-axis a:0:0 --print", 0)
-            .1
-            .contains("warning: dynamic axes are given for 'a:0'")
+        unspool(
+            &folder,
+            &[],
+            "export data/lstm.safetensors --dynamic-axis a:0:0 --print",
+            0
+        )
+        .1
+        .contains("warning: dynamic axes are given for 'a:0'")
     );
 }
 
@@ -104,30 +164,63 @@ fn bench_reports_its_counters_as_json() {
         0,
     );
     let report: serde_json::Value = serde_json::from_str(&out).unwrap();
-    assert_eq!([&report["dispatches"], &report["submits"], &report["readbacks"]], [2, 1, 1]);
-    assert!(["median_ms", "min_ms", "peak_bytes"].iter().all(|key| report[key].as_f64() > Some(0.0)), "{out}");
-    assert!(report["kernels"][1].is_object() && report["tunings"][3].is_object(), "{out}");
+    assert_eq!(
+        [
+            &report["dispatches"],
+            &report["submits"],
+            &report["readbacks"]
+        ],
+        [2, 1, 1]
+    );
+    assert!(
+        ["median_ms", "min_ms", "peak_bytes"]
+            .iter()
+            .all(|key| report[key].as_f64() > Some(0.0)),
+        "{out}"
+    );
+    assert!(
+        report["kernels"][1].is_object() && report["tunings"][3].is_object(),
+        "{out}"
+    );
 }
 
 /// A float32 tensor of rank 3 as an ONNX `TensorProto`: its sizes, its type, and its raw data.
 fn proto(tensor: &Tensor) -> Vec<u8> {
     let sizes = tensor.shape().iter().flat_map(|&size| [8, size as u8]);
-    sizes.chain([16, 1, 74, 4 * tensor.len() as u8]).chain(tensor.to_le_bytes()).collect()
+    sizes
+        .chain([16, 1, 74, 4 * tensor.len() as u8])
+        .chain(tensor.to_le_bytes())
+        .collect()
 }
 
 #[test]
 fn check_reads_a_test_folder_and_fails_past_the_tolerance() {
     let folder = workplace();
-    let (set, x) = (folder.path().join("case/test_data_set_0"), Tensor::new([1, 1, 4], vec![0.5_f32; 4]).unwrap());
+    let (set, x) = (
+        folder.path().join("case/test_data_set_0"),
+        Tensor::new([1, 1, 4], vec![0.5_f32; 4]).unwrap(),
+    );
     std::fs::create_dir_all(&set).unwrap();
     arrays::write_npz(folder.path().join("x.npz"), [("input", &x)]).unwrap();
-    unspool(&folder, &[], "export data/lstm.safetensors --no-lengths --output case/model.onnx", 0);
-    unspool(&folder, &[], "run case/model.onnx --input x.npz --output y.npz", 0);
+    unspool(
+        &folder,
+        &[],
+        "export data/lstm.safetensors --no-lengths --output case/model.onnx",
+        0,
+    );
+    unspool(
+        &folder,
+        &[],
+        "run case/model.onnx --input x.npz --output y.npz",
+        0,
+    );
     let expected = arrays::read_npz(folder.path().join("y.npz")).unwrap();
     std::fs::write(set.join("input_0.pb"), proto(&x)).unwrap();
     std::fs::write(set.join("output_0.pb"), proto(&expected["output"])).unwrap();
     assert!(
-        unspool(&folder, &[], "check case", 0).0.contains("expected / GPU   expected / ONNX Runtime   expected / CPU")
+        unspool(&folder, &[], "check case", 0)
+            .0
+            .contains("expected / GPU   expected / ONNX Runtime   expected / CPU")
     );
     std::fs::write(set.join("output_0.pb"), proto(&expected["c_n"])).unwrap();
     assert!(unspool(&folder, &[], "check case", 1).0.contains("FAILED"));

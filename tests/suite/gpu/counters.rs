@@ -3,12 +3,14 @@
 use fastrand::Rng;
 use unspool::nn::{Conv1d, Linear, LstmCell, Recurrent};
 use unspool::{
-    Batching, Counters, DType, Device, ErrorKind, Model, NamedTensors, Search, Session, SessionOptions,
-    StateDictOptions, Tensor, Weights, axes, greedy_search, wgpu,
+    Batching, Counters, DType, Device, ErrorKind, Model, NamedTensors, Search, Session,
+    SessionOptions, StateDictOptions, Tensor, Weights, axes, greedy_search, wgpu,
 };
 
 use crate::support::recurrent::weights;
-use crate::support::{assert_close, assert_refused, check_devices, floats, gpu, ints, named, random, run};
+use crate::support::{
+    assert_close, assert_refused, check_devices, floats, gpu, ints, named, random, run,
+};
 
 /// Of a warm call.
 fn counters(model: &Model, inputs: &NamedTensors) -> Counters {
@@ -18,29 +20,50 @@ fn counters(model: &Model, inputs: &NamedTensors) -> Counters {
 }
 
 fn lstm() -> Model {
-    Model::from_state_dict(&weights(4, 3, 130, &["_l0", "_l0_reverse"]), &StateDictOptions::new()).unwrap()
+    Model::from_state_dict(
+        &weights(4, 3, 130, &["_l0", "_l0_reverse"]),
+        &StateDictOptions::new(),
+    )
+    .unwrap()
 }
 
 fn sequences(time: usize, lengths: &[i64]) -> NamedTensors {
-    named([("input", random(&mut Rng::with_seed(0), &[time, lengths.len(), 3])), ("lengths", ints(lengths))])
+    named([
+        (
+            "input",
+            random(&mut Rng::with_seed(0), &[time, lengths.len(), 3]),
+        ),
+        ("lengths", ints(lengths)),
+    ])
 }
 
 #[test]
 fn an_ordinary_call_is_one_submit_and_one_dispatch_for_each_step_with_data() {
     let counts = counters(&lstm(), &sequences(50, &[3, 20, 0]));
-    assert_eq!((counts.submits, counts.readbacks, counts.dispatches), (1, 1, 1 + 20));
+    assert_eq!(
+        (counts.submits, counts.readbacks, counts.dispatches),
+        (1, 1, 1 + 20)
+    );
 }
 
 #[test]
 fn new_shapes_compile_nothing_and_upload_no_weight() {
     let mut rng = Rng::with_seed(0);
-    let conv = Conv1d::load(&Weights::from_iter([("weight", random(&mut rng, &[8, 3, 3]))])).unwrap().padding([1]);
+    let conv = Conv1d::load(&Weights::from_iter([(
+        "weight",
+        random(&mut rng, &[8, 3, 3]),
+    )]))
+    .unwrap()
+    .padding([1]);
     let (gru, head) = (
         Recurrent::load(&weights(3, 8, 8, &["_l0"])).unwrap(),
         Weights::from_iter([("weight", random(&mut rng, &[5, 8]))]),
     );
     let model = Model::build(|g| {
-        let frames = conv.forward(g.input("x", DType::F32, axes!["batch", 3, "time"])).relu().permute([2, 0, 1]);
+        let frames = conv
+            .forward(g.input("x", DType::F32, axes!["batch", 3, "time"]))
+            .relu()
+            .permute([2, 0, 1]);
         g.output(
             "y",
             Linear::load(&head)
@@ -57,37 +80,76 @@ fn new_shapes_compile_nothing_and_upload_no_weight() {
     session.run([("x", random(&mut rng, &[1, 3, 1]))]).unwrap();
     let compiled = device.kernels().len();
     for (batch, time) in [(2, 5), (40, 3), (1, 300)] {
-        session.run([("x", random(&mut rng, &[batch, 3, time]))]).unwrap();
-        assert_eq!((device.kernels().len(), session.counters().uploaded_bytes), (compiled, 12 * (batch * time) as u64));
+        session
+            .run([("x", random(&mut rng, &[batch, 3, time]))])
+            .unwrap();
+        assert_eq!(
+            (device.kernels().len(), session.counters().uploaded_bytes),
+            (compiled, 12 * (batch * time) as u64)
+        );
     }
 }
 
 #[test]
 fn a_counted_loop_reads_back_once_and_its_memory_is_flat() {
     let model = Model::build(|g| {
-        let (x, count) = (g.input("x", DType::F32, [50_000]), g.scalar_input("count", DType::I64));
-        g.output("y", g.for_loop(count, x, |x, trip| (g.if_else((trip % 2).equal(0), || x.sin(), || x + 0.25), ())).0);
+        let (x, count) = (
+            g.input("x", DType::F32, [50_000]),
+            g.scalar_input("count", DType::I64),
+        );
+        g.output(
+            "y",
+            g.for_loop(count, x, |x, trip| {
+                (g.if_else((trip % 2).equal(0), || x.sin(), || x + 0.25), ())
+            })
+            .0,
+        );
     });
     let model = model.unwrap();
-    let [short, long] = [10, 1000]
-        .map(|count| counters(&model, &named([("x", floats(&[0.5; 50_000])), ("count", Tensor::scalar(count))])));
-    assert_eq!((long.readbacks, long.submits, long.dispatches), (1, 1, 1000));
-    assert!(long.peak_bytes <= short.peak_bytes + (256 << 10), "{short:?} {long:?}");
+    let [short, long] = [10, 1000].map(|count| {
+        counters(
+            &model,
+            &named([
+                ("x", floats(&[0.5; 50_000])),
+                ("count", Tensor::scalar(count)),
+            ]),
+        )
+    });
+    assert_eq!(
+        (long.readbacks, long.submits, long.dispatches),
+        (1, 1, 1000)
+    );
+    assert!(
+        long.peak_bytes <= short.peak_bytes + (256 << 10),
+        "{short:?} {long:?}"
+    );
 }
 
 #[test]
 fn a_decoder_of_64_trips_reads_back_at_most_10_times() {
     let model = Model::build(|g| {
         // Each token is followed by the next one.
-        let next = g.range(70).unsqueeze(1).equal(g.range(70) - 1).cast(DType::F32);
-        let first = g.range(70).equal(g.scalar_input("first", DType::I64)).cast(DType::F32);
+        let next = g
+            .range(70)
+            .unsqueeze(1)
+            .equal(g.range(70) - 1)
+            .cast(DType::F32);
+        let first = g
+            .range(70)
+            .equal(g.scalar_input("first", DType::I64))
+            .cast(DType::F32);
         g.output(
             "tokens",
-            greedy_search(g, first, Search::new(0, 64, 1000), |state, _| (state.matmul(next), state.matmul(next))),
+            greedy_search(g, first, Search::new(0, 64, 1000), |state, _| {
+                (state.matmul(next), state.matmul(next))
+            }),
         );
     });
     let (model, inputs) = (model.unwrap(), named([("first", Tensor::scalar(0))]));
-    assert_eq!(check_devices(&model, &inputs)["tokens"], ints(&Vec::from_iter(1..64)));
+    assert_eq!(
+        check_devices(&model, &inputs)["tokens"],
+        ints(&Vec::from_iter(1..64))
+    );
     assert!(counters(&model, &inputs).readbacks <= 10);
 }
 
@@ -96,15 +158,32 @@ fn a_batched_cell_takes_two_dispatches_a_step_at_any_batch_size() {
     let cell = LstmCell::load(&weights(4, 3, 8, &[""])).unwrap();
     let one = Model::build(|g| {
         let zeros = g.zeros(DType::F32, [8]);
-        let step = |state, x| Some(cell.step(state, x)).map(|state| (state, state.0)).unwrap();
-        g.output("y", g.scan(g.input("x", DType::F32, axes!["time", 3]), (zeros, zeros), step).1);
+        let step = |state, x| {
+            Some(cell.step(state, x))
+                .map(|state| (state, state.0))
+                .unwrap()
+        };
+        g.output(
+            "y",
+            g.scan(
+                g.input("x", DType::F32, axes!["time", 3]),
+                (zeros, zeros),
+                step,
+            )
+            .1,
+        );
     });
     let model = one.unwrap().batch(Batching::new().ragged("time")).unwrap();
     let cost = |batch: usize, time: usize| {
-        let lengths: Vec<_> = (0..batch).map(|index| (time - index % time) as i64).collect();
+        let lengths: Vec<_> = (0..batch)
+            .map(|index| (time - index % time) as i64)
+            .collect();
         let counts = counters(
             &model,
-            &named([("x", random(&mut Rng::with_seed(0), &[batch, time, 3])), ("time_lengths", lengths.into())]),
+            &named([
+                ("x", random(&mut Rng::with_seed(0), &[batch, time, 3])),
+                ("time_lengths", lengths.into()),
+            ]),
         );
         (counts.dispatches, counts.readbacks)
     };
@@ -114,13 +193,26 @@ fn a_batched_cell_takes_two_dispatches_a_step_at_any_batch_size() {
 
 #[test]
 fn a_long_call_is_split_across_submits_and_reports_its_progress() {
-    let model =
-        Model::build(|g| g.output("y", g.for_loop(5000, g.input("x", DType::F32, [2]), |x, _| (x + 1, ())).0)).unwrap();
+    let model = Model::build(|g| {
+        g.output(
+            "y",
+            g.for_loop(5000, g.input("x", DType::F32, [2]), |x, _| (x + 1, ()))
+                .0,
+        )
+    })
+    .unwrap();
     let (sender, reports) = std::sync::mpsc::channel();
-    let options = SessionOptions::new().on_progress(move |dispatches| sender.send(dispatches).unwrap());
+    let options =
+        SessionOptions::new().on_progress(move |dispatches| sender.send(dispatches).unwrap());
     let mut session = Session::with_options(&model, &gpu(), &options).unwrap();
-    assert_eq!(session.run([("x", floats(&[0.0, 1.0]))]).unwrap()["y"], floats(&[5000.0, 5001.0]));
-    assert_eq!((session.counters().submits, reports.try_iter().collect()), (3, vec![2048, 4096]));
+    assert_eq!(
+        session.run([("x", floats(&[0.0, 1.0]))]).unwrap()["y"],
+        floats(&[5000.0, 5001.0])
+    );
+    assert_eq!(
+        (session.counters().submits, reports.try_iter().collect()),
+        (3, vec![2048, 4096])
+    );
 }
 
 #[test]
@@ -132,7 +224,11 @@ fn threads_share_one_upload_of_the_weights() {
             scope.spawn(|| {
                 let mut session = Session::new(&model, &gpu()).unwrap();
                 for _ in 0..10 {
-                    assert_close(&session.run(inputs.iter()).unwrap(), &expected, "in a thread");
+                    assert_close(
+                        &session.run(inputs.iter()).unwrap(),
+                        &expected,
+                        "in a thread",
+                    );
                     assert_eq!(session.counters().uploaded_bytes, 4 * 4 * 2 * 3);
                 }
             });
@@ -142,48 +238,87 @@ fn threads_share_one_upload_of_the_weights() {
 
 #[test]
 fn one_sessions_output_is_anothers_input_without_leaving_the_device() {
-    let model = Model::build(|g| g.output("y", g.input("x", DType::F32, ["n"]).reverse(0) * 2)).unwrap();
+    let model =
+        Model::build(|g| g.output("y", g.input("x", DType::F32, ["n"]).reverse(0) * 2)).unwrap();
     let [mut first, mut second] = [(); 2].map(|()| Session::new(&model, &gpu()).unwrap());
     let kept = first.run_on_device([("x", floats(&[1.0, 2.0]))]).unwrap();
     assert_eq!(first.counters().readbacks, 0);
     first.run([("x", floats(&[7.0, 7.0]))]).unwrap();
-    assert_eq!(second.run([("x", &kept["y"])]).unwrap()["y"], floats(&[4.0, 8.0]));
+    assert_eq!(
+        second.run([("x", &kept["y"])]).unwrap()["y"],
+        floats(&[4.0, 8.0])
+    );
     assert_eq!(second.counters().uploaded_bytes, 0);
     assert_eq!(kept["y"].to_host().unwrap(), floats(&[4.0, 2.0]));
-    assert_refused(Session::new(&model, &Device::cpu()).unwrap().run([("x", &kept["y"])]), &["'x'", "another device"]);
+    assert_refused(
+        Session::new(&model, &Device::cpu())
+            .unwrap()
+            .run([("x", &kept["y"])]),
+        &["'x'", "another device"],
+    );
 }
 
 fn own_device(required_limits: wgpu::Limits) -> (wgpu::Device, Device) {
-    let descriptor = wgpu::DeviceDescriptor { required_limits, ..Default::default() };
-    let (device, queue) = pollster::block_on(unspool_gpu_rnn::adapters()[0].request_device(&descriptor)).unwrap();
+    let descriptor = wgpu::DeviceDescriptor {
+        required_limits,
+        ..Default::default()
+    };
+    let (device, queue) =
+        pollster::block_on(unspool_gpu_rnn::adapters()[0].request_device(&descriptor)).unwrap();
     (device.clone(), Device::from_wgpu(device, queue))
 }
 
 #[test]
 fn a_programs_own_device_works_and_its_loss_is_an_error() {
-    let ((raw, device), model, inputs) = (own_device(wgpu::Limits::default()), lstm(), sequences(4, &[4, 2]));
+    let ((raw, device), model, inputs) = (
+        own_device(wgpu::Limits::default()),
+        lstm(),
+        sequences(4, &[4, 2]),
+    );
     let mut session = Session::new(&model, &device).unwrap();
-    assert_close(&session.run(inputs.iter()).unwrap(), &run(&model, &Device::cpu(), &inputs).unwrap(), "own device");
+    assert_close(
+        &session.run(inputs.iter()).unwrap(),
+        &run(&model, &Device::cpu(), &inputs).unwrap(),
+        "own device",
+    );
     raw.destroy();
-    for result in [session.run(inputs.iter()), session.run(inputs.iter()), run(&lstm(), &device, &inputs)] {
+    for result in [
+        session.run(inputs.iter()),
+        session.run(inputs.iter()),
+        run(&lstm(), &device, &inputs),
+    ] {
         assert_eq!(result.unwrap_err().kind(), ErrorKind::Device);
     }
 }
 
 #[test]
 fn a_tensor_that_the_device_cannot_hold_is_an_error_and_the_session_goes_on() {
-    let model = Model::build(|g| g.output("y", g.range(g.scalar_input("n", DType::I64)).sum(0))).unwrap();
+    let model =
+        Model::build(|g| g.output("y", g.range(g.scalar_input("n", DType::I64)).sum(0))).unwrap();
     let mut session = Session::new(&model, &own_device(wgpu::Limits::default()).1).unwrap();
-    assert_refused(session.run([("n", Tensor::scalar(100_000_000))]), &["800000000 bytes", "limit"]);
-    assert_eq!(session.run([("n", Tensor::scalar(4))]).unwrap()["y"], Tensor::scalar(6_i64));
+    assert_refused(
+        session.run([("n", Tensor::scalar(100_000_000))]),
+        &["800000000 bytes", "limit"],
+    );
+    assert_eq!(
+        session.run([("n", Tensor::scalar(4))]).unwrap()["y"],
+        Tensor::scalar(6_i64)
+    );
 }
 
 #[test]
 fn a_profile_accounts_for_every_dispatch() {
     let mut session = Session::new(&lstm(), &gpu()).unwrap();
     let kernels = session.profile(sequences(6, &[6, 2])).unwrap();
-    assert_eq!(kernels.iter().map(|kernel| kernel.dispatches).sum::<u64>(), 7);
-    assert!(kernels.iter().any(|kernel| kernel.kernel.starts_with("step") && !kernel.time.is_zero()));
+    assert_eq!(
+        kernels.iter().map(|kernel| kernel.dispatches).sum::<u64>(),
+        7
+    );
+    assert!(
+        kernels
+            .iter()
+            .any(|kernel| kernel.kernel.starts_with("step") && !kernel.time.is_zero())
+    );
 }
 
 #[test]
@@ -194,7 +329,16 @@ fn an_input_on_the_device_may_be_a_size_or_be_collected_by_a_loop() {
         g.output("range", g.range(n));
         g.output("copies", g.for_loop(n, (), |(), _| ((), n)).1);
     });
-    let kept = Session::new(&first, &gpu()).unwrap().run_on_device([("x", floats(&[1.0, 2.0, 3.0]))]).unwrap();
-    let outputs = Session::new(&second.unwrap(), &gpu()).unwrap().run([("n", &kept["n"])]).unwrap();
-    assert_eq!([&outputs["range"], &outputs["copies"]].map(|output| output.to_vec::<i64>()), [[0, 1], [2, 2]]);
+    let kept = Session::new(&first, &gpu())
+        .unwrap()
+        .run_on_device([("x", floats(&[1.0, 2.0, 3.0]))])
+        .unwrap();
+    let outputs = Session::new(&second.unwrap(), &gpu())
+        .unwrap()
+        .run([("n", &kept["n"])])
+        .unwrap();
+    assert_eq!(
+        [&outputs["range"], &outputs["copies"]].map(|output| output.to_vec::<i64>()),
+        [[0, 1], [2, 2]]
+    );
 }

@@ -18,11 +18,25 @@ fn variants() -> &'static [(String, Device)] {
     static VARIANTS: LazyLock<Vec<(String, Device)>> = LazyLock::new(|| {
         let mut all = gpu().tunings();
         all.retain(|(name, _)| !name.ends_with("the threads"));
-        let baseline = Device::gpu_with(GpuOptions { baseline: true, max_binding_bytes: None }).unwrap();
-        all.extend(baseline.tunings().into_iter().take(2).map(|(name, device)| (format!("baseline, {name}"), device)));
+        let baseline = Device::gpu_with(GpuOptions {
+            baseline: true,
+            max_binding_bytes: None,
+        })
+        .unwrap();
+        all.extend(
+            baseline
+                .tunings()
+                .into_iter()
+                .take(2)
+                .map(|(name, device)| (format!("baseline, {name}"), device)),
+        );
         all.push((
             "small bindings".into(),
-            Device::gpu_with(GpuOptions { baseline: true, max_binding_bytes: Some(8192) }).unwrap(),
+            Device::gpu_with(GpuOptions {
+                baseline: true,
+                max_binding_bytes: Some(8192),
+            })
+            .unwrap(),
         ));
         all
     });
@@ -32,9 +46,14 @@ fn variants() -> &'static [(String, Device)] {
 #[track_caller]
 fn check_variants(model: &Model, inputs: &NamedTensors, what: impl std::fmt::Display) {
     let expected = run(model, &Device::reference(), inputs).unwrap();
-    assert_close(&run(model, &Device::cpu(), inputs).unwrap(), &expected, format_args!("{what}, CPU"));
+    assert_close(
+        &run(model, &Device::cpu(), inputs).unwrap(),
+        &expected,
+        format_args!("{what}, CPU"),
+    );
     for (name, device) in variants() {
-        let got = run(model, device, inputs).unwrap_or_else(|error| panic!("{what}, {name}: {error}"));
+        let got =
+            run(model, device, inputs).unwrap_or_else(|error| panic!("{what}, {name}: {error}"));
         assert_close(&got, &expected, format_args!("{what}, {name}"));
     }
 }

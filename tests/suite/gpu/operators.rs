@@ -5,7 +5,9 @@ use unspool::{Batching, DType, Model, Session, Tensor, Var, axes};
 use unspool_ir::{Draft, Op, Reduction};
 
 use super::check_variants;
-use crate::support::{assert_close, check_devices, check_refused, floats, gpu, ints, named, programs, random, scaled};
+use crate::support::{
+    assert_close, check_devices, check_refused, floats, gpu, ints, named, programs, random, scaled,
+};
 
 const SPECIAL: [f32; 17] = [
     0.0,
@@ -51,10 +53,28 @@ fn special_floats_give_what_ieee_arithmetic_gives() {
                 .map(|f| f(x))
                 .collect::<Vec<_>>(),
         );
-        g.output("angles", [Var::sin, Var::cos].map(|f| f(x.abs().lt(1000).select(x, f64::INFINITY))));
-        g.output("casts", [DType::F16, DType::I64, DType::Bool].map(|dtype| x.cast(dtype)));
+        g.output(
+            "angles",
+            [Var::sin, Var::cos].map(|f| f(x.abs().lt(1000).select(x, f64::INFINITY))),
+        );
+        g.output(
+            "casts",
+            [DType::F16, DType::I64, DType::Bool].map(|dtype| x.cast(dtype)),
+        );
         let y = x.unsqueeze(1);
-        g.output("binary", [x + y, x * y, x / y, x % y, x.modulo(y), x.pow(y.clip(-3, 3)), x.minimum(y), x.maximum(y)]);
+        g.output(
+            "binary",
+            [
+                x + y,
+                x * y,
+                x / y,
+                x % y,
+                x.modulo(y),
+                x.pow(y.clip(-3, 3)),
+                x.minimum(y),
+                x.maximum(y),
+            ],
+        );
         g.output("comparisons", [x.equal(y), x.lt(y), x.le(y), !x.lt(y)]);
         g.output(
             "lanes",
@@ -110,13 +130,29 @@ fn integers_keep_all_64_bits() {
         );
         g.output(
             "narrow",
-            [DType::U8, DType::I8, DType::I16, DType::I32].map(|dtype| (x.cast(dtype) * 3, x.cast(dtype).sum(0))),
+            [DType::U8, DType::I8, DType::I16, DType::I32]
+                .map(|dtype| (x.cast(dtype) * 3, x.cast(dtype).sum(0))),
         );
     });
-    let x =
-        ints(&[0, 1, -1, 2, -3, 63, 1 << 31, -(1 << 32), (1 << 40) + 12_345, -987_654_321_987_654, i64::MAX, i64::MIN]);
+    let x = ints(&[
+        0,
+        1,
+        -1,
+        2,
+        -3,
+        63,
+        1 << 31,
+        -(1 << 32),
+        (1 << 40) + 12_345,
+        -987_654_321_987_654,
+        i64::MAX,
+        i64::MIN,
+    ]);
     let outputs = check_devices(&model.unwrap(), &named([("x", x.clone())]));
-    assert_eq!(outputs["binary.2"].to_vec::<i64>()[3 * x.len() + 8], (1 << 41) + 24_690);
+    assert_eq!(
+        outputs["binary.2"].to_vec::<i64>()[3 * x.len() + 8],
+        (1 << 41) + 24_690
+    );
 }
 
 #[test]
@@ -125,14 +161,31 @@ fn functions_of_an_axis_are_right_for_any_team_of_threads() {
         let x = g.input("x", DType::F32, ["rows", "columns"]);
         for axis in 0..2 {
             let k = x.size(axis).minimum(5);
-            let results =
-                vec![x.mean(axis), x.max(axis), x.argmin(axis), x.cumsum(axis), x.softmax(axis), x.log_softmax(axis)];
-            g.output(&axis.to_string(), (results, x.top_k(axis, k), x.move_axis(axis, 1).normalize(1e-5)));
+            let results = vec![
+                x.mean(axis),
+                x.max(axis),
+                x.argmin(axis),
+                x.cumsum(axis),
+                x.softmax(axis),
+                x.log_softmax(axis),
+            ];
+            g.output(
+                &axis.to_string(),
+                (
+                    results,
+                    x.top_k(axis, k),
+                    x.move_axis(axis, 1).normalize(1e-5),
+                ),
+            );
         }
     });
     let (model, mut rng) = (model.unwrap(), Rng::with_seed(0));
     for shape in [[1, 1], [3, 700], [301, 9]] {
-        check_variants(&model, &named([("x", random(&mut rng, &shape))]), format_args!("{shape:?}"));
+        check_variants(
+            &model,
+            &named([("x", random(&mut rng, &shape))]),
+            format_args!("{shape:?}"),
+        );
     }
 }
 
@@ -142,21 +195,36 @@ fn long_axes_survive_a_cap_on_loops() {
         let x = g.input("x", DType::F32, ["n"]);
         let matrix = x.reshape([4, -1]);
         let indices = g.range(x.size(0)) % 3;
-        let counts =
-            Draft::of(x).apply(Op::Scatter(0, Some(Reduction::Sum)), &[g.zeros(DType::I64, [3]), indices, indices]);
+        let counts = Draft::of(x).apply(
+            Op::Scatter(0, Some(Reduction::Sum)),
+            &[g.zeros(DType::I64, [3]), indices, indices],
+        );
         g.output(
             "y",
-            (x.sum(0), x.argmax(0), x.softmax(0), x.matmul(x), matrix.matmul(matrix.transpose(0, 1)), counts),
+            (
+                x.sum(0),
+                x.argmax(0),
+                x.softmax(0),
+                x.matmul(x),
+                matrix.matmul(matrix.transpose(0, 1)),
+                counts,
+            ),
         );
         g.output("sorted", x.slice(0, 0, 3000).top_k(0, 3000));
     });
-    check_devices(&model.unwrap(), &named([("x", scaled(&mut Rng::with_seed(0), &[400_000], 0.01))]));
+    check_devices(
+        &model.unwrap(),
+        &named([("x", scaled(&mut Rng::with_seed(0), &[400_000], 0.01))]),
+    );
 }
 
 #[test]
 fn tables_larger_than_a_binding_are_gathered_and_scattered() {
     let model = Model::build(|g| {
-        let (table, indices) = (g.input("table", DType::F32, [500, 9]), g.input("indices", DType::I64, axes!["n", 9]));
+        let (table, indices) = (
+            g.input("table", DType::F32, [500, 9]),
+            g.input("indices", DType::I64, axes!["n", 9]),
+        );
         let picked = table.gather_along(0, indices);
         g.output(
             "y",
@@ -171,17 +239,30 @@ fn tables_larger_than_a_binding_are_gathered_and_scattered() {
     });
     let mut rng = Rng::with_seed(0);
     let indices = Tensor::new([150, 9], (0..1350).map(|_| rng.i64(-500..500)).collect()).unwrap();
-    check_variants(&model.unwrap(), &named([("table", random(&mut rng, &[500, 9])), ("indices", indices)]), "tables");
+    check_variants(
+        &model.unwrap(),
+        &named([("table", random(&mut rng, &[500, 9])), ("indices", indices)]),
+        "tables",
+    );
 }
 
 #[test]
 fn a_fault_in_a_kernel_names_its_line_and_value_and_spoils_no_later_call() {
     let model = Model::build(|g| {
-        let (x, at) = (g.input("x", DType::I64, ["n"]), g.input("at", DType::I64, ["m"]));
+        let (x, at) = (
+            g.input("x", DType::I64, ["n"]),
+            g.input("at", DType::I64, ["m"]),
+        );
         g.output("y", 12 / x.gather(0, at));
     });
-    let (model, inputs) = (model.unwrap(), |at| named([("x", ints(&[4, 0])), ("at", ints(&[0, at]))]));
-    check_refused(&model, &inputs(1 << 40), &["Gather", "operators.rs", "1099511627776", "size of 2"]);
+    let (model, inputs) = (model.unwrap(), |at| {
+        named([("x", ints(&[4, 0])), ("at", ints(&[0, at]))])
+    });
+    check_refused(
+        &model,
+        &inputs(1 << 40),
+        &["Gather", "operators.rs", "1099511627776", "size of 2"],
+    );
     check_refused(&model, &inputs(-1), &["Div", "division by zero"]);
     let mut session = Session::new(&model, &gpu()).unwrap();
     assert!(session.run(inputs(-3)).is_err());
@@ -191,13 +272,24 @@ fn a_fault_in_a_kernel_names_its_line_and_value_and_spoils_no_later_call() {
 #[test]
 fn random_programs_agree_with_the_reference_alone_and_batched() {
     for seed in 0..30 {
-        let (model, mut rng) = (Model::build(|g| programs::build(g, seed, true)).unwrap(), Rng::with_seed(seed));
+        let (model, mut rng) = (
+            Model::build(|g| programs::build(g, seed, true)).unwrap(),
+            Rng::with_seed(seed),
+        );
         let examples = [0; 3].map(|least| programs::inputs(&mut rng, least));
-        let batched = model.batch(Batching::new().ragged("time").ragged("other")).unwrap();
-        let results = Session::new(&batched, &gpu()).unwrap().run_examples(examples.clone(), &[]).unwrap();
-        examples
-            .iter()
-            .zip(results)
-            .for_each(|(inputs, got)| assert_close(&got, &check_devices(&model, inputs), format_args!("seed {seed}")));
+        let batched = model
+            .batch(Batching::new().ragged("time").ragged("other"))
+            .unwrap();
+        let results = Session::new(&batched, &gpu())
+            .unwrap()
+            .run_examples(examples.clone(), &[])
+            .unwrap();
+        examples.iter().zip(results).for_each(|(inputs, got)| {
+            assert_close(
+                &got,
+                &check_devices(&model, inputs),
+                format_args!("seed {seed}"),
+            )
+        });
     }
 }

@@ -6,7 +6,9 @@ use unspool_shaders::Class::{Bool, Float, Int};
 use unspool_shaders::{Cell, Expression, Kernel, LaneFunction, Product, Stage, Staging, Tile};
 
 fn expression(first: &str) -> Expression {
-    let lines = vec![format!("let v0 = pow_float({first}, s0); if x1 == 0u {{ fail(div_int(s1, s1)); }}")];
+    let lines = vec![format!(
+        "let v0 = pow_float({first}, s0); if x1 == 0u {{ fail(div_int(s1, s1)); }}"
+    )];
     Expression {
         loads: vec![Float, Bool],
         scalars: vec![Float, Int],
@@ -17,18 +19,46 @@ fn expression(first: &str) -> Expression {
 }
 
 fn kernels() -> Vec<Kernel> {
-    let mut all = vec![Kernel::Elementwise { expression: expression("x0") }];
+    let mut all = vec![Kernel::Elementwise {
+        expression: expression("x0"),
+    }];
     for class in [Float, Int, Bool] {
-        let uses = [(false, None), (true, None), (true, Some("add")), (true, Some("min"))];
-        all.extend(uses.map(|(scatters, combine)| Kernel::Indexed { class, scatters, combine }));
+        let uses = [
+            (false, None),
+            (true, None),
+            (true, Some("add")),
+            (true, Some("min")),
+        ];
+        all.extend(uses.map(|(scatters, combine)| Kernel::Indexed {
+            class,
+            scatters,
+            combine,
+        }));
     }
-    let functions = [LaneFunction::Reduce, LaneFunction::Dot, LaneFunction::CumSum, LaneFunction::Pick];
-    all.extend(functions.map(|function| Kernel::Lanes { class: Int, function, combine: "mul", tabled: false }));
-    for function in
-        functions.into_iter().chain([LaneFunction::Softmax, LaneFunction::LogSoftmax, LaneFunction::Normalize])
-    {
+    let functions = [
+        LaneFunction::Reduce,
+        LaneFunction::Dot,
+        LaneFunction::CumSum,
+        LaneFunction::Pick,
+    ];
+    all.extend(functions.map(|function| Kernel::Lanes {
+        class: Int,
+        function,
+        combine: "mul",
+        tabled: false,
+    }));
+    for function in functions.into_iter().chain([
+        LaneFunction::Softmax,
+        LaneFunction::LogSoftmax,
+        LaneFunction::Normalize,
+    ]) {
         let windows = matches!(function, LaneFunction::Reduce | LaneFunction::Dot);
-        all.extend([false, windows].map(|tabled| Kernel::Lanes { class: Float, function, combine: "add", tabled }));
+        all.extend([false, windows].map(|tabled| Kernel::Lanes {
+            class: Float,
+            function,
+            combine: "add",
+            tabled,
+        }));
     }
 
     let mut products = Vec::from([false, true].map(|tabled| Product {
@@ -38,7 +68,10 @@ fn kernels() -> Vec<Kernel> {
         cell: None,
         expression: expression("product"),
     }));
-    products.extend(["x", "xyz"].map(|components| Product { components, ..Product::default() }));
+    products.extend(["x", "xyz"].map(|components| Product {
+        components,
+        ..Product::default()
+    }));
     for stage in [
         Stage::Rnn,
         Stage::Gru,
@@ -48,8 +81,10 @@ fn kernels() -> Vec<Kernel> {
         Stage::LstmUnprojected,
         Stage::Projection,
     ] {
-        let (activations, unusual) =
-            (vec![vec!["tanh_float(x)".into(), "relu_float(x)".into()]; 3], stage != Stage::Lstm);
+        let (activations, unusual) = (
+            vec![vec!["tanh_float(x)".into(), "relu_float(x)".into()]; 3],
+            stage != Stage::Lstm,
+        );
         let cell = Some(Cell {
             stage,
             activations,
@@ -57,13 +92,20 @@ fn kernels() -> Vec<Kernel> {
             peepholes: unusual,
             input_forget: unusual,
         });
-        let product = Product { components: stage.components(), half_weights: unusual, cell, ..Product::default() };
+        let product = Product {
+            components: stage.components(),
+            half_weights: unusual,
+            cell,
+            ..Product::default()
+        };
         if matches!(stage, Stage::Rnn | Stage::Gru | Stage::Lstm) {
-            all.extend([(1, 1), (33, 1), (33, 4)].map(|(hidden, split)| Kernel::Persistent {
-                product: product.clone(),
-                hidden,
-                split,
-            }));
+            all.extend(
+                [(1, 1), (33, 1), (33, 4)].map(|(hidden, split)| Kernel::Persistent {
+                    product: product.clone(),
+                    hidden,
+                    split,
+                }),
+            );
         }
         products.push(product);
     }
@@ -74,10 +116,18 @@ fn kernels() -> Vec<Kernel> {
         (8, 1, Staging::Workgroup),
         (4, 4, Staging::Workgroup),
     ];
-    for (product, (rows, split, staging)) in products.iter().flat_map(|product| tiles.map(|tile| (product, tile))) {
+    for (product, (rows, split, staging)) in products
+        .iter()
+        .flat_map(|product| tiles.map(|tile| (product, tile)))
+    {
         all.push(Kernel::Product {
             product: product.clone(),
-            tile: Tile { rows, width: 16, split, staging },
+            tile: Tile {
+                rows,
+                width: 16,
+                split,
+                staging,
+            },
             subgroup: 4,
             wide_loads: rows == 1,
         });
@@ -87,32 +137,75 @@ fn kernels() -> Vec<Kernel> {
 
 fn translate(kernel: &Kernel) -> anyhow::Result<()> {
     let source = kernel.source();
-    let module =
-        naga::front::wgsl::parse_str(&source).map_err(|error| anyhow::anyhow!(error.emit_to_string(&source)))?;
-    let uses_subgroups = matches!(kernel, Kernel::Product { tile: Tile { staging: Staging::Subgroup, .. }, .. });
-    let capabilities = if uses_subgroups { Capabilities::SUBGROUP } else { Capabilities::empty() };
-    let is_wide = matches!(kernel, Kernel::Product { wide_loads: true, .. });
-    let capabilities = capabilities | if is_wide { Capabilities::SHADER_INT64 } else { Capabilities::empty() };
-    let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module)?;
-    let writes = module.global_variables.iter().filter_map(|(_, global)| match global.space {
-        naga::AddressSpace::Storage { access } => {
-            Some((global.binding?.binding, access.contains(naga::StorageAccess::STORE)))
+    let module = naga::front::wgsl::parse_str(&source)
+        .map_err(|error| anyhow::anyhow!(error.emit_to_string(&source)))?;
+    let uses_subgroups = matches!(
+        kernel,
+        Kernel::Product {
+            tile: Tile {
+                staging: Staging::Subgroup,
+                ..
+            },
+            ..
         }
-        _ => None,
-    });
+    );
+    let capabilities = if uses_subgroups {
+        Capabilities::SUBGROUP
+    } else {
+        Capabilities::empty()
+    };
+    let is_wide = matches!(
+        kernel,
+        Kernel::Product {
+            wide_loads: true,
+            ..
+        }
+    );
+    let capabilities = capabilities
+        | if is_wide {
+            Capabilities::SHADER_INT64
+        } else {
+            Capabilities::empty()
+        };
+    let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module)?;
+    let writes = module
+        .global_variables
+        .iter()
+        .filter_map(|(_, global)| match global.space {
+            naga::AddressSpace::Storage { access } => Some((
+                global.binding?.binding,
+                access.contains(naga::StorageAccess::STORE),
+            )),
+            _ => None,
+        });
     anyhow::ensure!(
         std::collections::BTreeMap::from_iter(writes) == (1..).zip(kernel.writes()).collect(),
         "its bindings are not as declared"
     );
-    spv::write_vec(&module, &info, &spv::Options { lang_version: (1, 3), ..Default::default() }, None)?;
+    spv::write_vec(
+        &module,
+        &info,
+        &spv::Options {
+            lang_version: (1, 3),
+            ..Default::default()
+        },
+        None,
+    )?;
     msl::write_string(
         &module,
         &info,
-        &msl::Options { lang_version: (2, 3), ..Default::default() },
+        &msl::Options {
+            lang_version: (2, 3),
+            ..Default::default()
+        },
         &Default::default(),
     )?;
-    let options = hlsl::Options { shader_model: hlsl::ShaderModel::V6_0, ..Default::default() };
-    hlsl::Writer::new(&mut String::new(), &options, &Default::default()).write(&module, &info, None)?;
+    let options = hlsl::Options {
+        shader_model: hlsl::ShaderModel::V6_0,
+        ..Default::default()
+    };
+    hlsl::Writer::new(&mut String::new(), &options, &Default::default())
+        .write(&module, &info, None)?;
     Ok(())
 }
 

@@ -14,7 +14,8 @@ use unspool_ir::{Draft, Graph, Labels};
 pub const TOLERANCE: f64 = 1e-4;
 
 pub fn gpu() -> Device {
-    static GPU: LazyLock<Device> = LazyLock::new(|| Device::gpu().expect("run the tests with `cargo xtask test`"));
+    static GPU: LazyLock<Device> =
+        LazyLock::new(|| Device::gpu().expect("run the tests with `cargo xtask test`"));
     GPU.clone()
 }
 
@@ -24,7 +25,9 @@ pub fn devices() -> [Device; 2] {
 
 /// A path in the checkout.
 pub fn path(relative: &str) -> PathBuf {
-    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("..").join(relative)
+    PathBuf::from(env!("CARGO_MANIFEST_DIR"))
+        .join("..")
+        .join(relative)
 }
 
 /// From -1 to 1.
@@ -33,7 +36,13 @@ pub fn random(rng: &mut Rng, shape: &[usize]) -> Tensor {
 }
 
 pub fn scaled(rng: &mut Rng, shape: &[usize], scale: f32) -> Tensor {
-    Tensor::new(shape, (0..shape.iter().product()).map(|_| (2.0 * rng.f32() - 1.0) * scale).collect()).unwrap()
+    Tensor::new(
+        shape,
+        (0..shape.iter().product())
+            .map(|_| (2.0 * rng.f32() - 1.0) * scale)
+            .collect(),
+    )
+    .unwrap()
 }
 
 pub fn floats(values: &[f32]) -> Tensor {
@@ -73,8 +82,13 @@ pub fn assert_close(got: &NamedTensors, expected: &NamedTensors, what: impl std:
 /// Checks that the error says each of `parts`.
 #[track_caller]
 pub fn assert_refused<T>(result: unspool::Result<T>, parts: &[&str]) {
-    let Err(error) = result else { panic!("expected an error that says {parts:?}") };
-    assert!(parts.iter().all(|part| error.to_string().contains(part)), "expected {parts:?} in: {error}");
+    let Err(error) = result else {
+        panic!("expected an error that says {parts:?}")
+    };
+    assert!(
+        parts.iter().all(|part| error.to_string().contains(part)),
+        "expected {parts:?} in: {error}"
+    );
 }
 
 /// Checks both devices against the float64 reference, and gives its outputs.
@@ -85,7 +99,9 @@ pub fn check_devices(model: &Model, inputs: &NamedTensors) -> NamedTensors {
         let got = run(model, &device, inputs).unwrap();
         assert_close(&got, &expected, &device);
         assert!(
-            got.iter().zip(expected.iter()).all(|((_, a), (_, b))| (a.dtype(), a.shape()) == (b.dtype(), b.shape())),
+            got.iter()
+                .zip(expected.iter())
+                .all(|((_, a), (_, b))| (a.dtype(), a.shape()) == (b.dtype(), b.shape())),
             "{got:?}"
         );
     }
@@ -94,7 +110,12 @@ pub fn check_devices(model: &Model, inputs: &NamedTensors) -> NamedTensors {
 
 /// Checks an export against `expected`: in ONNX Runtime, and imported again.
 #[track_caller]
-pub fn check_export(model: &Model, options: &ExportOptions, inputs: &NamedTensors, expected: &NamedTensors) {
+pub fn check_export(
+    model: &Model,
+    options: &ExportOptions,
+    inputs: &NamedTensors,
+    expected: &NamedTensors,
+) {
     let export = model.to_onnx(options).unwrap();
     let outside = OnnxRuntime::new(&export).and_then(|mut runtime| runtime.run(inputs.iter()));
     assert_close(
@@ -103,7 +124,11 @@ pub fn check_export(model: &Model, options: &ExportOptions, inputs: &NamedTensor
         format_args!("{export}ONNX Runtime"),
     );
     let imported = Model::from_onnx(export.to_bytes().unwrap()).unwrap();
-    assert_close(&run(&imported, &Device::cpu(), inputs).unwrap(), expected, "imported again");
+    assert_close(
+        &run(&imported, &Device::cpu(), inputs).unwrap(),
+        expected,
+        "imported again",
+    );
 }
 
 /// Checks both devices and the export against the float64 reference, and gives its outputs.

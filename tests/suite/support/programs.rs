@@ -26,9 +26,21 @@ pub fn inputs(rng: &mut Rng, least: usize) -> NamedTensors {
 
 /// Builds the program of a seed. Recurrent layers are optional, because ONNX Runtime cannot run empty ones.
 pub fn build(g: Builder, seed: u64, with_layers: bool) {
-    let sequences = vec![g.input("a", DType::F32, axes!["time", 3]), g.input("b", DType::F32, axes!["other", 3])];
-    let visible = [sequences, vec![g.input("v", DType::F32, [3])], vec![g.scalar_input("n", DType::I64)]];
-    let writer = Writer { g, rng: RefCell::new(Rng::with_seed(seed)), visible: RefCell::new(visible), with_layers };
+    let sequences = vec![
+        g.input("a", DType::F32, axes!["time", 3]),
+        g.input("b", DType::F32, axes!["other", 3]),
+    ];
+    let visible = [
+        sequences,
+        vec![g.input("v", DType::F32, [3])],
+        vec![g.scalar_input("n", DType::I64)],
+    ];
+    let writer = Writer {
+        g,
+        rng: RefCell::new(Rng::with_seed(seed)),
+        visible: RefCell::new(visible),
+        with_layers,
+    };
     g.output("sequence", writer.sequence(DEPTH));
     g.output("pair", (writer.vector(DEPTH), writer.integer(DEPTH)));
 }
@@ -58,7 +70,9 @@ impl<'g> Writer<'g> {
 
     fn seeing<T>(&self, values: &[Var<'g>], write: impl FnOnce() -> T) -> T {
         let before = self.visible.borrow().clone();
-        values.iter().for_each(|&value| self.visible.borrow_mut()[2 - value.rank()].push(value));
+        values
+            .iter()
+            .for_each(|&value| self.visible.borrow_mut()[2 - value.rank()].push(value));
         let result = write();
         self.visible.replace(before);
         result
@@ -73,46 +87,74 @@ impl<'g> Writer<'g> {
     }
 
     fn integer(&self, depth: usize) -> Var<'g> {
-        let Some(inner) = depth.checked_sub(1) else { return self.any(2) };
+        let Some(inner) = depth.checked_sub(1) else {
+            return self.any(2);
+        };
         match self.below(6) {
             0 => self.sequence(inner).size(0),
             1 => self.integer(inner) + self.integer(inner) - 2,
             2 => {
                 let divisor = self.integer(inner);
-                self.g.if_else(divisor.equal(0), || self.integer(inner), || 7 / divisor)
+                self.g
+                    .if_else(divisor.equal(0), || self.integer(inner), || 7 / divisor)
             }
             3 => self.any(0).gt(0.0123).cast(DType::I64).sum(0).max(0),
-            4 => self.g.while_loop(self.integer(inner), |n| n.gt(1), |n| (n / 2, ())).0,
+            4 => {
+                self.g
+                    .while_loop(self.integer(inner), |n| n.gt(1), |n| (n / 2, ()))
+                    .0
+            }
             _ => self.g.constant(self.below(4) as i64),
         }
     }
 
     fn vector(&self, depth: usize) -> Var<'g> {
-        let (g, Some(inner)) = (self.g, depth.checked_sub(1)) else { return self.any(1) };
+        let (g, Some(inner)) = (self.g, depth.checked_sub(1)) else {
+            return self.any(1);
+        };
         let unless_empty = |pick: &dyn Fn(Var<'g>) -> Var<'g>| {
             let x = self.sequence(inner);
             g.if_else(x.size(0).gt(0), || pick(x), || self.any(1))
         };
         match self.below(14) {
-            0 => (self.vector(inner) * self.vector(inner) + self.integer(inner).cast(DType::F32) * 0.1).tanh(),
-            1 => self.vector(inner).matmul(g.tensor(self.constant(&[3, 3])).transpose(0, 1)),
+            0 => (self.vector(inner) * self.vector(inner)
+                + self.integer(inner).cast(DType::F32) * 0.1)
+                .tanh(),
+            1 => self
+                .vector(inner)
+                .matmul(g.tensor(self.constant(&[3, 3])).transpose(0, 1)),
             2 => self.sequence(inner).sum(0).sin(),
             3 => unless_empty(&|x| x.gather(0, -1) + x.max(0) - x.mean(0)),
             4 => unless_empty(&|x| x.gather(0, self.any(2).modulo(x.size(0)))),
             5 => unless_empty(&|x| x.gather_along(0, x.argmin(0).unsqueeze(0)).squeeze(0)),
             6 => unless_empty(&|x| x.matmul(self.any(1)).softmax(0).matmul(x)),
             7 => {
-                g.if_else(self.flag(inner), || (self.vector(inner), self.any(2)), || (self.vector(inner), self.any(2)))
-                    .0
+                g.if_else(
+                    self.flag(inner),
+                    || (self.vector(inner), self.any(2)),
+                    || (self.vector(inner), self.any(2)),
+                )
+                .0
             }
             8 => {
-                let step = |(a, (b, c)), trip| ((self.seeing(&[trip, a, b], || self.vector(inner)), (c, a)), ());
-                let (a, (b, _)) =
-                    g.for_loop(self.integer(inner).minimum(3), (self.any(1), (self.any(1), self.any(1))), step).0;
+                let step = |(a, (b, c)), trip| {
+                    (
+                        (self.seeing(&[trip, a, b], || self.vector(inner)), (c, a)),
+                        (),
+                    )
+                };
+                let (a, (b, _)) = g
+                    .for_loop(
+                        self.integer(inner).minimum(3),
+                        (self.any(1), (self.any(1), self.any(1))),
+                        step,
+                    )
+                    .0;
                 a - b
             }
             9 => {
-                let step = |v, trip| self.seeing(&[trip, v], || (self.flag(0), self.vector(inner), ()));
+                let step =
+                    |v, trip| self.seeing(&[trip, v], || (self.flag(0), self.vector(inner), ()));
                 g.repeat(4, self.any(1), step).0
             }
             10 => g
@@ -120,10 +162,18 @@ impl<'g> Writer<'g> {
                 .tuple_slice(-3, 9)
                 .get(self.any(2).modulo(6) - 3),
             11 => {
-                g.tensor(self.constant(&[3])).expand([2, 3]).permute([1, 0]).permute([1, 0]).gather(0, 1)
+                g.tensor(self.constant(&[3]))
+                    .expand([2, 3])
+                    .permute([1, 0])
+                    .permute([1, 0])
+                    .gather(0, 1)
                     * self.vector(inner)
             }
-            12 if self.with_layers => self.layer().forward(self.sequence(inner)).last_state().slice(0, 2, 5),
+            12 if self.with_layers => self
+                .layer()
+                .forward(self.sequence(inner))
+                .last_state()
+                .slice(0, 2, 5),
             _ => {
                 g.scan(self.sequence(inner), self.any(1), |v, step| {
                     (self.seeing(&[v, step], || self.vector(inner)), ())
@@ -134,13 +184,23 @@ impl<'g> Writer<'g> {
     }
 
     fn layer(&self) -> Recurrent {
-        Recurrent::load(&recurrent::weights(3 + self.below(2), 3, 3, &["_l0", "_l0_reverse"])).unwrap()
+        Recurrent::load(&recurrent::weights(
+            3 + self.below(2),
+            3,
+            3,
+            &["_l0", "_l0_reverse"],
+        ))
+        .unwrap()
     }
 
     fn sequence(&self, depth: usize) -> Var<'g> {
-        let (g, Some(inner)) = (self.g, depth.checked_sub(1)) else { return self.any(0) };
+        let (g, Some(inner)) = (self.g, depth.checked_sub(1)) else {
+            return self.any(0);
+        };
         let x = self.sequence(inner);
-        let at_least = |steps: usize, change: &dyn Fn() -> Var<'g>| g.if_else(x.size(0).ge(steps), change, || x);
+        let at_least = |steps: usize, change: &dyn Fn() -> Var<'g>| {
+            g.if_else(x.size(0).ge(steps), change, || x)
+        };
         match self.below(20) {
             0 => (x * self.vector(inner).expand(x.sizes()) + x.reverse(0)).tanh(),
             1 => g.concat(0, &[x, self.vector(inner).unsqueeze(0), self.any(0)]),
@@ -151,10 +211,16 @@ impl<'g> Writer<'g> {
             6 => g.stack(1, &[x, x.cumsum(0)]).flatten(0, 1),
             7 => x.matmul(x.transpose(0, 1)).log_softmax(1).matmul(x).sin(),
             8 => x.top_k(0, x.size(0).minimum(self.any(2).maximum(0))).0,
-            9 => (x.transpose(0, 1).normalize(0.1) + g.range(x.size(0)).cast(DType::F32)).transpose(0, 1),
+            9 => (x.transpose(0, 1).normalize(0.1) + g.range(x.size(0)).cast(DType::F32))
+                .transpose(0, 1),
             10 => at_least(1, &|| {
-                let conv = Conv1d::load(&Weights::from_iter([("weight", self.constant(&[3, 3, 3]))])).unwrap();
-                conv.padding([1]).stride([1 + self.below(2)]).forward(x.transpose(0, 1)).transpose(0, 1)
+                let conv =
+                    Conv1d::load(&Weights::from_iter([("weight", self.constant(&[3, 3, 3]))]))
+                        .unwrap();
+                conv.padding([1])
+                    .stride([1 + self.below(2)])
+                    .forward(x.transpose(0, 1))
+                    .transpose(0, 1)
             }),
             11 => at_least(3, &|| {
                 [Pool::max([3]), Pool::average([3])][self.below(2)]
@@ -163,21 +229,40 @@ impl<'g> Writer<'g> {
                     .forward(x.transpose(0, 1))
                     .transpose(0, 1)
             }),
-            12 => at_least(2, &|| x.pad_with(0, 1, 1, PadMode::Reflect).pad(0, 0, self.any(2).clip(0, 2), 0.5)),
-            13 => at_least(1, &|| x.scatter(0, g.range(3).modulo(x.size(0)).unsqueeze(0), self.any(1).unsqueeze(0))),
+            12 => at_least(2, &|| {
+                x.pad_with(0, 1, 1, PadMode::Reflect)
+                    .pad(0, 0, self.any(2).clip(0, 2), 0.5)
+            }),
+            13 => at_least(1, &|| {
+                x.scatter(
+                    0,
+                    g.range(3).modulo(x.size(0)).unsqueeze(0),
+                    self.any(1).unsqueeze(0),
+                )
+            }),
             14 => g.if_else(self.flag(inner), || x, || self.sequence(inner)),
             15 => {
-                let step = |v, step| self.seeing(&[v, step], || (self.vector(inner), self.vector(inner)));
+                let step =
+                    |v, step| self.seeing(&[v, step], || (self.vector(inner), self.vector(inner)));
                 g.scan(x, self.any(1), step).1.reshape(sizes![x.size(0), 3])
             }
             16 => {
-                let grow =
-                    |all: Var<'g>| (g.concat(0, &[all, self.seeing(&[all], || self.vector(inner)).unsqueeze(0)]), ());
+                let grow = |all: Var<'g>| {
+                    (
+                        g.concat(
+                            0,
+                            &[all, self.seeing(&[all], || self.vector(inner)).unsqueeze(0)],
+                        ),
+                        (),
+                    )
+                };
                 let wanted = self.integer(inner).minimum(6);
                 g.while_loop(x, |all| all.size(0).lt(wanted), grow).0
             }
             17 => g
-                .for_loop(self.any(2).clip(1, 3), (), |(), trip| ((), x.slice(0, 1, 4) * (trip + 1).cast(DType::F32)))
+                .for_loop(self.any(2).clip(1, 3), (), |(), trip| {
+                    ((), x.slice(0, 1, 4) * (trip + 1).cast(DType::F32))
+                })
                 .1
                 .flatten(0, 1),
             18 if self.with_layers => self.layer().forward(x).output.slice(1, 1, 4),

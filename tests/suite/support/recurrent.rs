@@ -7,12 +7,20 @@ use unspool_ir::{Activation, Cell, Direction, Draft, Real, Recurrent, RecurrentO
 use super::{random, scaled};
 
 const CELLS: [Cell; 6] = [
-    Cell::Lstm { input_forget: false },
-    Cell::Gru { linear_before_reset: true },
+    Cell::Lstm {
+        input_forget: false,
+    },
+    Cell::Gru {
+        linear_before_reset: true,
+    },
     Cell::Rnn,
-    Cell::Gru { linear_before_reset: false },
+    Cell::Gru {
+        linear_before_reset: false,
+    },
     Cell::Lstm { input_forget: true },
-    Cell::Lstm { input_forget: false },
+    Cell::Lstm {
+        input_forget: false,
+    },
 ];
 
 const ACTIVATIONS: [Activation; 11] = [
@@ -32,24 +40,38 @@ const ACTIVATIONS: [Activation; 11] = [
 /// A layer, and two batches for it whose padding holds NaN. Each cell comes up once in six seeds.
 pub fn layer(seed: u64) -> (Model, [NamedTensors; 2]) {
     let (mut rng, kind) = (Rng::with_seed(seed), seed as usize % CELLS.len());
-    let mut layer =
-        Recurrent::new(CELLS[kind], [Direction::Both, Direction::Forward, Direction::Reverse][rng.usize(..3)]);
-    let (features, hidden, directions) = (rng.usize(1..40), rng.usize(1..36), layer.direction.count());
+    let mut layer = Recurrent::new(
+        CELLS[kind],
+        [Direction::Both, Direction::Forward, Direction::Reverse][rng.usize(..3)],
+    );
+    let (features, hidden, directions) =
+        (rng.usize(1..40), rng.usize(1..36), layer.direction.count());
     let (projects, rows) = (kind == 5, layer.cell.gates() * hidden);
     let width = if projects { rng.usize(1..20) } else { hidden };
     let is_unusual = !projects && seed >= CELLS.len() as u64;
     layer.batch_first = rng.bool();
     if is_unusual {
-        layer.activations.iter_mut().for_each(|function| *function = ACTIVATIONS[rng.usize(..ACTIVATIONS.len())]);
+        layer
+            .activations
+            .iter_mut()
+            .for_each(|function| *function = ACTIVATIONS[rng.usize(..ACTIVATIONS.len())]);
         layer.clip = Some(Real(0.9));
     }
     let (has_bias, has_lengths, has_state) = (rng.u8(..4) > 0, rng.u8(..4) > 0, rng.bool());
-    let states = &[("h0", width), ("c0", hidden)][..usize::from(has_state) * (1 + usize::from(layer.cell.is_lstm()))];
+    let states = &[("h0", width), ("c0", hidden)]
+        [..usize::from(has_state) * (1 + usize::from(layer.cell.is_lstm()))];
     let model = Model::build(|g| {
-        let [first, second] = if layer.batch_first { ["batch", "time"] } else { ["time", "batch"] };
+        let [first, second] = if layer.batch_first {
+            ["batch", "time"]
+        } else {
+            ["time", "batch"]
+        };
         let x = g.input("x", DType::F32, axes![first, second, features]);
-        let mut weights = |shape: &[usize]| g.tensor(scaled(&mut rng, &[&[directions], shape].concat(), 0.25));
-        let mut state = states.iter().map(|&(name, size)| g.input(name, DType::F32, axes![directions, "batch", size]));
+        let mut weights =
+            |shape: &[usize]| g.tensor(scaled(&mut rng, &[&[directions], shape].concat(), 0.25));
+        let mut state = states
+            .iter()
+            .map(|&(name, size)| g.input(name, DType::F32, axes![directions, "batch", size]));
         let operands = RecurrentOperands {
             bias: has_bias.then(|| weights(&[2 * rows])),
             lengths: has_lengths.then(|| g.input("lengths", DType::I64, ["batch"])),
@@ -96,9 +118,12 @@ pub fn weights(gates: usize, features: usize, hidden: usize, suffixes: &[&str]) 
             ("bias_ih", &[rows]),
             ("bias_hh", &[rows]),
         ];
-        all.extend(
-            parts.map(|(name, shape)| (format!("{name}{suffix}"), scaled(&mut rng, shape, (hidden as f32).powf(-0.5)))),
-        );
+        all.extend(parts.map(|(name, shape)| {
+            (
+                format!("{name}{suffix}"),
+                scaled(&mut rng, shape, (hidden as f32).powf(-0.5)),
+            )
+        }));
     }
     all.into_iter().collect()
 }

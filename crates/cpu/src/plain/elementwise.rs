@@ -1,6 +1,8 @@
 //! Elementwise kernels, and the arithmetic on single numbers that the other kernels share.
 
-use unspool_ir::{Binary, Class, DType, Reduction, Result, Stored, Tensor, Unary, ensure, with_stored};
+use unspool_ir::{
+    Binary, Class, DType, Reduction, Result, Stored, Tensor, Unary, ensure, with_stored,
+};
 
 use crate::Layout;
 use crate::layout::for_each_run;
@@ -66,7 +68,13 @@ impl Number for i64 {
             },
             Binary::Pow if b < 0 && a.unsigned_abs() != 1 => 0,
             Binary::Pow => (0..64).rev().fold(1_i64, |power, bit| {
-                power.wrapping_mul(power).wrapping_mul(if b.unsigned_abs() >> bit & 1 == 1 { a } else { 1 })
+                power
+                    .wrapping_mul(power)
+                    .wrapping_mul(if b.unsigned_abs() >> bit & 1 == 1 {
+                        a
+                    } else {
+                        1
+                    })
             }),
             Binary::Min => a.min(b),
             _ => a.max(b),
@@ -115,21 +123,38 @@ pub(super) fn real_function(function: Unary, x: f64) -> f64 {
 }
 
 fn map<T: Stored, U: Stored>(x: &Tensor, dtype: DType, function: impl Fn(T) -> U) -> Tensor {
-    U::tensor(dtype, x.shape(), T::view(x).iter().map(|&value| function(value)).collect())
+    U::tensor(
+        dtype,
+        x.shape(),
+        T::view(x).iter().map(|&value| function(value)).collect(),
+    )
 }
 
 pub(super) fn unary(function: Unary, x: &Tensor) -> Tensor {
     let dtype = x.dtype();
     match function {
-        Unary::Neg if dtype.is_integer() => map(x, dtype, |value: i64| dtype.wrap(value.wrapping_neg())),
-        Unary::Abs if dtype.is_integer() => map(x, dtype, |value: i64| dtype.wrap(value.wrapping_abs())),
+        Unary::Neg if dtype.is_integer() => {
+            map(x, dtype, |value: i64| dtype.wrap(value.wrapping_neg()))
+        }
+        Unary::Abs if dtype.is_integer() => {
+            map(x, dtype, |value: i64| dtype.wrap(value.wrapping_abs()))
+        }
         Unary::Relu if dtype.is_integer() => map(x, dtype, |value: i64| value.max(0)),
-        Unary::IsNan => with_stored!(dtype, T => map(x, DType::Bool, |value: T| value.convert::<f64>().is_nan())),
-        _ => with_stored!(dtype, T => map(x, dtype, |value: T| T::from_f64(real_function(function, value.convert())))),
+        Unary::IsNan => {
+            with_stored!(dtype, T => map(x, DType::Bool, |value: T| value.convert::<f64>().is_nan()))
+        }
+        _ => {
+            with_stored!(dtype, T => map(x, dtype, |value: T| T::from_f64(real_function(function, value.convert()))))
+        }
     }
 }
 
-fn zip<T: Stored, U: Stored>(a: &Tensor, b: &Tensor, shape: &[usize], function: impl Fn(T, T) -> U) -> Vec<U> {
+fn zip<T: Stored, U: Stored>(
+    a: &Tensor,
+    b: &Tensor,
+    shape: &[usize],
+    function: impl Fn(T, T) -> U,
+) -> Vec<U> {
     let (x, y) = (T::view(a), T::view(b));
     if a.shape() == b.shape() {
         return x.iter().zip(y).map(|(&x, &y)| function(x, y)).collect();
@@ -168,7 +193,11 @@ fn binary_on<T: Number>(function: Binary, a: &Tensor, b: &Tensor, shape: &[usize
 
 pub(super) fn binary(function: Binary, a: &Tensor, b: &Tensor, shape: &[usize]) -> Result<Tensor> {
     if function.divides() && a.dtype().class() == Class::Integer && !shape.contains(&0) {
-        ensure!(!i64::view(b).contains(&0), Invalid, "integer division by zero");
+        ensure!(
+            !i64::view(b).contains(&0),
+            Invalid,
+            "integer division by zero"
+        );
     }
     Ok(with_stored!(a.dtype(), T => binary_on::<T>(function, a, b, shape)))
 }

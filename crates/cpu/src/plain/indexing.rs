@@ -9,19 +9,36 @@ use crate::layout::for_each_run;
 
 /// The error for an index that is out of range.
 pub fn index_error(index: i64, size: usize) -> Error {
-    error!(Invalid, "index {index} is out of range for a size of {size}")
+    error!(
+        Invalid,
+        "index {index} is out of range for a size of {size}"
+    )
 }
 
 /// Checks an index, and counts a negative one from the end.
 pub fn resolve_index(index: i64, size: usize) -> Result<usize> {
-    let resolved = usize::try_from(if index < 0 { index + size as i64 } else { index });
-    resolved.ok().filter(|&resolved| resolved < size).ok_or_else(|| index_error(index, size))
+    let resolved = usize::try_from(if index < 0 {
+        index + size as i64
+    } else {
+        index
+    });
+    resolved
+        .ok()
+        .filter(|&resolved| resolved < size)
+        .ok_or_else(|| index_error(index, size))
 }
 
 /// An index is checked only if some element is moved by it, as on the GPU.
 fn resolve_all(indices: &Tensor, size: usize, moved: &[usize]) -> Result<Vec<usize>> {
-    let indices = if moved.contains(&0) { &[] } else { i64::view(indices) };
-    indices.iter().map(|&index| resolve_index(index, size)).collect()
+    let indices = if moved.contains(&0) {
+        &[]
+    } else {
+        i64::view(indices)
+    };
+    indices
+        .iter()
+        .map(|&index| resolve_index(index, size))
+        .collect()
 }
 
 /// Joins tensors that fit each other along an axis.
@@ -62,10 +79,18 @@ pub(super) fn gather(axis: usize, x: &Tensor, indices: &Tensor, shape: &[usize])
 /// `x` held at index 0 of `axis` and spread over `shape`, and the stride that moves along that axis.
 fn lane_starts(x: &Tensor, axis: usize, shape: &[usize]) -> (Layout, usize) {
     let layout = Layout::dense(x.shape());
-    (layout.narrowed(axis, 0, 1).broadcast(shape), layout.strides[axis] as usize)
+    (
+        layout.narrowed(axis, 0, 1).broadcast(shape),
+        layout.strides[axis] as usize,
+    )
 }
 
-pub(super) fn gather_along(axis: usize, x: &Tensor, indices: &Tensor, shape: &[usize]) -> Result<Tensor> {
+pub(super) fn gather_along(
+    axis: usize,
+    x: &Tensor,
+    indices: &Tensor,
+    shape: &[usize],
+) -> Result<Tensor> {
     let resolved = resolve_all(indices, x.shape()[axis], shape)?;
     let (starts, stride) = lane_starts(x, axis, shape);
     Ok(with_stored!(x.dtype(), T => {

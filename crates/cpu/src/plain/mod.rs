@@ -8,7 +8,9 @@ pub(crate) mod windows;
 
 use smallvec::{SmallVec, smallvec};
 use unspool_ir::limits::MAX_TENSOR_BYTES;
-use unspool_ir::{DType, Op, Result, Shape, Stored, Tensor, TensorType, bail, ensure, infer_concrete};
+use unspool_ir::{
+    DType, Op, Result, Shape, Stored, Tensor, TensorType, bail, ensure, infer_concrete,
+};
 
 pub use indexing::{concat, index_error, resolve_index};
 pub(crate) use recurrent::activate;
@@ -23,18 +25,32 @@ pub fn evaluate(op: &Op, inputs: &[&Tensor]) -> Result<Outputs> {
     compute(op, inputs, shapes[0].0, &shapes[0].1)
 }
 
-pub(crate) fn output_shapes(op: &Op, inputs: &[&Tensor], max_bytes: u64) -> Result<SmallVec<[(DType, Shape); 1]>> {
-    let types: SmallVec<[TensorType; 6]> = inputs.iter().map(|input| TensorType::of(input)).collect();
+pub(crate) fn output_shapes(
+    op: &Op,
+    inputs: &[&Tensor],
+    max_bytes: u64,
+) -> Result<SmallVec<[(DType, Shape); 1]>> {
+    let types: SmallVec<[TensorType; 6]> =
+        inputs.iter().map(|input| TensorType::of(input)).collect();
     infer_concrete(op, &types, max_bytes)
 }
 
 /// The type rule has accepted the operands, and says that the first output has this `dtype` and `shape`.
-pub(crate) fn compute(op: &Op, inputs: &[&Tensor], dtype: DType, shape: &[usize]) -> Result<Outputs> {
+pub(crate) fn compute(
+    op: &Op,
+    inputs: &[&Tensor],
+    dtype: DType,
+    shape: &[usize],
+) -> Result<Outputs> {
     let one = match op {
         Op::Constant(constant) => constant.tensor.clone(),
         Op::Undefined { .. } => Tensor::zeros(dtype, shape)?,
         Op::Check(message) => {
-            ensure!(bool::view(inputs[1]).iter().all(|&holds| holds), Invalid, "{message}");
+            ensure!(
+                bool::view(inputs[1]).iter().all(|&holds| holds),
+                Invalid,
+                "{message}"
+            );
             inputs[0].clone()
         }
         Op::Size(axis) => Tensor::scalar(inputs[0].shape()[*axis] as i64),
@@ -44,38 +60,72 @@ pub(crate) fn compute(op: &Op, inputs: &[&Tensor], dtype: DType, shape: &[usize]
         Op::Binary(function) => elementwise::binary(*function, inputs[0], inputs[1], shape)?,
         Op::Select => elementwise::select(inputs[0], inputs[1], inputs[2], shape),
         Op::Cast(_) => inputs[0].cast(dtype),
-        Op::AssumeRank(_) | Op::Reshape | Op::Squeeze(_) | Op::Unsqueeze(_) => inputs[0].reshape(shape)?,
+        Op::AssumeRank(_) | Op::Reshape | Op::Squeeze(_) | Op::Unsqueeze(_) => {
+            inputs[0].reshape(shape)?
+        }
         Op::Transpose(_) | Op::Expand | Op::Slice(_) => {
-            let view =
-                Layout::dense(inputs[0].shape()).view(op, shape, |index| inputs[index].as_integer().unwrap_or(0));
-            view.expect("these operators only change the view").read(inputs[0])
+            let view = Layout::dense(inputs[0].shape())
+                .view(op, shape, |index| inputs[index].as_integer().unwrap_or(0));
+            view.expect("these operators only change the view")
+                .read(inputs[0])
         }
         Op::Concat(axis) => concat(*axis, inputs),
         Op::Gather(axis) => indexing::gather(*axis, inputs[0], inputs[1], shape)?,
         Op::GatherAlong(axis) => indexing::gather_along(*axis, inputs[0], inputs[1], shape)?,
-        Op::Scatter(axis, reduction) => indexing::scatter(*axis, *reduction, inputs[0], inputs[1], inputs[2])?,
-        Op::Lanes(axis, function) => return Ok(lanes::apply(*axis, *function, inputs[0], shape)),
-        Op::MatMul { transpose_a, transpose_b } => {
-            widened(&inputs[..2], |wide| Ok(windows::matmul([*transpose_a, *transpose_b], wide, shape)))?
+        Op::Scatter(axis, reduction) => {
+            indexing::scatter(*axis, *reduction, inputs[0], inputs[1], inputs[2])?
         }
-        Op::Conv { window, groups } => widened(inputs, |wide| windows::conv::<f64>(window, *groups, wide, shape))?,
-        Op::Pool { kind, kernel, window } => windows::pool(*kind, kernel, window, inputs[0], shape)?,
+        Op::Lanes(axis, function) => return Ok(lanes::apply(*axis, *function, inputs[0], shape)),
+        Op::MatMul {
+            transpose_a,
+            transpose_b,
+        } => widened(&inputs[..2], |wide| {
+            Ok(windows::matmul([*transpose_a, *transpose_b], wide, shape))
+        })?,
+        Op::Conv { window, groups } => widened(inputs, |wide| {
+            windows::conv::<f64>(window, *groups, wide, shape)
+        })?,
+        Op::Pool {
+            kind,
+            kernel,
+            window,
+        } => windows::pool(*kind, kernel, window, inputs[0], shape)?,
         Op::Recurrent(layer) => return recurrent::run(layer, inputs, shape),
         Op::If | Op::Loop | Op::Pack | Op::Unpack | Op::Tuple(_) | Op::List(_) => {
-            bail!(Unsupported, "{} is not an operator on plain tensors", op.name())
+            bail!(
+                Unsupported,
+                "{} is not an operator on plain tensors",
+                op.name()
+            )
         }
     };
     Ok(smallvec![one])
 }
 
 /// Computes on floats in float64, and gives the result the operands' type.
-fn widened(inputs: &[&Tensor], compute: impl FnOnce(&[&Tensor]) -> Result<Tensor>) -> Result<Tensor> {
+fn widened(
+    inputs: &[&Tensor],
+    compute: impl FnOnce(&[&Tensor]) -> Result<Tensor>,
+) -> Result<Tensor> {
     let dtype = inputs[0].dtype();
-    let wide: Vec<_> = inputs.iter().map(|x| x.cast(if dtype.is_float() { DType::F64 } else { DType::I64 })).collect();
+    let wide: Vec<_> = inputs
+        .iter()
+        .map(|x| {
+            x.cast(if dtype.is_float() {
+                DType::F64
+            } else {
+                DType::I64
+            })
+        })
+        .collect();
     Ok(compute(&wide.iter().collect::<Vec<_>>())?.cast(dtype))
 }
 
 /// The sizes before an axis, of it, and after it.
 pub(crate) fn split_at_axis(shape: &[usize], axis: usize) -> (usize, usize, usize) {
-    (shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product())
+    (
+        shape[..axis].iter().product(),
+        shape[axis],
+        shape[axis + 1..].iter().product(),
+    )
 }

@@ -36,7 +36,11 @@ struct Weights<'a> {
 }
 
 fn dot(matrix: &[f64], row: usize, vector: &[f64]) -> f64 {
-    matrix[row * vector.len()..].iter().zip(vector).map(|(weight, value)| weight * value).sum()
+    matrix[row * vector.len()..]
+        .iter()
+        .zip(vector)
+        .map(|(weight, value)| weight * value)
+        .sum()
 }
 
 impl Weights<'_> {
@@ -46,17 +50,26 @@ impl Weights<'_> {
         let bias = |index: usize| self.bias.get(index).copied().unwrap_or(0.0);
         let from_x = |row: usize| dot(self.input, row, x) + bias(row);
         let from = |h: &[f64], row: usize| dot(self.hidden, row, h) + bias(rows + row);
-        let both = |gate: usize, unit: usize| from_x(gate * units + unit) + from(h, gate * units + unit);
+        let both =
+            |gate: usize, unit: usize| from_x(gate * units + unit) + from(h, gate * units + unit);
         let bound = self.layer.clip.map_or(f64::INFINITY, |clip| clip.0.into());
-        let gate = |function: usize, sum: f64| activate(self.activations[function], sum.clamp(-bound, bound));
+        let gate = |function: usize, sum: f64| {
+            activate(self.activations[function], sum.clamp(-bound, bound))
+        };
         match self.layer.cell {
             Cell::Rnn => (0..units).map(|unit| gate(0, both(0, unit))).collect(),
-            Cell::Gru { linear_before_reset } => {
+            Cell::Gru {
+                linear_before_reset,
+            } => {
                 let reset: Vec<_> = (0..units).map(|unit| gate(0, both(1, unit))).collect();
                 let reset_h: Vec<_> = reset.iter().zip(h).map(|(reset, h)| reset * h).collect();
                 let next = |unit: usize| {
                     let (update, row) = (gate(0, both(0, unit)), 2 * units + unit);
-                    let past = if linear_before_reset { reset[unit] * from(h, row) } else { from(&reset_h, row) };
+                    let past = if linear_before_reset {
+                        reset[unit] * from(h, row)
+                    } else {
+                        from(&reset_h, row)
+                    };
                     (1.0 - update) * gate(1, from_x(row) + past) + update * h[unit]
                 };
                 (0..units).map(next).collect()
@@ -64,17 +77,30 @@ impl Weights<'_> {
             Cell::Lstm { input_forget } => {
                 let next = |(unit, c): (usize, &mut f64)| {
                     let peeping = |index: usize, c: f64| {
-                        gate(0, both(index, unit) + self.peepholes.get(index * units + unit).map_or(0.0, |p| p * c))
+                        gate(
+                            0,
+                            both(index, unit)
+                                + self
+                                    .peepholes
+                                    .get(index * units + unit)
+                                    .map_or(0.0, |p| p * c),
+                        )
                     };
                     let input = peeping(0, *c);
-                    let forget = if input_forget { 1.0 - input } else { peeping(2, *c) };
+                    let forget = if input_forget {
+                        1.0 - input
+                    } else {
+                        peeping(2, *c)
+                    };
                     *c = forget * *c + input * gate(1, both(3, unit));
                     peeping(1, *c) * activate(self.activations[2], *c)
                 };
                 let full: Vec<_> = c.iter_mut().enumerate().map(next).collect();
                 match self.projection {
                     [] => full,
-                    projection => (0..h.len()).map(|row| dot(projection, row, &full)).collect(),
+                    projection => (0..h.len())
+                        .map(|row| dot(projection, row, &full))
+                        .collect(),
                 }
             }
         }
@@ -83,15 +109,23 @@ impl Weights<'_> {
 
 pub(super) fn run(layer: &Recurrent, inputs: &[&Tensor], shape: &[usize]) -> Result<Outputs> {
     let (time_axis, batch_axis) = layer.time_and_batch_axes();
-    let (time, batch, directions, width) = (shape[time_axis], shape[batch_axis], shape[2], shape[3]);
+    let (time, batch, directions, width) =
+        (shape[time_axis], shape[batch_axis], shape[2], shape[3]);
     let packing = Packing::new(layer.operands(inputs).lengths, time, batch)?;
-    let (features, units) = (inputs[0].shape()[2], inputs[1].shape()[1] / layer.cell.gates());
+    let (features, units) = (
+        inputs[0].shape()[2],
+        inputs[1].shape()[1] / layer.cell.gates(),
+    );
     let wide: Vec<Vec<f64>> = inputs.iter().map(|input| input.to_vec()).collect();
     let given = layer.operands(&wide.iter().map(Vec::as_slice).collect::<Vec<_>>());
 
     let mut y = vec![0.0; shape.iter().product()];
-    let mut h = given.h0.map_or_else(|| vec![0.0; directions * batch * width], <[f64]>::to_vec);
-    let mut c = given.c0.map_or_else(|| vec![0.0; directions * batch * units], <[f64]>::to_vec);
+    let mut h = given
+        .h0
+        .map_or_else(|| vec![0.0; directions * batch * width], <[f64]>::to_vec);
+    let mut c = given
+        .c0
+        .map_or_else(|| vec![0.0; directions * batch * units], <[f64]>::to_vec);
     for direction in 0..directions {
         let own = |all| share(all, direction, directions);
         let weights = Weights {
@@ -108,15 +142,27 @@ pub(super) fn run(layer: &Recurrent, inputs: &[&Tensor], shape: &[usize]) -> Res
             let c = &mut c[(direction * batch + sequence) * units..][..units];
             for step in 0..packing.lengths[rank] {
                 let at = packing.time(rank, step, layer.direction.is_reversed(direction));
-                let row = if layer.batch_first { sequence * time + at } else { at * batch + sequence };
+                let row = if layer.batch_first {
+                    sequence * time + at
+                } else {
+                    at * batch + sequence
+                };
                 h.copy_from_slice(&weights.step(&given.x[row * features..][..features], h, c));
                 y[(row * directions + direction) * width..][..width].copy_from_slice(h);
             }
         }
     }
-    let outputs: [(&[usize], _); 3] = [(shape, y), (&[directions, batch, width], h), (&[directions, batch, units], c)];
-    let outputs = outputs.into_iter().take(2 + usize::from(layer.cell.is_lstm()));
-    Ok(outputs.map(|(shape, values)| f64::tensor(DType::F64, shape, values).cast(inputs[0].dtype())).collect())
+    let outputs: [(&[usize], _); 3] = [
+        (shape, y),
+        (&[directions, batch, width], h),
+        (&[directions, batch, units], c),
+    ];
+    let outputs = outputs
+        .into_iter()
+        .take(2 + usize::from(layer.cell.is_lstm()));
+    Ok(outputs
+        .map(|(shape, values)| f64::tensor(DType::F64, shape, values).cast(inputs[0].dtype()))
+        .collect())
 }
 
 fn share(all: &[f64], index: usize, count: usize) -> &[f64] {

@@ -34,11 +34,26 @@ impl Tuned {
                 Op::Recurrent(layer) => layer.operands(&node.inputs).weights().collect(),
                 _ => return None,
             };
-            let constants: Vec<_> =
-                weights.iter().map(|&value| graph.constant(value).cloned()).collect::<Option<_>>()?;
-            Some((node.outputs[0], by_weights.entry((node.op.clone(), constants)).or_default().clone()))
+            let constants: Vec<_> = weights
+                .iter()
+                .map(|&value| graph.constant(value).cloned())
+                .collect::<Option<_>>()?;
+            Some((
+                node.outputs[0],
+                by_weights
+                    .entry((node.op.clone(), constants))
+                    .or_default()
+                    .clone(),
+            ))
         };
-        Self { packed: graph.body.all_nodes().into_iter().filter_map(packed).collect() }
+        Self {
+            packed: graph
+                .body
+                .all_nodes()
+                .into_iter()
+                .filter_map(packed)
+                .collect(),
+        }
     }
 
     fn weights(&self, node: &Node, pack: impl FnOnce() -> Vec<Panels>) -> Arc<[Panels]> {
@@ -49,8 +64,18 @@ impl Tuned {
     }
 
     /// The node's outputs, the first of which has `shape`, or `None` if there is no tuned kernel for it.
-    pub fn compute(&self, node: &Node, inputs: &[&Tensor], shape: &[usize]) -> Result<Option<Outputs>> {
-        let Some(x) = inputs.first().filter(|x| x.dtype().class() == Class::Single) else { return Ok(None) };
+    pub fn compute(
+        &self,
+        node: &Node,
+        inputs: &[&Tensor],
+        shape: &[usize],
+    ) -> Result<Option<Outputs>> {
+        let Some(x) = inputs
+            .first()
+            .filter(|x| x.dtype().class() == Class::Single)
+        else {
+            return Ok(None);
+        };
         if inputs.iter().any(|input| input.is_empty()) {
             return Ok(None);
         }
@@ -59,17 +84,29 @@ impl Tuned {
                 Some(values) => values,
                 None => return Ok(None),
             },
-            Op::Lanes(axis, Lanes::Softmax { log }) if axis + 1 == shape.len() => softmax(x, shape[*axis], *log),
-            Op::MatMul { transpose_a, transpose_b } => {
+            Op::Lanes(axis, Lanes::Softmax { log }) if axis + 1 == shape.len() => {
+                softmax(x, shape[*axis], *log)
+            }
+            Op::MatMul {
+                transpose_a,
+                transpose_b,
+            } => {
                 let weights = self.weights(node, || layers::pack_matrices(inputs[1], *transpose_b));
                 layers::matmul(inputs, *transpose_a, &weights, shape)
             }
-            Op::Conv { window, groups } if shape[1] / groups < MIN_FILTERS_FOR_PRODUCT && *groups > 1 => {
-                return Ok(Some(smallvec![plain::windows::conv::<f32>(window, *groups, inputs, shape)?]));
+            Op::Conv { window, groups }
+                if shape[1] / groups < MIN_FILTERS_FOR_PRODUCT && *groups > 1 =>
+            {
+                return Ok(Some(smallvec![plain::windows::conv::<f32>(
+                    window, *groups, inputs, shape
+                )?]));
             }
-            Op::Conv { window, groups } => {
-                layers::conv(window, inputs, &self.weights(node, || layers::pack_filters(inputs[1], *groups)), shape)?
-            }
+            Op::Conv { window, groups } => layers::conv(
+                window,
+                inputs,
+                &self.weights(node, || layers::pack_filters(inputs[1], *groups)),
+                shape,
+            )?,
             Op::Recurrent(layer) => {
                 let weights = self.weights(node, || recurrent::pack(layer, inputs));
                 return recurrent::run(layer, inputs, &weights, shape).map(Some);
@@ -108,9 +145,13 @@ fn softmax(x: &Tensor, size: usize, log: bool) -> Vec<f32> {
         rten_vecmath::Exp {}.map_mut(&mut powers);
         let total = rten_vecmath::Sum::new(&powers).dispatch();
         let log_total = total.ln();
-        lane.iter_mut()
-            .zip(&powers)
-            .for_each(|(value, power)| *value = if log { *value - log_total } else { power / total });
+        lane.iter_mut().zip(&powers).for_each(|(value, power)| {
+            *value = if log {
+                *value - log_total
+            } else {
+                power / total
+            }
+        });
     }
     values
 }

@@ -44,15 +44,29 @@ impl SimdOp for VectorLength {
 impl Panels {
     /// Packs the `[depth, columns]` view `matrix` of `source`.
     pub fn new(source: &[f32], matrix: &Layout) -> Self {
-        let (depth, columns, width) = (matrix.shape[0], matrix.shape[1], 2 * VectorLength.dispatch());
+        let (depth, columns, width) = (
+            matrix.shape[0],
+            matrix.shape[1],
+            2 * VectorLength.dispatch(),
+        );
         let mut storage = vec![0.0; depth * columns.next_multiple_of(width) + LINE];
         let start = storage.as_ptr().align_offset(LINE * size_of::<f32>()) % LINE;
         for first in (0..columns).step_by(width) {
             let count = width.min(columns - first);
             let panel = Layout::dense(&[depth, width]).narrowed(1, 0, count);
-            matrix.narrowed(1, first, count).copy(source, &panel, &mut storage[start + first * depth..]);
+            matrix.narrowed(1, first, count).copy(
+                source,
+                &panel,
+                &mut storage[start + first * depth..],
+            );
         }
-        Self { storage, start, width, depth, columns }
+        Self {
+            storage,
+            start,
+            width,
+            depth,
+            columns,
+        }
     }
 
     fn count(&self) -> usize {
@@ -76,8 +90,19 @@ pub(super) struct Rows<'a> {
 impl Rows<'_> {
     /// `sums += self * weights` on this thread. Row `r` of the sums starts at `r * stride`.
     pub fn multiply(self, weights: &Panels, sums: &mut [f32], stride: usize) {
-        for (rows, sums) in self.rows.chunks(BLOCK_ROWS).zip(sums.chunks_mut(BLOCK_ROWS * stride)) {
-            Block { left: Rows { rows, ..self }, weights, panels: 0..weights.count(), sums, stride }.dispatch();
+        for (rows, sums) in self
+            .rows
+            .chunks(BLOCK_ROWS)
+            .zip(sums.chunks_mut(BLOCK_ROWS * stride))
+        {
+            Block {
+                left: Rows { rows, ..self },
+                weights,
+                panels: 0..weights.count(),
+                sums,
+                stride,
+            }
+            .dispatch();
         }
     }
 
@@ -88,21 +113,40 @@ impl Rows<'_> {
         if threads < 2 {
             self.multiply(weights, sums, stride);
         } else if count >= threads * BLOCK_ROWS / 2 || weights.count() < threads {
-            let share = count.div_ceil(threads).next_multiple_of(TILE_ROWS).min(BLOCK_ROWS);
-            let shares = self.rows.par_chunks(share).zip(sums.par_chunks_mut(share * stride));
+            let share = count
+                .div_ceil(threads)
+                .next_multiple_of(TILE_ROWS)
+                .min(BLOCK_ROWS);
+            let shares = self
+                .rows
+                .par_chunks(share)
+                .zip(sums.par_chunks_mut(share * stride));
             shares.for_each(|(rows, sums)| Rows { rows, ..self }.multiply(weights, sums, stride));
         } else {
             // Few rows: each thread streams its own share of the weights.
             let share = weights.count().div_ceil(threads);
             let part_stride = share * weights.width;
             let mut parts = vec![0.0; weights.count().div_ceil(share) * count * part_stride];
-            parts.par_chunks_mut(count * part_stride).enumerate().for_each(|(index, sums)| {
-                let panels = index * share..weights.count().min((index + 1) * share);
-                Block { left: self, weights, panels, sums, stride: part_stride }.dispatch();
-            });
+            parts
+                .par_chunks_mut(count * part_stride)
+                .enumerate()
+                .for_each(|(index, sums)| {
+                    let panels = index * share..weights.count().min((index + 1) * share);
+                    Block {
+                        left: self,
+                        weights,
+                        panels,
+                        sums,
+                        stride: part_stride,
+                    }
+                    .dispatch();
+                });
             for (index, part) in parts.chunks(part_stride).enumerate() {
-                let row = &mut sums[index % count * stride..][index / count * part_stride..weights.columns];
-                row.iter_mut().zip(part).for_each(|(sum, part)| *sum += part);
+                let row = &mut sums[index % count * stride..]
+                    [index / count * part_stride..weights.columns];
+                row.iter_mut()
+                    .zip(part)
+                    .for_each(|(sum, part)| *sum += part);
             }
         }
     }
@@ -132,7 +176,11 @@ impl SimdOp for Block<'_> {
                 _ => {
                     let mut row = 0;
                     while row < count {
-                        let rows = if matches!(count - row, 7 | 8) { 4 } else { TILE_ROWS.min(count - row) };
+                        let rows = if matches!(count - row, 7 | 8) {
+                            4
+                        } else {
+                            TILE_ROWS.min(count - row)
+                        };
                         match rows {
                             1 => self.tile::<I, 1, 1>(isa, row, panel),
                             2 => self.tile::<I, 2, 1>(isa, row, panel),
@@ -153,13 +201,33 @@ impl SimdOp for Block<'_> {
 impl Block<'_> {
     /// Adds the product of `R` rows and `P` panels to the sums, and gives `P`.
     #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "closures would not inherit the instruction set")]
-    fn tile<I: Isa, const R: usize, const P: usize>(&mut self, isa: I, row: usize, panel: usize) -> usize {
-        let (ops, Panels { storage, start, depth, columns, .. }) = (isa.f32(), self.weights);
+    #[expect(
+        clippy::needless_range_loop,
+        reason = "closures would not inherit the instruction set"
+    )]
+    fn tile<I: Isa, const R: usize, const P: usize>(
+        &mut self,
+        isa: I,
+        row: usize,
+        panel: usize,
+    ) -> usize {
+        let (
+            ops,
+            Panels {
+                storage,
+                start,
+                depth,
+                columns,
+                ..
+            },
+        ) = (isa.f32(), self.weights);
         let (lanes, depth) = (ops.len(), *depth);
         let width = 2 * lanes;
         // Slices of one length let one bounds check serve them all.
-        let reach = self.left.offsets.map_or(depth, |offsets| offsets[depth - 1] + 1);
+        let reach = self
+            .left
+            .offsets
+            .map_or(depth, |offsets| offsets[depth - 1] + 1);
         let mut rows = [&[][..]; R];
         for r in 0..R {
             rows[r] = &self.left.values[self.left.rows[row + r]..][..reach];
@@ -171,13 +239,21 @@ impl Block<'_> {
         let mut sums = [[[ops.zero(); 2]; P]; R];
         macro_rules! over_depth {
             ($offsets:expr) => {
-                for ((k, offset), first) in $offsets.enumerate().zip(panels[0].chunks_exact(width)) {
+                for ((k, offset), first) in $offsets.enumerate().zip(panels[0].chunks_exact(width))
+                {
                     for p in 0..P {
-                        let weights = if p == 0 { first } else { &panels[p][k * width..][..width] };
+                        let weights = if p == 0 {
+                            first
+                        } else {
+                            &panels[p][k * width..][..width]
+                        };
                         let (low, high) = (ops.load(weights), ops.load(&weights[lanes..]));
                         for r in 0..R {
                             let x = ops.splat(rows[r][offset]);
-                            sums[r][p] = [ops.mul_add(x, low, sums[r][p][0]), ops.mul_add(x, high, sums[r][p][1])];
+                            sums[r][p] = [
+                                ops.mul_add(x, low, sums[r][p][0]),
+                                ops.mul_add(x, high, sums[r][p][1]),
+                            ];
                         }
                     }
                 }
@@ -189,16 +265,23 @@ impl Block<'_> {
         }
         for r in 0..R {
             for p in 0..P {
-                let target = &mut self.sums[(row + r) * self.stride + (panel + p - self.panels.start) * width..];
+                let target = &mut self.sums
+                    [(row + r) * self.stride + (panel + p - self.panels.start) * width..];
                 let [low, high] = sums[r][p];
                 if (panel + p + 1) * width <= *columns {
                     ops.store(ops.add(ops.load(target), low), target);
-                    ops.store(ops.add(ops.load(&target[lanes..]), high), &mut target[lanes..]);
+                    ops.store(
+                        ops.add(ops.load(&target[lanes..]), high),
+                        &mut target[lanes..],
+                    );
                 } else {
                     let mut spilt = [0.0; 2 * LINE];
                     ops.store(low, &mut spilt);
                     ops.store(high, &mut spilt[lanes..]);
-                    target[..columns % width].iter_mut().zip(spilt).for_each(|(sum, part)| *sum += part);
+                    target[..columns % width]
+                        .iter_mut()
+                        .zip(spilt)
+                        .for_each(|(sum, part)| *sum += part);
                 }
             }
         }

@@ -40,22 +40,40 @@ fn take_turns(views: &mut [View], max_turns: usize) -> (usize, Vec<isize>) {
         .iter()
         .enumerate()
         .filter_map(|(axis, size)| Some(((2..=most).rfind(|turns| size % turns == 0)?, axis)));
-    let Some((turns, axis)) = factors.max() else { return (1, vec![0; views.len()]) };
+    let Some((turns, axis)) = factors.max() else {
+        return (1, vec![0; views.len()]);
+    };
     let rest = layouts[0].shape[axis] / turns;
-    views.iter_mut().zip(&layouts).for_each(|(view, layout)| view.layout = layout.narrowed(axis, 0, rest));
-    (turns, layouts.iter().map(|layout| layout.strides[axis] * rest as isize).collect())
+    views
+        .iter_mut()
+        .zip(&layouts)
+        .for_each(|(view, layout)| view.layout = layout.narrowed(axis, 0, rest));
+    (
+        turns,
+        layouts
+            .iter()
+            .map(|layout| layout.strides[axis] * rest as isize)
+            .collect(),
+    )
 }
 
 fn copying(class: Class, value: &str) -> Expression {
-    Expression { loads: vec![class], stores: vec![(class, value.into())], ..Expression::default() }
+    Expression {
+        loads: vec![class],
+        stores: vec![(class, value.into())],
+        ..Expression::default()
+    }
 }
 
 impl Recorder {
     /// Whether a view needs a copy depends on its sizes, and a new size must compile nothing.
     pub(crate) fn prepare_copies(&self) -> Result<()> {
-        let kernels = [Class::Float, Class::Int, Class::Bool]
-            .map(|class| Kernel::Elementwise { expression: copying(class, "x0") });
-        kernels.iter().try_for_each(|kernel| self.gpu.pipeline(kernel).map(drop))
+        let kernels = [Class::Float, Class::Int, Class::Bool].map(|class| Kernel::Elementwise {
+            expression: copying(class, "x0"),
+        });
+        kernels
+            .iter()
+            .try_for_each(|kernel| self.gpu.pipeline(kernel).map(drop))
     }
 
     fn map(
@@ -72,11 +90,22 @@ impl Recorder {
             bindings.extend(status);
             let count = views[0].layout.count();
             let mut words = params_with_scalars(
-                MapParams { count, turns, fault: fault.unwrap_or(0), ..MapParams::default() },
+                MapParams {
+                    count,
+                    turns,
+                    fault: fault.unwrap_or(0),
+                    ..MapParams::default()
+                },
                 scalars,
             );
             write_views(&mut words, &views, Some((turns, &strides)));
-            self.dispatch(pipeline, &words, &bindings, grid(count, MAP_THREADS), count * turns * ELEMENT_WORK)?;
+            self.dispatch(
+                pipeline,
+                &words,
+                &bindings,
+                grid(count, MAP_THREADS),
+                count * turns * ELEMENT_WORK,
+            )?;
         }
         Ok(())
     }
@@ -88,18 +117,34 @@ impl Recorder {
         views: Vec<View>,
         fault: Option<Fault>,
     ) -> Result<()> {
-        self.map(&self.gpu.pipeline(&Kernel::Elementwise { expression })?, scalars, views, fault)
+        self.map(
+            &self.gpu.pipeline(&Kernel::Elementwise { expression })?,
+            scalars,
+            views,
+            fault,
+        )
     }
 
     /// Copies a tensor, broadcast if need be, into a view of another buffer.
     pub fn copy(&mut self, from: &DeviceTensor, to: &DeviceTensor) -> Result<()> {
-        let views = vec![View::new(from, from.layout.broadcast(to.shape())), View::whole(to)];
+        let views = vec![
+            View::new(from, from.layout.broadcast(to.shape())),
+            View::whole(to),
+        ];
         self.map_with(copying(class(from.dtype), "x0"), &[], views, None)
     }
 
     /// A dense tensor whose axes lie in memory in this order, outermost first.
-    pub(super) fn allocate_in_order(&mut self, dtype: DType, shape: &[usize], order: &[usize]) -> Result<DeviceTensor> {
-        let tensor = self.allocate(dtype, &order.iter().map(|&axis| shape[axis]).collect::<Shape>())?;
+    pub(super) fn allocate_in_order(
+        &mut self,
+        dtype: DType,
+        shape: &[usize],
+        order: &[usize],
+    ) -> Result<DeviceTensor> {
+        let tensor = self.allocate(
+            dtype,
+            &order.iter().map(|&axis| shape[axis]).collect::<Shape>(),
+        )?;
         let places = (0..shape.len()).filter_map(|axis| order.iter().position(|&own| own == axis));
         Ok(tensor.viewed(tensor.layout.permuted(places)))
     }
@@ -111,7 +156,11 @@ impl Recorder {
     }
 
     pub(crate) fn dense(&mut self, x: &DeviceTensor) -> Result<DeviceTensor> {
-        if x.layout.is_dense() { Ok(x.clone()) } else { self.duplicate(x) }
+        if x.layout.is_dense() {
+            Ok(x.clone())
+        } else {
+            self.duplicate(x)
+        }
     }
 
     /// Kernels compute every integer in 64 bits.
@@ -121,7 +170,13 @@ impl Recorder {
         }
         let result = self.allocate(x.dtype, x.shape())?;
         let expression = copying(Class::Int, &wrapped("x0".into(), x.dtype));
-        self.map_with(expression, &[], vec![View::whole(&x), View::whole(&result)], None).map(|()| result)
+        self.map_with(
+            expression,
+            &[],
+            vec![View::whole(&x), View::whole(&result)],
+            None,
+        )
+        .map(|()| result)
     }
 
     pub(super) fn iota(&mut self, count: usize) -> Result<DeviceTensor> {
@@ -132,7 +187,12 @@ impl Recorder {
             ..Expression::default()
         };
         for views in self.pieces(vec![View::whole(&result)], MAX_THREADS, true)? {
-            self.map_with(expression.clone(), &[Tensor::scalar(views[0].layout.offset as i64)], views, None)?;
+            self.map_with(
+                expression.clone(),
+                &[Tensor::scalar(views[0].layout.offset as i64)],
+                views,
+                None,
+            )?;
         }
         Ok(result)
     }
@@ -140,8 +200,18 @@ impl Recorder {
     /// Sets the error word unless all of `condition` is true.
     pub(super) fn require(&mut self, node: &Arc<Node>, condition: &DeviceTensor) -> Result<()> {
         let lines = vec!["if x0 == 0u { fail(Int(0u)); }".into()];
-        let expression = Expression { loads: vec![Class::Bool], lines, can_fail: true, ..Expression::default() };
-        self.map_with(expression, &[], vec![View::whole(condition)], Some(Fault::Among([node.clone()].into())))
+        let expression = Expression {
+            loads: vec![Class::Bool],
+            lines,
+            can_fail: true,
+            ..Expression::default()
+        };
+        self.map_with(
+            expression,
+            &[],
+            vec![View::whole(condition)],
+            Some(Fault::Among([node.clone()].into())),
+        )
     }
 }
 
@@ -155,30 +225,57 @@ pub(super) struct Operands {
 
 impl Run<'_> {
     /// Fetches a group's operands, and broadcasts them with each other and with `shape`.
-    pub(super) fn operands(&mut self, group: &Group, mut shape: Shape, can_fail: bool) -> Result<Operands> {
+    pub(super) fn operands(
+        &mut self,
+        group: &Group,
+        mut shape: Shape,
+        can_fail: bool,
+    ) -> Result<Operands> {
         let mut loads = Vec::with_capacity(group.loads.len() + group.stores.len());
         for &(value, axes, reader) in &group.loads {
             let tensor = self.device(value)?;
-            let layout =
-                axes.to_group(&tensor.layout).ok_or_else(|| error!(Invalid, "cannot broadcast {:?}", tensor.shape()));
+            let layout = axes
+                .to_group(&tensor.layout)
+                .ok_or_else(|| error!(Invalid, "cannot broadcast {:?}", tensor.shape()));
             let joined = layout.and_then(|layout| {
                 if layout.shape != shape {
                     shape = broadcast_sizes(&shape, &layout.shape)?;
                 }
                 Ok(layout)
             });
-            loads.push(View::new(&tensor, joined.map_err(|error| error.within(&group.nodes[reader]))?));
+            loads.push(View::new(
+                &tensor,
+                joined.map_err(|error| error.within(&group.nodes[reader]))?,
+            ));
         }
-        loads.iter_mut().for_each(|view| view.layout = view.layout.broadcast(&shape));
-        let scalars = group.scalars.iter().map(|&value| self.host(value)).collect::<Result<_>>()?;
-        Ok(Operands { shape, loads, scalars, fault: can_fail.then(|| Fault::Among(group.nodes.clone())) })
+        loads
+            .iter_mut()
+            .for_each(|view| view.layout = view.layout.broadcast(&shape));
+        let scalars = group
+            .scalars
+            .iter()
+            .map(|&value| self.host(value))
+            .collect::<Result<_>>()?;
+        Ok(Operands {
+            shape,
+            loads,
+            scalars,
+            fault: can_fail.then(|| Fault::Among(group.nodes.clone())),
+        })
     }
 
     /// Gives a group's results their buffers, whose axes lie in memory in `order`.
-    pub(super) fn results(&mut self, group: &Group, shape: &[usize], order: &[usize]) -> Result<Vec<View>> {
+    pub(super) fn results(
+        &mut self,
+        group: &Group,
+        shape: &[usize],
+        order: &[usize],
+    ) -> Result<Vec<View>> {
         let result = |&(value, axes, dtype): &(_, crate::fusion::Axes, _)| {
-            let wanted =
-                self.destinations.remove(&value).and_then(|place| Some(place.viewed(axes.to_group(&place.layout)?)));
+            let wanted = self
+                .destinations
+                .remove(&value)
+                .and_then(|place| Some(place.viewed(axes.to_group(&place.layout)?)));
             let tensor = match wanted.filter(|place| place.shape() == shape) {
                 Some(place) => place,
                 None => self
@@ -186,7 +283,10 @@ impl Run<'_> {
                     .allocate_in_order(dtype, shape, order)
                     .map_err(|error| error.within(&group.nodes[0]))?,
             };
-            self.set(value, Value::Device(tensor.viewed(axes.to_node(&tensor.layout))));
+            self.set(
+                value,
+                Value::Device(tensor.viewed(axes.to_node(&tensor.layout))),
+            );
             Ok(View::whole(&tensor))
         };
         group.stores.iter().map(result).collect()
@@ -201,11 +301,18 @@ impl Run<'_> {
         let pipeline = match compiled.get() {
             Some(pipeline) => pipeline,
             None => {
-                let pipeline = self.recorder.gpu.pipeline(&Kernel::Elementwise { expression: expression.clone() })?;
+                let pipeline = self.recorder.gpu.pipeline(&Kernel::Elementwise {
+                    expression: expression.clone(),
+                })?;
                 compiled.get_or_init(|| pipeline)
             }
         };
-        let Operands { shape, mut loads, scalars, fault } = self.operands(group, Shape::new(), expression.can_fail)?;
+        let Operands {
+            shape,
+            mut loads,
+            scalars,
+            fault,
+        } = self.operands(group, Shape::new(), expression.can_fail)?;
         loads.extend(self.results(group, &shape, &(0..shape.len()).collect::<Shape>())?);
         self.recorder.map(pipeline, &scalars, loads, fault)
     }

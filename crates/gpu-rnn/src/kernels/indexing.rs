@@ -32,30 +32,56 @@ fn one_turn(layout: Layout) -> Layout {
 /// `x` at index 0 of `axis`, which is replaced by `count` axes, spread over `shape`; then that axis.
 fn table_layout(x: &Layout, axis: usize, count: usize, shape: &[usize]) -> Layout {
     let starts = (0..count).fold(x.at(axis, 0), |view, _| view.with_axis(axis, 1, 0));
-    starts.broadcast(shape).with_axis(shape.len(), x.shape[axis], x.strides[axis])
+    starts
+        .broadcast(shape)
+        .with_axis(shape.len(), x.shape[axis], x.strides[axis])
 }
 
 impl Recorder {
-    fn indexed(&mut self, Indexed { kernel, node, operands }: Indexed) -> Result<()> {
+    fn indexed(
+        &mut self,
+        Indexed {
+            kernel,
+            node,
+            operands,
+        }: Indexed,
+    ) -> Result<()> {
         let pipeline = self.gpu.pipeline(&kernel)?;
         let last = operands[0].1.shape.len() - 1;
         let [size, turns, _] = operands.each_ref().map(|(_, layout)| layout.shape[last]);
-        let [table_stride, index_stride, other_stride] =
-            operands.each_ref().map(|(_, layout)| layout.strides[last] as usize);
+        let [table_stride, index_stride, other_stride] = operands
+            .each_ref()
+            .map(|(_, layout)| layout.strides[last] as usize);
         let within_half = |(tensor, layout): &(&DeviceTensor, Layout)| {
             (self.gpu.max_span() / 2 / element_bytes(tensor.dtype)) as usize
                 / layout.strides[last].unsigned_abs().max(1)
                 + 1
         };
-        let (max_window, max_turns) =
-            (within_half(&operands[0]), MAX_TURNS.min(within_half(&operands[1])).min(within_half(&operands[2])));
+        let (max_window, max_turns) = (
+            within_half(&operands[0]),
+            MAX_TURNS
+                .min(within_half(&operands[1]))
+                .min(within_half(&operands[2])),
+        );
         for first_turn in (0..turns).step_by(max_turns) {
             for window_start in (0..size.max(1)).step_by(max_window) {
-                let (window_size, turns) = (max_window.min(size - window_start), max_turns.min(turns - first_turn));
-                let parts = [(window_start, window_size), (first_turn, turns), (first_turn, turns)];
-                let views = operands.iter().zip(parts).map(|((tensor, layout), (first, count))| {
-                    View::new(tensor, layout.narrowed(last, first, count)).with_inner(last).0
-                });
+                let (window_size, turns) = (
+                    max_window.min(size - window_start),
+                    max_turns.min(turns - first_turn),
+                );
+                let parts = [
+                    (window_start, window_size),
+                    (first_turn, turns),
+                    (first_turn, turns),
+                ];
+                let views = operands
+                    .iter()
+                    .zip(parts)
+                    .map(|((tensor, layout), (first, count))| {
+                        View::new(tensor, layout.narrowed(last, first, count))
+                            .with_inner(last)
+                            .0
+                    });
                 for mut views in self.pieces(views.collect(), MAX_THREADS / turns, false)? {
                     let (count, mut bindings) = (views[0].layout.count(), self.bind(&mut views));
                     let (fault, status) = match node {
@@ -103,7 +129,11 @@ impl Recorder {
             (&result, one_turn(result.layout.clone())),
         ];
         self.indexed(Indexed {
-            kernel: Kernel::Indexed { class: class(dtype), scatters: false, combine: None },
+            kernel: Kernel::Indexed {
+                class: class(dtype),
+                scatters: false,
+                combine: None,
+            },
             node,
             operands,
         })?;
@@ -119,8 +149,22 @@ impl Recorder {
         indices: &DeviceTensor,
     ) -> Result<DeviceTensor> {
         let (before, after) = (&x.shape()[..axis], &x.shape()[axis + 1..]);
-        let table = table_layout(&x.layout, axis, indices.shape().len(), &[before, indices.shape(), after].concat());
-        self.gathered(node, (x, table), (indices, after.iter().fold(indices.layout.clone(), |view, _| one_turn(view))))
+        let table = table_layout(
+            &x.layout,
+            axis,
+            indices.shape().len(),
+            &[before, indices.shape(), after].concat(),
+        );
+        self.gathered(
+            node,
+            (x, table),
+            (
+                indices,
+                after
+                    .iter()
+                    .fold(indices.layout.clone(), |view, _| one_turn(view)),
+            ),
+        )
     }
 
     pub(super) fn gather_along(
@@ -131,7 +175,11 @@ impl Recorder {
         indices: &DeviceTensor,
         shape: &[usize],
     ) -> Result<DeviceTensor> {
-        self.gathered(node, (x, table_layout(&x.layout, axis, 1, shape)), (indices, indices.layout.clone()))
+        self.gathered(
+            node,
+            (x, table_layout(&x.layout, axis, 1, shape)),
+            (indices, indices.layout.clone()),
+        )
     }
 
     pub(super) fn scatter(
@@ -143,16 +191,25 @@ impl Recorder {
     ) -> Result<DeviceTensor> {
         let result = self.duplicate(x)?;
         let others = (0..x.shape().len()).filter(|&other| other != axis);
-        let table =
-            others.clone().fold(result.layout.clone(), |view, other| view.narrowed(other, 0, indices.shape()[other]));
+        let table = others.clone().fold(result.layout.clone(), |view, other| {
+            view.narrowed(other, 0, indices.shape()[other])
+        });
         let axis_last = |layout: &Layout| layout.permuted(others.clone().chain([axis]));
         let operands = [
             (&result, axis_last(&table)),
             (indices, axis_last(&indices.layout)),
             (updates, axis_last(&updates.layout)),
         ];
-        let kernel = Kernel::Indexed { class: class(x.dtype), scatters: true, combine: reduction.map(stem) };
-        self.indexed(Indexed { kernel, node: Some(node), operands })?;
+        let kernel = Kernel::Indexed {
+            class: class(x.dtype),
+            scatters: true,
+            combine: reduction.map(stem),
+        };
+        self.indexed(Indexed {
+            kernel,
+            node: Some(node),
+            operands,
+        })?;
         self.wrapped(result)
     }
 
@@ -165,14 +222,20 @@ impl Recorder {
         rows: &DeviceTensor,
     ) -> Result<()> {
         let shape = rows.shape();
-        let spread = (axis + 1..shape.len()).fold(indices.layout.clone(), |view, _| one_turn(view)).broadcast(shape);
+        let spread = (axis + 1..shape.len())
+            .fold(indices.layout.clone(), |view, _| one_turn(view))
+            .broadcast(shape);
         let operands = [
             (table, table_layout(&table.layout, axis, 1, shape)),
             (indices, one_turn(spread)),
             (rows, one_turn(rows.layout.clone())),
         ];
         self.indexed(Indexed {
-            kernel: Kernel::Indexed { class: class(table.dtype), scatters: true, combine: None },
+            kernel: Kernel::Indexed {
+                class: class(table.dtype),
+                scatters: true,
+                combine: None,
+            },
             node: None,
             operands,
         })

@@ -12,7 +12,9 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 use unspool_cpu::{Layout, resolve_index};
-use unspool_ir::{DType, Lanes, Node, Op, Result, Shape, Stored, Tensor, bail, ensure, infer_concrete};
+use unspool_ir::{
+    DType, Lanes, Node, Op, Result, Shape, Stored, Tensor, bail, ensure, infer_concrete,
+};
 
 pub(crate) use product::{Tiles, uses_tiles};
 pub(crate) use weights::{Weights, WeightsKey};
@@ -32,9 +34,17 @@ impl Run<'_> {
         };
         let mut types = SmallVec::<[_; 6]>::new();
         for (index, &id) in node.inputs.iter().enumerate() {
-            types.push(if index < first_size { self.value(id) } else { Value::Host(self.host(id)?) }.ty());
+            types.push(
+                if index < first_size {
+                    self.value(id)
+                } else {
+                    Value::Host(self.host(id)?)
+                }
+                .ty(),
+            );
         }
-        infer_concrete(&node.op, &types, self.bounds.max_tensor_bytes).map_err(|error| error.within(node))
+        infer_concrete(&node.op, &types, self.bounds.max_tensor_bytes)
+            .map_err(|error| error.within(node))
     }
 
     /// Records a node that is in no group.
@@ -42,9 +52,14 @@ impl Run<'_> {
         let shapes = self.output_shapes(node)?;
         if let Op::Recurrent(layer) = &node.op {
             // Before the node's name goes on errors: a readback may report those of earlier nodes.
-            layer.operands(&node.inputs).lengths.map(|lengths| self.host(lengths)).transpose()?;
+            layer
+                .operands(&node.inputs)
+                .lengths
+                .map(|lengths| self.host(lengths))
+                .transpose()?;
         }
-        self.record(node, &shapes).map_err(|error| error.within(node))
+        self.record(node, &shapes)
+            .map_err(|error| error.within(node))
     }
 
     fn record(&mut self, node: &Arc<Node>, shapes: &Shapes) -> Result<Vec<Value>> {
@@ -53,9 +68,15 @@ impl Run<'_> {
             Op::Check(message) => {
                 match self.known(inputs[1]) {
                     Some(condition) => {
-                        ensure!(bool::view(condition).iter().all(|&holds| holds), Invalid, "{message}");
+                        ensure!(
+                            bool::view(condition).iter().all(|&holds| holds),
+                            Invalid,
+                            "{message}"
+                        );
                     }
-                    None => self.device(inputs[1]).and_then(|condition| self.recorder.require(node, &condition))?,
+                    None => self
+                        .device(inputs[1])
+                        .and_then(|condition| self.recorder.require(node, &condition))?,
                 }
                 return Ok(vec![self.value(inputs[0])]);
             }
@@ -69,59 +90,99 @@ impl Run<'_> {
             | Op::Expand
             | Op::Slice(_) => {
                 let x = self.device(inputs[0])?;
-                match x
-                    .layout
-                    .view(&node.op, shape, |at| self.known(inputs[at]).and_then(Tensor::as_integer).unwrap_or(0))
-                {
+                match x.layout.view(&node.op, shape, |at| {
+                    self.known(inputs[at])
+                        .and_then(Tensor::as_integer)
+                        .unwrap_or(0)
+                }) {
                     Some(layout) => x.viewed(layout),
-                    None => self.recorder.dense(&x).map(|dense| dense.viewed(Layout::dense(shape)))?,
+                    None => self
+                        .recorder
+                        .dense(&x)
+                        .map(|dense| dense.viewed(Layout::dense(shape)))?,
                 }
             }
             Op::Concat(axis) => {
                 let (joined, mut start) = (self.recorder.allocate(dtype, shape)?, 0);
                 for &part in inputs {
                     let part = self.device(part)?;
-                    self.recorder.copy(&part, &joined.narrowed(*axis, start, part.shape()[*axis]))?;
+                    self.recorder
+                        .copy(&part, &joined.narrowed(*axis, start, part.shape()[*axis]))?;
                     start += part.shape()[*axis];
                 }
                 joined
             }
             Op::Gather(axis) => {
                 let x = self.device(inputs[0])?;
-                match self.known(inputs[1]).filter(|index| index.shape().is_empty()).and_then(Tensor::as_integer) {
+                match self
+                    .known(inputs[1])
+                    .filter(|index| index.shape().is_empty())
+                    .and_then(Tensor::as_integer)
+                {
                     Some(_) if shape.contains(&0) => x.viewed(Layout::dense(shape)),
-                    Some(index) => x.viewed(x.layout.at(*axis, resolve_index(index, x.shape()[*axis])?)),
-                    None => self
-                        .device(inputs[1])
-                        .and_then(|indices| self.recorder.gather(Some(node), *axis, &x, &indices))?,
+                    Some(index) => {
+                        x.viewed(x.layout.at(*axis, resolve_index(index, x.shape()[*axis])?))
+                    }
+                    None => self.device(inputs[1]).and_then(|indices| {
+                        self.recorder.gather(Some(node), *axis, &x, &indices)
+                    })?,
                 }
             }
             Op::GatherAlong(axis) => {
                 let (x, indices) = (self.device(inputs[0])?, self.device(inputs[1])?);
-                self.recorder.gather_along(Some(node), *axis, &x, &indices, shape)?
+                self.recorder
+                    .gather_along(Some(node), *axis, &x, &indices, shape)?
             }
             Op::Scatter(axis, reduction) => {
-                let (x, indices, updates) = (self.device(inputs[0])?, self.device(inputs[1])?, self.device(inputs[2])?);
-                self.recorder.scatter(node, *axis, *reduction, [&x, &indices, &updates])?
+                let (x, indices, updates) = (
+                    self.device(inputs[0])?,
+                    self.device(inputs[1])?,
+                    self.device(inputs[2])?,
+                );
+                self.recorder
+                    .scatter(node, *axis, *reduction, [&x, &indices, &updates])?
             }
             Op::Lanes(axis, function) => {
                 let x = self.device(inputs[0])?;
-                return Ok(self.recorder.lanes(*axis, *function, &x, shape)?.into_iter().map(Value::Device).collect());
+                return Ok(self
+                    .recorder
+                    .lanes(*axis, *function, &x, shape)?
+                    .into_iter()
+                    .map(Value::Device)
+                    .collect());
             }
-            Op::MatMul { transpose_a, transpose_b } => {
+            Op::MatMul {
+                transpose_a,
+                transpose_b,
+            } => {
                 let (a, b) = (self.device(inputs[0])?, self.device(inputs[1])?);
-                let (a, b) = (a.viewed(a.layout.matrices(*transpose_a)), b.viewed(b.layout.matrices(*transpose_b)));
+                let (a, b) = (
+                    a.viewed(a.layout.matrices(*transpose_a)),
+                    b.viewed(b.layout.matrices(*transpose_b)),
+                );
                 self.recorder.dot_products(&a, &b, shape)?
             }
             Op::Conv { window, groups } => {
-                let operands = inputs.iter().map(|&id| self.device(id)).collect::<Result<Vec<_>>>()?;
-                self.recorder.direct_conv(window, *groups, &operands, shape)?
+                let operands = inputs
+                    .iter()
+                    .map(|&id| self.device(id))
+                    .collect::<Result<Vec<_>>>()?;
+                self.recorder
+                    .direct_conv(window, *groups, &operands, shape)?
             }
-            Op::Pool { kind, kernel, window } => {
-                self.device(inputs[0]).and_then(|x| self.recorder.pool(*kind, kernel, window, &x, shape))?
-            }
+            Op::Pool {
+                kind,
+                kernel,
+                window,
+            } => self
+                .device(inputs[0])
+                .and_then(|x| self.recorder.pool(*kind, kernel, window, &x, shape))?,
             Op::Recurrent(layer) => {
-                return Ok(self.recurrent(layer, node, shape)?.into_iter().map(Value::Device).collect());
+                return Ok(self
+                    .recurrent(layer, node, shape)?
+                    .into_iter()
+                    .map(Value::Device)
+                    .collect());
             }
             Op::Constant(_)
             | Op::Size(_)
@@ -134,7 +195,9 @@ impl Run<'_> {
             | Op::Loop => {
                 unreachable!("the plan has other steps for these")
             }
-            Op::Pack | Op::Unpack | Op::Tuple(_) | Op::List(_) => bail!(Unsupported, "the GPU runs only plain tensors"),
+            Op::Pack | Op::Unpack | Op::Tuple(_) | Op::List(_) => {
+                bail!(Unsupported, "the GPU runs only plain tensors")
+            }
         };
         Ok(vec![Value::Device(one)])
     }

@@ -28,17 +28,27 @@ pub(crate) fn uses_tiles(graph: &Graph, node: &Node) -> bool {
     let is_thin = |size: Option<i64>| size.is_some_and(|size| size < MIN_TILED);
     match &node.op {
         Op::MatMul { .. } => {
-            let has_thin_side = graph.shape(node.outputs[0]).iter().rev().take(2).any(|dim| is_thin(dim.fixed()));
-            let is_float = graph.ty(node.outputs[0]).dtype().is_some_and(DType::is_float);
+            let has_thin_side = graph
+                .shape(node.outputs[0])
+                .iter()
+                .rev()
+                .take(2)
+                .any(|dim| is_thin(dim.fixed()));
+            let is_float = graph
+                .ty(node.outputs[0])
+                .dtype()
+                .is_some_and(DType::is_float);
             // Weights that are not constant are packed at each use, which only many rows repay.
             is_float
                 && (graph.constant(node.inputs[1]).is_some()
                     || graph.shape(node.inputs[1]).len() == 2 && node.inputs.len() == 3
                     || !has_thin_side)
         }
-        Op::Conv { groups, .. } => {
-            !is_thin(graph.shape(node.outputs[0])[1].fixed().map(|filters| filters / *groups as i64))
-        }
+        Op::Conv { groups, .. } => !is_thin(
+            graph.shape(node.outputs[0])[1]
+                .fixed()
+                .map(|filters| filters / *groups as i64),
+        ),
         _ => false,
     }
 }
@@ -51,7 +61,10 @@ pub(crate) struct Tiles {
 
 impl Tiles {
     pub fn new(product: Product) -> Self {
-        Self { product, pipelines: Mutex::default() }
+        Self {
+            product,
+            pipelines: Mutex::default(),
+        }
     }
 
     fn pipeline(&self, gpu: &Gpu, tile: Tile) -> Result<Arc<Pipeline>> {
@@ -59,7 +72,11 @@ impl Tiles {
         if let Some(pipeline) = pipelines.get(&tile) {
             return Ok(pipeline.clone());
         }
-        let subgroup = if tile.staging == Staging::Subgroup { gpu.subgroup().unwrap_or(1).min(tile.width) } else { 0 };
+        let subgroup = if tile.staging == Staging::Subgroup {
+            gpu.subgroup().unwrap_or(1).min(tile.width)
+        } else {
+            0
+        };
         let pipeline = gpu.pipeline(&Kernel::Product {
             product: self.product.clone(),
             tile,
@@ -71,7 +88,11 @@ impl Tiles {
 
     /// Compiles every tile now, so that no later number of rows has to.
     pub(super) fn prepare(&self, recorder: &Recorder) -> Result<()> {
-        recorder.tuning.tiles.iter().try_for_each(|&tile| self.pipeline(&recorder.gpu, tile).map(drop))
+        recorder
+            .tuning
+            .tiles
+            .iter()
+            .try_for_each(|&tile| self.pipeline(&recorder.gpu, tile).map(drop))
     }
 }
 
@@ -89,7 +110,10 @@ impl Recorder {
     /// The stretches of the inner dimension that each take a dispatch.
     pub(super) fn depth_passes(&self, weights: &Weights) -> Vec<Range<usize>> {
         let most = MAX_DEPTH.min((self.gpu.max_span() / 256) as usize);
-        (0..weights.depth.max(1)).step_by(most).map(|start| start..weights.depth.min(start + most)).collect()
+        (0..weights.depth.max(1))
+            .step_by(most)
+            .map(|start| start..weights.depth.min(start + most))
+            .collect()
     }
 
     /// Dispatches a product, in parts if its weights exceed a binding. `words` completes the parameters.
@@ -99,32 +123,58 @@ impl Recorder {
         mut params: ProductParams,
         words: impl Fn(ProductParams) -> Vec<u32>,
     ) -> Result<()> {
-        let Launch { tiles, weights, matrices, depths, bindings } = launch;
-        let tile =
-            self.tuning.tiles[self.tuning.choose_tile(params.rows, weights.groups * matrices.len(), depths.len())];
+        let Launch {
+            tiles,
+            weights,
+            matrices,
+            depths,
+            bindings,
+        } = launch;
+        let tile = self.tuning.tiles[self.tuning.choose_tile(
+            params.rows,
+            weights.groups * matrices.len(),
+            depths.len(),
+        )];
         let pipeline = tiles.pipeline(&self.gpu, tile)?;
-        (params.depth, params.panel_stride, params.matrix_stride) =
-            (depths.len(), weights.panel_stride(), weights.matrix_stride());
-        let (room, one_panel) =
-            ((self.gpu.max_span() / weights.group_bytes) as usize, (MATRIX_ROW + depths.len()) * PANEL.0);
+        (params.depth, params.panel_stride, params.matrix_stride) = (
+            depths.len(),
+            weights.panel_stride(),
+            weights.matrix_stride(),
+        );
+        let (room, one_panel) = (
+            (self.gpu.max_span() / weights.group_bytes) as usize,
+            (MATRIX_ROW + depths.len()) * PANEL.0,
+        );
         ensure!(
             one_panel <= room && depths.len() <= MAX_DEPTH,
             Limit,
             "a layer {} wide exceeds this GPU's limits",
             depths.len()
         );
-        let max_groups = (((room - one_panel) / params.panel_stride + 1) * PANEL.0).min(MAX_GROUPS * PANEL.0);
-        let max_matrices = if max_groups < weights.groups { 1 } else { (room / params.matrix_stride).max(1) };
+        let max_groups =
+            (((room - one_panel) / params.panel_stride + 1) * PANEL.0).min(MAX_GROUPS * PANEL.0);
+        let max_matrices = if max_groups < weights.groups {
+            1
+        } else {
+            (room / params.matrix_stride).max(1)
+        };
         for first in matrices.clone().step_by(max_matrices) {
             for first_group in (0..weights.groups).step_by(max_groups) {
-                let (count, groups) =
-                    (max_matrices.min(matrices.end - first), max_groups.min(weights.groups - first_group));
-                let start =
-                    first * params.matrix_stride + first_group / PANEL.0 * params.panel_stride + depths.start * PANEL.0;
-                let span =
-                    (count - 1) * params.matrix_stride + (groups - 1) / PANEL.0 * params.panel_stride + one_panel;
-                let window =
-                    self.window(&weights.memory, start as u64 * weights.group_bytes, span as u64 * weights.group_bytes);
+                let (count, groups) = (
+                    max_matrices.min(matrices.end - first),
+                    max_groups.min(weights.groups - first_group),
+                );
+                let start = first * params.matrix_stride
+                    + first_group / PANEL.0 * params.panel_stride
+                    + depths.start * PANEL.0;
+                let span = (count - 1) * params.matrix_stride
+                    + (groups - 1) / PANEL.0 * params.panel_stride
+                    + one_panel;
+                let window = self.window(
+                    &weights.memory,
+                    start as u64 * weights.group_bytes,
+                    span as u64 * weights.group_bytes,
+                );
                 let start = start - (window.offset / weights.group_bytes) as usize;
                 let own = ProductParams {
                     first_matrix: first - matrices.start,
@@ -133,9 +183,19 @@ impl Recorder {
                     weights: start,
                     ..params
                 };
-                let grid = [groups.div_ceil(tile.width), params.rows.div_ceil(tile.rows), count];
+                let grid = [
+                    groups.div_ceil(tile.width),
+                    params.rows.div_ceil(tile.rows),
+                    count,
+                ];
                 let work = count * params.rows * groups * 4 * params.depth;
-                self.dispatch(&pipeline, &words(own), &[&[window], bindings].concat(), grid, work)?;
+                self.dispatch(
+                    &pipeline,
+                    &words(own),
+                    &[&[window], bindings].concat(),
+                    grid,
+                    work,
+                )?;
             }
         }
         Ok(())
@@ -159,41 +219,79 @@ type Arrange = Box<dyn Fn(&Layout) -> Layout>;
 impl Run<'_> {
     pub(super) fn product(&mut self, group: &Group, tiles: &Tiles) -> Result<()> {
         let (node, graph) = (&group.nodes[0], &self.program.graph);
-        let (shape, axes) = (self.output_shapes(node)?.remove(0).1, Axes::of(graph.shape(node.outputs[0])));
-        let mask = node.inputs.get(2).filter(|_| !tiles.product.tabled).map(|&mask| self.host(mask)).transpose()?;
-        if graph.shape(node.inputs[0]).iter().any(|dim| dim.fixed().is_none()) || mask.is_some() {
+        let (shape, axes) = (
+            self.output_shapes(node)?.remove(0).1,
+            Axes::of(graph.shape(node.outputs[0])),
+        );
+        let mask = node
+            .inputs
+            .get(2)
+            .filter(|_| !tiles.product.tabled)
+            .map(|&mask| self.host(mask))
+            .transpose()?;
+        if graph
+            .shape(node.inputs[0])
+            .iter()
+            .any(|dim| dim.fixed().is_none())
+            || mask.is_some()
+        {
             tiles.prepare(self.recorder)?;
         }
         // A convolution's results have their channels last in memory, where the kernel's threads are neighbours.
-        let columns = if tiles.product.tabled { 1 } else { shape.len() - 1 };
+        let columns = if tiles.product.tabled {
+            1
+        } else {
+            shape.len() - 1
+        };
         let mut numbered = Layout::dense(&shape);
-        numbered.strides.iter_mut().enumerate().for_each(|(axis, stride)| *stride = isize::from(axis == columns));
-        let numbered = axes.to_group(&numbered).expect("the product has its own shape");
+        numbered
+            .strides
+            .iter_mut()
+            .enumerate()
+            .for_each(|(axis, stride)| *stride = isize::from(axis == columns));
+        let numbered = axes
+            .to_group(&numbered)
+            .expect("the product has its own shape");
         let mut order: Shape = (0..numbered.shape.len()).collect();
         order.sort_by_key(|&axis| numbered.strides[axis]);
-        let mut operands = self.operands(group, numbered.shape.clone(), tiles.product.expression.can_fail)?;
+        let mut operands = self.operands(
+            group,
+            numbered.shape.clone(),
+            tiles.product.expression.can_fail,
+        )?;
         ensure!(
             operands.shape == numbered.shape,
             Invalid,
             "{node}: cannot broadcast {shape:?} with {:?}",
             operands.shape
         );
-        operands.loads.extend(self.results(group, &numbered.shape, &order)?);
+        operands
+            .loads
+            .extend(self.results(group, &numbered.shape, &order)?);
         if shape.contains(&0) {
             return Ok(());
         }
         let half = tiles.product.half_weights;
         let record = || {
             let (mut factors, arrange) = match &node.op {
-                Op::Conv { window, groups } => self.conv_factors(&node.inputs, window, *groups, &shape, half)?,
-                Op::MatMul { transpose_a, transpose_b } => {
+                Op::Conv { window, groups } => {
+                    self.conv_factors(&node.inputs, window, *groups, &shape, half)?
+                }
+                Op::MatMul {
+                    transpose_a,
+                    transpose_b,
+                } => {
                     self.matmul_factors(&node.inputs, [*transpose_a, *transpose_b], &shape, half)?
                 }
                 _ => unreachable!("only these start a group with tiles"),
             };
-            factors.live =
-                mask.filter(|_| factors.weights.matrices == 1).map(|mask| live_rows(&mask, &shape[..columns]));
-            operands.loads.iter_mut().for_each(|view| view.layout = arrange(&axes.to_node(&view.layout)));
+            factors.live = mask
+                .filter(|_| factors.weights.matrices == 1)
+                .map(|mask| live_rows(&mask, &shape[..columns]));
+            operands
+                .loads
+                .iter_mut()
+                .for_each(|view| view.layout = arrange(&axes.to_node(&view.layout)));
             self.recorder.multiply(tiles, &factors, &operands)
         };
         record().map_err(|error| error.within(node))
@@ -212,22 +310,45 @@ impl Run<'_> {
             a = self.recorder.dense(&a)?;
         }
         let (depth, own_rank) = (a.shape()[a.shape().len() - 1], b.shape().len());
-        let stacked: Shape = (0..own_rank - 2).filter(|&axis| b.shape()[axis] != 1).collect();
+        let stacked: Shape = (0..own_rank - 2)
+            .filter(|&axis| b.shape()[axis] != 1)
+            .collect();
         let view = |b: &Layout| {
-            b.matrices(transposed[1]).permuted(stacked.iter().copied().chain(own_rank - 2..own_rank)).with_axis(
-                stacked.len() + 2,
-                1,
-                0,
-            )
+            b.matrices(transposed[1])
+                .permuted(stacked.iter().copied().chain(own_rank - 2..own_rank))
+                .with_axis(stacked.len() + 2, 1, 0)
         };
         let stack = stacked.iter().map(|&axis| b.shape()[axis]).collect();
-        let arrangement =
-            Arrangement { stack, depth, columns: shape[rank - 1], gated: false, variant: transposed[1].into(), half };
-        let weights = self.weights(&arrangement, &[Part { value: inputs[1], first_row: MATRIX_ROW, view: &view }])?;
+        let arrangement = Arrangement {
+            stack,
+            depth,
+            columns: shape[rank - 1],
+            gated: false,
+            variant: transposed[1].into(),
+            half,
+        };
+        let weights = self.weights(
+            &arrangement,
+            &[Part {
+                value: inputs[1],
+                first_row: MATRIX_ROW,
+                view: &view,
+            }],
+        )?;
         let mut order: Shape = (0..rank).collect();
         order.sort_by_key(|axis| !stacked.iter().any(|own| own + rank - own_rank == *axis));
-        let left = a.viewed(a.layout.broadcast(&[&shape[..rank - 1], &[depth]].concat()).permuted(order.clone()));
-        let factors = Factors { left, stack_axes: stacked.len(), leading_axes: rank - 1, weights, live: None };
+        let left = a.viewed(
+            a.layout
+                .broadcast(&[&shape[..rank - 1], &[depth]].concat())
+                .permuted(order.clone()),
+        );
+        let factors = Factors {
+            left,
+            stack_axes: stacked.len(),
+            leading_axes: rank - 1,
+            weights,
+            live: None,
+        };
         Ok((factors, Box::new(move |view| view.permuted(order.clone()))))
     }
 
@@ -244,42 +365,88 @@ impl Run<'_> {
         // From [filter, channel, taps...] or [filter] to [group, channel, taps..., filter, 1].
         let view = |all: &Layout| {
             let rank = all.shape.len();
-            by_group(all, 0, groups).permuted([0].into_iter().chain(2..=rank).chain([1])).with_axis(rank + 1, 1, 0)
+            by_group(all, 0, groups)
+                .permuted([0].into_iter().chain(2..=rank).chain([1]))
+                .with_axis(rank + 1, 1, 0)
         };
-        let parts = inputs[1..].iter().zip([MATRIX_ROW, BIAS_ROW]).map(|(&value, first_row)| Part {
-            value,
-            first_row,
-            view: &view,
-        });
+        let parts = inputs[1..]
+            .iter()
+            .zip([MATRIX_ROW, BIAS_ROW])
+            .map(|(&value, first_row)| Part {
+                value,
+                first_row,
+                view: &view,
+            });
         let (depth, columns) = (filters.shape()[1..].iter().product(), shape[1] / groups);
-        let arrangement =
-            Arrangement { stack: [groups][..].into(), depth, columns, gated: false, variant: 8 + groups, half };
+        let arrangement = Arrangement {
+            stack: [groups][..].into(),
+            depth,
+            columns,
+            gated: false,
+            variant: 8 + groups,
+            half,
+        };
         let weights = self.weights(&arrangement, &parts.collect::<Vec<_>>())?;
         // From [batch, channel, positions..., taps...] to [group, batch, positions..., channel, taps...].
         let arrange = move |view: &Layout| {
-            let order = [1, 0].into_iter().chain(3..=rank).chain([2]).chain(rank + 1..=view.shape.len());
+            let order = [1, 0]
+                .into_iter()
+                .chain(3..=rank)
+                .chain([2])
+                .chain(rank + 1..=view.shape.len());
             by_group(view, 1, groups).permuted(order)
         };
-        let left = x.viewed(arrange(&x.layout.windows(window, &shape[2..], &filters.shape()[2..])));
-        Ok((Factors { left, stack_axes: 1, leading_axes: rank, weights, live: None }, Box::new(arrange)))
+        let left = x.viewed(arrange(&x.layout.windows(
+            window,
+            &shape[2..],
+            &filters.shape()[2..],
+        )));
+        Ok((
+            Factors {
+                left,
+                stack_axes: 1,
+                leading_axes: rank,
+                weights,
+                live: None,
+            },
+            Box::new(arrange),
+        ))
     }
 }
 
 impl Recorder {
     fn multiply(&mut self, tiles: &Tiles, factors: &Factors, operands: &Operands) -> Result<()> {
-        let Factors { left, stack_axes, leading_axes, weights, live } = factors;
+        let Factors {
+            left,
+            stack_axes,
+            leading_axes,
+            weights,
+            live,
+        } = factors;
         let (left, inner) = View::whole(left).with_inner(*leading_axes);
-        let (epilogue, columns): (Vec<_>, Vec<_>) =
-            operands.loads.iter().map(|view| view.clone().with_inner(*leading_axes)).unzip();
-        let (column_count, column_strides) =
-            (columns[0].shape[0], columns.iter().map(|axis| axis.strides[0]).collect::<Vec<_>>());
+        let (epilogue, columns): (Vec<_>, Vec<_>) = operands
+            .loads
+            .iter()
+            .map(|view| view.clone().with_inner(*leading_axes))
+            .unzip();
+        let (column_count, column_strides) = (
+            columns[0].shape[0],
+            columns
+                .iter()
+                .map(|axis| axis.strides[0])
+                .collect::<Vec<_>>(),
+        );
         let rows_per_matrix: usize = left.layout.shape[*stack_axes..].iter().product();
         let passes = self.depth_passes(weights);
         let by_memory = (self.gpu.max_span() / 32) as usize / weights.padded_groups();
         let by_work = self.tuning.submit_work as usize / (column_count * weights.depth.max(1));
         let views = [vec![View::numbering(&left.layout.shape), left], epilogue].concat();
         for mut views in self.pieces(views, MAX_GROUPS.min(by_memory).min(by_work), true)? {
-            let (first, count, mut bindings) = (views[0].layout.offset, views[0].layout.count(), self.bind(&mut views));
+            let (first, count, mut bindings) = (
+                views[0].layout.offset,
+                views[0].layout.count(),
+                self.bind(&mut views),
+            );
             let starts = views[1].layout.positions();
             let entry = |row: usize| [starts[row] as u32, row as u32];
             let mut table: Vec<_> = match live {
@@ -302,12 +469,30 @@ impl Recorder {
             let sums = (passes.len() > 1)
                 .then(|| self.allocate(DType::F32, &[count, weights.padded_groups(), 4]))
                 .transpose()?;
-            bindings.splice(0..0, [tables, self.window(sums.as_ref().map_or(&self.unused, |sums| &sums.memory), 0, 0)]);
-            let (fault, status) = operands.fault.clone().map(|fault| self.may_fail(fault)).unzip();
+            bindings.splice(
+                0..0,
+                [
+                    tables,
+                    self.window(
+                        sums.as_ref().map_or(&self.unused, |sums| &sums.memory),
+                        0,
+                        0,
+                    ),
+                ],
+            );
+            let (fault, status) = operands
+                .fault
+                .clone()
+                .map(|fault| self.may_fail(fault))
+                .unzip();
             bindings.extend(status);
             let words = |params| {
                 let mut words = params_with_scalars(params, &operands.scalars);
-                write_views(&mut words, &views[2..], Some((column_count, &column_strides)));
+                write_views(
+                    &mut words,
+                    &views[2..],
+                    Some((column_count, &column_strides)),
+                );
                 words
             };
             for depths in passes.iter().cloned() {
@@ -316,7 +501,11 @@ impl Recorder {
                     fault: fault.unwrap_or(0),
                     rows,
                     columns: column_count,
-                    left: if tiles.product.tabled { 0 } else { start.wrapping_mul(depth_stride) },
+                    left: if tiles.product.tabled {
+                        0
+                    } else {
+                        start.wrapping_mul(depth_stride)
+                    },
                     depth_stride,
                     row_table,
                     row_table_stride: 2 * rows,
@@ -328,7 +517,13 @@ impl Recorder {
                     ..ProductParams::default()
                 };
                 self.launch(
-                    Launch { tiles, weights, matrices: matrices.clone(), depths, bindings: &bindings },
+                    Launch {
+                        tiles,
+                        weights,
+                        matrices: matrices.clone(),
+                        depths,
+                        bindings: &bindings,
+                    },
                     params,
                     words,
                 )?;

@@ -6,7 +6,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use unspool_cpu::{Layout, Packing};
-use unspool_ir::{Activation, Cell, DType, Direction, Node, Real, Recurrent, Result, Stored, Tensor, ensure};
+use unspool_ir::{
+    Activation, Cell, DType, Direction, Node, Real, Recurrent, Result, Stored, Tensor, ensure,
+};
 use unspool_shaders::{Kernel, Product, ProductParams, Stage};
 
 use super::elementwise::params_with_scalars;
@@ -35,9 +37,15 @@ fn wgsl(activation: Activation) -> String {
         Activation::Sigmoid => "sigmoid_float(x)".into(),
         Activation::Affine(a, b) => format!("{} * x + {}", literal(a), literal(b)),
         Activation::LeakyRelu(a) => format!("select(x, {} * x, x < 0.0)", literal(a)),
-        Activation::ThresholdedRelu(a) => format!("keep_nan(select(0.0, x, x > {}), x)", literal(a)),
+        Activation::ThresholdedRelu(a) => {
+            format!("keep_nan(select(0.0, x, x > {}), x)", literal(a))
+        }
         Activation::ScaledTanh(a, b) => format!("{} * tanh_float({} * x)", literal(a), literal(b)),
-        Activation::HardSigmoid(a, b) => format!("keep_nan(clamp({} * x + {}, 0.0, 1.0), x)", literal(a), literal(b)),
+        Activation::HardSigmoid(a, b) => format!(
+            "keep_nan(clamp({} * x + {}, 0.0, 1.0), x)",
+            literal(a),
+            literal(b)
+        ),
         Activation::Elu(a) => format!("select(x, {} * (exp_float(x) - 1.0), x < 0.0)", literal(a)),
         Activation::Softsign => "x / (1.0 + abs(x))".into(),
         Activation::Softplus => "softplus_float(x)".into(),
@@ -67,31 +75,68 @@ struct Batch {
 }
 
 impl Run<'_> {
-    pub(super) fn recurrent(&mut self, layer: &Recurrent, node: &Node, shape: &[usize]) -> Result<Vec<DeviceTensor>> {
+    pub(super) fn recurrent(
+        &mut self,
+        layer: &Recurrent,
+        node: &Node,
+        shape: &[usize],
+    ) -> Result<Vec<DeviceTensor>> {
         let given = layer.operands(&node.inputs);
         let (time_axis, batch_axis) = layer.time_and_batch_axes();
         let time_first = |x: &DeviceTensor| {
-            x.viewed(x.layout.permuted([time_axis, batch_axis].into_iter().chain(2..x.shape().len())))
+            x.viewed(
+                x.layout.permuted(
+                    [time_axis, batch_axis]
+                        .into_iter()
+                        .chain(2..x.shape().len()),
+                ),
+            )
         };
-        let lengths = given.lengths.map(|lengths| self.host(lengths)).transpose()?;
+        let lengths = given
+            .lengths
+            .map(|lengths| self.host(lengths))
+            .transpose()?;
         Packing::new(lengths.as_ref(), shape[time_axis], shape[batch_axis])?;
-        let lengths = lengths
-            .map_or_else(|| vec![shape[time_axis] as i64; shape[batch_axis]], |lengths| i64::view(&lengths).to_vec());
-        let [h0, c0] = [given.h0, given.c0].map(|state| state.map(|state| self.device(state)).transpose());
-        let batch = Batch { x: time_first(&self.device(given.x)?), lengths, state: [h0?, c0?] };
+        let lengths = lengths.map_or_else(
+            || vec![shape[time_axis] as i64; shape[batch_axis]],
+            |lengths| i64::view(&lengths).to_vec(),
+        );
+        let [h0, c0] =
+            [given.h0, given.c0].map(|state| state.map(|state| self.device(state)).transpose());
+        let batch = Batch {
+            x: time_first(&self.device(given.x)?),
+            lengths,
+            state: [h0?, c0?],
+        };
         let prepared = self.prepare(layer, node)?;
         let y = self.recorder.allocate(batch.x.dtype, shape)?;
-        if batch.lengths.iter().any(|&length| length < shape[time_axis] as i64) {
+        if batch
+            .lengths
+            .iter()
+            .any(|&length| length < shape[time_axis] as i64)
+        {
             self.recorder.clear(&y);
         }
-        let last = self.recorder.run_in_parts(&prepared, batch, &time_first(&y))?;
-        Ok([y].into_iter().chain(last).take(node.outputs.len()).collect())
+        let last = self
+            .recorder
+            .run_in_parts(&prepared, batch, &time_first(&y))?;
+        Ok([y]
+            .into_iter()
+            .chain(last)
+            .take(node.outputs.len())
+            .collect())
     }
 
     fn prepare(&mut self, layer: &Recurrent, node: &Node) -> Result<Prepared> {
-        let (given, gates, directions) = (layer.operands(&node.inputs), layer.cell.gates(), layer.direction.count());
-        let (features, width) =
-            (self.value(given.input_weights).shape()[2], self.value(given.hidden_weights).shape()[2]);
+        let (given, gates, directions) = (
+            layer.operands(&node.inputs),
+            layer.cell.gates(),
+            layer.direction.count(),
+        );
+        let (features, width) = (
+            self.value(given.input_weights).shape()[2],
+            self.value(given.hidden_weights).shape()[2],
+        );
         let units = self.value(given.input_weights).shape()[1] / gates;
         let half = self.program.half_weights && self.are_constants(given.weights());
         let arrangement = |variant, depth, columns| Arrangement {
@@ -102,17 +147,37 @@ impl Run<'_> {
             variant,
             half,
         };
-        let matrix = |gates: usize| move |all: &Layout| by_group(all, 1, gates).permuted([0, 3, 2, 1]);
+        let matrix =
+            |gates: usize| move |all: &Layout| by_group(all, 1, gates).permuted([0, 3, 2, 1]);
         let vector = |first: usize, gates: usize| {
-            move |all: &Layout| by_group(&all.narrowed(1, first, gates * units), 1, gates).permuted([0, 2, 1])
+            move |all: &Layout| {
+                by_group(&all.narrowed(1, first, gates * units), 1, gates).permuted([0, 2, 1])
+            }
         };
-        let (gated, plain, biases, peepholes) =
-            (matrix(gates), matrix(1), [0, gates * units].map(|first| vector(first, gates)), vector(0, 3));
-        let part = |value: Option<_>, first_row, view| value.map(|value| Part { value, first_row, view });
+        let (gated, plain, biases, peepholes) = (
+            matrix(gates),
+            matrix(1),
+            [0, gates * units].map(|first| vector(first, gates)),
+            vector(0, 3),
+        );
+        let part = |value: Option<_>, first_row, view| {
+            value.map(|value| Part {
+                value,
+                first_row,
+                view,
+            })
+        };
         let mut pack = |arrangement, parts: [Option<Part>; 3]| {
-            self.weights(&arrangement, &parts.into_iter().flatten().collect::<Vec<_>>())
+            self.weights(
+                &arrangement,
+                &parts.into_iter().flatten().collect::<Vec<_>>(),
+            )
         };
-        let input = [part(Some(given.input_weights), MATRIX_ROW, &gated), part(given.bias, BIAS_ROW, &biases[0]), None];
+        let input = [
+            part(Some(given.input_weights), MATRIX_ROW, &gated),
+            part(given.bias, BIAS_ROW, &biases[0]),
+            None,
+        ];
         let input = pack(arrangement(2, features, units), input)?;
         let hidden = [
             part(Some(given.hidden_weights), MATRIX_ROW, &gated),
@@ -122,18 +187,34 @@ impl Run<'_> {
         let hidden = pack(arrangement(3, width, units), hidden)?;
         let stages = match (layer.cell, given.projection) {
             (Cell::Rnn, _) => vec![(Stage::Rnn, hidden)],
-            (Cell::Gru { linear_before_reset: true }, _) => vec![(Stage::Gru, hidden)],
-            (Cell::Gru { .. }, _) => vec![(Stage::GruGates, hidden.clone()), (Stage::GruCandidate, hidden)],
+            (
+                Cell::Gru {
+                    linear_before_reset: true,
+                },
+                _,
+            ) => vec![(Stage::Gru, hidden)],
+            (Cell::Gru { .. }, _) => vec![
+                (Stage::GruGates, hidden.clone()),
+                (Stage::GruCandidate, hidden),
+            ],
             (Cell::Lstm { .. }, None) => vec![(Stage::Lstm, hidden)],
             (Cell::Lstm { .. }, projection) => {
-                let projection =
-                    pack(arrangement(4, units, width), [part(projection, MATRIX_ROW, &plain), None, None])?;
-                vec![(Stage::LstmUnprojected, hidden), (Stage::Projection, projection)]
+                let projection = pack(
+                    arrangement(4, units, width),
+                    [part(projection, MATRIX_ROW, &plain), None, None],
+                )?;
+                vec![
+                    (Stage::LstmUnprojected, hidden),
+                    (Stage::Projection, projection),
+                ]
             }
         };
 
-        let function =
-            |index: usize| (0..directions).map(|direction| wgsl(layer.activations_of(direction)[index])).collect();
+        let function = |index: usize| {
+            (0..directions)
+                .map(|direction| wgsl(layer.activations_of(direction)[index]))
+                .collect()
+        };
         let product = |stage: Stage| {
             let cell = unspool_shaders::Cell {
                 stage,
@@ -142,19 +223,49 @@ impl Run<'_> {
                 peepholes: given.peepholes.is_some(),
                 input_forget: layer.cell == Cell::Lstm { input_forget: true },
             };
-            Product { components: stage.components(), half_weights: half, cell: Some(cell), ..Product::default() }
+            Product {
+                components: stage.components(),
+                half_weights: half,
+                cell: Some(cell),
+                ..Product::default()
+            }
         };
         let (gpu, tuning) = (&self.recorder.gpu, &self.recorder.tuning);
         let fits = stages.len() == 1 && stages[0].1.memory.buffer.size() <= gpu.max_span();
         let split = tuning.persistent_split(gpu, units).filter(|_| fits);
         let persistent = split
-            .map(|split| gpu.pipeline(&Kernel::Persistent { product: product(stages[0].0), hidden: units, split }))
+            .map(|split| {
+                gpu.pipeline(&Kernel::Persistent {
+                    product: product(stages[0].0),
+                    hidden: units,
+                    split,
+                })
+            })
             .transpose()?;
-        let input =
-            (Tiles::new(Product { components: &"xyzw"[..gates], half_weights: half, ..Product::default() }), input);
-        let stages: Vec<_> = stages.into_iter().map(|(stage, weights)| (Tiles::new(product(stage)), weights)).collect();
-        if self.program.graph.shape(given.x).iter().any(|dim| dim.fixed().is_none()) || given.lengths.is_some() {
-            [&input].into_iter().chain(&stages).try_for_each(|(tiles, _)| tiles.prepare(self.recorder))?;
+        let input = (
+            Tiles::new(Product {
+                components: &"xyzw"[..gates],
+                half_weights: half,
+                ..Product::default()
+            }),
+            input,
+        );
+        let stages: Vec<_> = stages
+            .into_iter()
+            .map(|(stage, weights)| (Tiles::new(product(stage)), weights))
+            .collect();
+        if self
+            .program
+            .graph
+            .shape(given.x)
+            .iter()
+            .any(|dim| dim.fixed().is_none())
+            || given.lengths.is_some()
+        {
+            [&input]
+                .into_iter()
+                .chain(&stages)
+                .try_for_each(|(tiles, _)| tiles.prepare(self.recorder))?;
         }
         Ok(Prepared {
             direction: layer.direction,
@@ -170,13 +281,23 @@ impl Run<'_> {
 
 impl Recorder {
     /// Runs a batch whose tensors may exceed a binding, and gives its last state.
-    fn run_in_parts(&mut self, layer: &Prepared, batch: Batch, y: &DeviceTensor) -> Result<[DeviceTensor; 2]> {
+    fn run_in_parts(
+        &mut self,
+        layer: &Prepared,
+        batch: Batch,
+        y: &DeviceTensor,
+    ) -> Result<[DeviceTensor; 2]> {
         let (time, count, directions) = (y.shape()[0], y.shape()[1], y.shape()[2]);
         let room = (self.gpu.max_span() / 4) as usize;
         // The state takes five floats for each unit, which is more than one step's sums do.
-        let per_step = (5 * directions * layer.input.1.padded_groups().max(layer.width)).max(batch.x.shape()[2]);
+        let per_step = (5 * directions * layer.input.1.padded_groups().max(layer.width))
+            .max(batch.x.shape()[2]);
         let max_count = (room / per_step).min(MAX_GROUPS);
-        ensure!(max_count > 0, Limit, "one step of one sequence exceeds this GPU's limit for a binding");
+        ensure!(
+            max_count > 0,
+            Limit,
+            "one step of one sequence exceeds this GPU's limit for a binding"
+        );
         let is_dense = y.layout.is_dense() || y.layout.permuted([1, 0, 2, 3]).is_dense();
         if count <= max_count
             && is_dense
@@ -186,7 +307,8 @@ impl Recorder {
         {
             return self.run_layer(layer, &batch, y);
         }
-        let last = [layer.width, layer.units].map(|size| self.allocate(y.dtype, &[directions, count, size]));
+        let last = [layer.width, layer.units]
+            .map(|size| self.allocate(y.dtype, &[directions, count, size]));
         let [h, c] = last;
         let last = [h?, c?];
         for first in (0..count).step_by(max_count) {
@@ -200,23 +322,42 @@ impl Recorder {
                 if layer.direction.is_reversed(direction) {
                     starts.reverse();
                 }
-                let mut state = batch.state.each_ref().map(|state| state.as_ref().map(of_part));
+                let mut state = batch
+                    .state
+                    .each_ref()
+                    .map(|state| state.as_ref().map(of_part));
                 for start in starts {
                     let steps = max_steps.min(time - start);
                     let x = self.duplicate(&of_part(&batch.x).narrowed(0, start, steps))?;
                     let lengths = batch.lengths[first..][..sequences]
                         .iter()
                         .map(|length| (length - start as i64).clamp(0, steps as i64));
-                    let part = self.allocate(y.dtype, &[steps, sequences, directions, layer.width])?;
+                    let part =
+                        self.allocate(y.dtype, &[steps, sequences, directions, layer.width])?;
                     self.clear(&part);
-                    state = self.run_layer(layer, &Batch { x, lengths: lengths.collect(), state }, &part)?.map(Some);
+                    state = self
+                        .run_layer(
+                            layer,
+                            &Batch {
+                                x,
+                                lengths: lengths.collect(),
+                                state,
+                            },
+                            &part,
+                        )?
+                        .map(Some);
                     self.copy(
                         &part.narrowed(2, direction, 1),
-                        &of_part(y).narrowed(0, start, steps).narrowed(2, direction, 1),
+                        &of_part(y)
+                            .narrowed(0, start, steps)
+                            .narrowed(2, direction, 1),
                     )?;
                 }
                 for (own, all) in state.iter().flatten().zip(&last) {
-                    self.copy(&own.narrowed(0, direction, 1), &of_part(all).narrowed(0, direction, 1))?;
+                    self.copy(
+                        &own.narrowed(0, direction, 1),
+                        &of_part(all).narrowed(0, direction, 1),
+                    )?;
                 }
             }
         }
@@ -224,25 +365,48 @@ impl Recorder {
     }
 
     /// Runs a batch whose tensors each fit a binding. `y` starts at the beginning of its buffer.
-    fn run_layer(&mut self, layer: &Prepared, batch: &Batch, y: &DeviceTensor) -> Result<[DeviceTensor; 2]> {
+    fn run_layer(
+        &mut self,
+        layer: &Prepared,
+        batch: &Batch,
+        y: &DeviceTensor,
+    ) -> Result<[DeviceTensor; 2]> {
         let (time, count, directions) = (y.shape()[0], y.shape()[1], y.shape()[2]);
         let packing = Packing::new(Some(&Tensor::from(batch.lengths.clone())), time, count)?;
         // See `step.wgsl` for the parts of the state.
-        let (h_size, c_size) = (directions * count * layer.width, directions * count * layer.units);
+        let (h_size, c_size) = (
+            directions * count * layer.width,
+            directions * count * layer.units,
+        );
         let state = self.allocate(y.dtype, &[3 * h_size + 2 * c_size])?;
-        let part = |offset, size| state.viewed(Layout { offset, ..Layout::dense(&[directions, count, size]) });
+        let part = |offset, size| {
+            state.viewed(Layout {
+                offset,
+                ..Layout::dense(&[directions, count, size])
+            })
+        };
         let last = [part(2 * h_size, layer.width), part(3 * h_size, layer.units)];
         if batch.state[0].is_none() || layer.has_cell && batch.state[1].is_none() {
             self.clear(&state);
         }
-        let first_and_last = state.viewed(part(0, layer.width).layout.with_axis(0, 2, 2 * h_size as isize));
+        let first_and_last = state.viewed(part(0, layer.width).layout.with_axis(
+            0,
+            2,
+            2 * h_size as isize,
+        ));
         for (initial, place) in batch.state.iter().zip([&first_and_last, &last[1]]) {
-            initial.as_ref().map(|initial| self.copy(initial, place)).transpose()?;
+            initial
+                .as_ref()
+                .map(|initial| self.copy(initial, place))
+                .transpose()?;
         }
 
         let row_bytes = (directions * layer.input.1.padded_groups() * 16) as u64;
-        let by_work = self.tuning.submit_work / (row_bytes / 4 * (batch.x.shape()[2] + layer.width) as u64);
-        let max_rows = (MAX_SUMS_BYTES.min(self.gpu.max_span() / 2) / row_bytes).min(by_work).min(MAX_GROUPS as u64);
+        let by_work =
+            self.tuning.submit_work / (row_bytes / 4 * (batch.x.shape()[2] + layer.width) as u64);
+        let max_rows = (MAX_SUMS_BYTES.min(self.gpu.max_span() / 2) / row_bytes)
+            .min(by_work)
+            .min(MAX_GROUPS as u64);
         let params = ProductParams {
             batch: count,
             width: layer.width,
@@ -276,10 +440,16 @@ impl Recorder {
         // The tables: each direction's input rows, each stage's state rows, the lengths, and each step's first sum.
         let mut table = Vec::<u32>::new();
         for direction in 0..directions {
-            for (step, rank) in steps.clone().flat_map(|step| (0..packing.live(step)).map(move |rank| (step, rank))) {
-                let time = packing.time(rank, step, layer.direction.is_reversed(direction)) as isize;
+            for (step, rank) in steps
+                .clone()
+                .flat_map(|step| (0..packing.live(step)).map(move |rank| (step, rank)))
+            {
+                let time =
+                    packing.time(rank, step, layer.direction.is_reversed(direction)) as isize;
                 table.extend([
-                    (x.offset as isize + time * x.strides[0] + packing.order[rank] as isize * x.strides[1]) as u32,
+                    (x.offset as isize
+                        + time * x.strides[0]
+                        + packing.order[rank] as isize * x.strides[1]) as u32,
                     0,
                 ]);
             }
@@ -293,21 +463,50 @@ impl Recorder {
             );
         }
         let lengths = table.len();
-        table.extend(packing.lengths[..sequences].iter().map(|&length| length as u32));
+        table.extend(
+            packing.lengths[..sequences]
+                .iter()
+                .map(|&length| length as u32),
+        );
         let first_sums = table.len();
-        table.extend(steps.clone().scan(0, |row, step| Some(std::mem::replace(row, *row + packing.live(step) as u32))));
+        table.extend(steps.clone().scan(0, |row, step| {
+            Some(std::mem::replace(row, *row + packing.live(step) as u32))
+        }));
         let (tables, base) = self.tables(&table)?;
-        let sums = self.allocate(DType::F32, &[directions, rows, layer.input.1.padded_groups(), 4])?;
+        let sums = self.allocate(
+            DType::F32,
+            &[directions, rows, layer.input.1.padded_groups(), 4],
+        )?;
         let [sums, state, y] = [&sums, state, y].map(|tensor| self.window(&tensor.memory, 0, 0));
         (params.sums_rows, params.lengths) = (rows, base + lengths);
 
         let words = |params| params_with_scalars(params, &[]);
-        let launch = |recorder: &mut Self, (tiles, weights): &(Tiles, Arc<Weights>), bindings: &[_], depths, params| {
-            recorder.launch(Launch { tiles, weights, matrices: 0..directions, depths, bindings }, params, words)
+        let launch = |recorder: &mut Self,
+                      (tiles, weights): &(Tiles, Arc<Weights>),
+                      bindings: &[_],
+                      depths,
+                      params| {
+            recorder.launch(
+                Launch {
+                    tiles,
+                    weights,
+                    matrices: 0..directions,
+                    depths,
+                    bindings,
+                },
+                params,
+                words,
+            )
         };
-        let (bindings, depth_stride) = ([tables.clone(), sums.clone(), x_binding], x.strides[2] as usize);
+        let (bindings, depth_stride) = (
+            [tables.clone(), sums.clone(), x_binding],
+            x.strides[2] as usize,
+        );
         for depths in self.depth_passes(&layer.input.1) {
-            let (left, continues) = (depths.start.wrapping_mul(depth_stride), usize::from(depths.start > 0));
+            let (left, continues) = (
+                depths.start.wrapping_mul(depth_stride),
+                usize::from(depths.start > 0),
+            );
             let params = ProductParams {
                 rows,
                 left,
@@ -322,20 +521,30 @@ impl Recorder {
 
         let bindings = [tables, sums, state, y];
         (params.depth_stride, params.row_table) = (1, base + state_rows);
-        if let Some(pipeline) =
-            layer.persistent.as_ref().filter(|_| self.tuning.prefers_persistent(&packing.lengths, directions))
+        if let Some(pipeline) = layer
+            .persistent
+            .as_ref()
+            .filter(|_| self.tuning.prefers_persistent(&packing.lengths, directions))
         {
             let weights = &layer.stages[0].1;
-            (params.panel_stride, params.matrix_stride) = (weights.panel_stride(), weights.matrix_stride());
+            (params.panel_stride, params.matrix_stride) =
+                (weights.panel_stride(), weights.matrix_stride());
             let bindings = [&[self.window(&weights.memory, 0, 0)], &bindings[..]].concat();
             for step in steps.clone().step_by(MAX_PERSISTENT_STEPS) {
-                let (end_step, offsets) =
-                    (steps.end.min(step + MAX_PERSISTENT_STEPS), base + first_sums + step - steps.start);
+                let (end_step, offsets) = (
+                    steps.end.min(step + MAX_PERSISTENT_STEPS),
+                    base + first_sums + step - steps.start,
+                );
                 let grid = [packing.live(step), 1, directions];
                 let work = (end_step - step) * grid[0] * directions * 4 * layer.units * layer.units;
                 self.dispatch(
                     pipeline,
-                    &words(ProductParams { step, end_step, offsets, ..params }),
+                    &words(ProductParams {
+                        step,
+                        end_step,
+                        offsets,
+                        ..params
+                    }),
                     &bindings,
                     grid,
                     work,
@@ -345,17 +554,30 @@ impl Recorder {
         }
         let h_size = params.last / 2;
         for (step, &sums_first) in steps.zip(&table[first_sums..]) {
-            (params.step, params.rows, params.sums_first) = (step, packing.live(step), sums_first as usize);
+            (params.step, params.rows, params.sums_first) =
+                (step, packing.live(step), sums_first as usize);
             (params.previous, params.next) = (step % 2 * h_size, (1 - step % 2) * h_size);
             for (index, stage) in layer.stages.iter().enumerate() {
-                let (depth, left) = (stage.1.depth, if index == 0 { params.previous } else { params.handed_on });
+                let (depth, left) = (
+                    stage.1.depth,
+                    if index == 0 {
+                        params.previous
+                    } else {
+                        params.handed_on
+                    },
+                );
                 let row_table = params.row_table + 2 * sequences * index;
                 launch(
                     self,
                     stage,
                     &bindings,
                     0..depth,
-                    ProductParams { left, left_stride: params.batch * depth, row_table, ..params },
+                    ProductParams {
+                        left,
+                        left_stride: params.batch * depth,
+                        row_table,
+                        ..params
+                    },
                 )?;
             }
         }

@@ -24,7 +24,11 @@ pub(super) struct View {
 
 impl View {
     pub fn new(tensor: &DeviceTensor, layout: Layout) -> Self {
-        Self { memory: Some((tensor.memory.clone(), element_bytes(tensor.dtype))), layout, reach: (0, 0) }
+        Self {
+            memory: Some((tensor.memory.clone(), element_bytes(tensor.dtype))),
+            layout,
+            reach: (0, 0),
+        }
     }
 
     pub fn whole(tensor: &DeviceTensor) -> Self {
@@ -33,7 +37,11 @@ impl View {
 
     /// Row-major positions, which say where each piece starts.
     pub fn numbering(shape: &[usize]) -> Self {
-        Self { memory: None, layout: Layout::dense(shape), reach: (0, 0) }
+        Self {
+            memory: None,
+            layout: Layout::dense(shape),
+            reach: (0, 0),
+        }
     }
 
     /// Gives the axes from `first` on to each thread, and also returns them.
@@ -47,14 +55,24 @@ impl View {
 
     /// The first byte in use, and how many follow it.
     fn span(&self) -> (u64, u64) {
-        let ((low, high), bytes) = (self.layout.extent(), self.memory.as_ref().map_or(0, |memory| memory.1));
-        (low.saturating_sub(self.reach.0) as u64 * bytes, (high - low + self.reach.0 + self.reach.1) as u64 * bytes)
+        let ((low, high), bytes) = (
+            self.layout.extent(),
+            self.memory.as_ref().map_or(0, |memory| memory.1),
+        );
+        (
+            low.saturating_sub(self.reach.0) as u64 * bytes,
+            (high - low + self.reach.0 + self.reach.1) as u64 * bytes,
+        )
     }
 }
 
 /// Each position of `inner` relative to its first, as a kernel's table.
 pub(super) fn offsets(inner: &Layout) -> Vec<u32> {
-    inner.positions().into_iter().map(|position| position.wrapping_sub(inner.offset) as u32).collect()
+    inner
+        .positions()
+        .into_iter()
+        .map(|position| position.wrapping_sub(inner.offset) as u32)
+        .collect()
 }
 
 /// Enough workgroups of `threads` for `count` threads, for `linear_group` to number.
@@ -65,7 +83,11 @@ pub(super) fn grid(count: usize, threads: usize) -> [usize; 3] {
 }
 
 /// Appends what `walk` reads. `columns`, if given, is a size and each view's stride, and goes first.
-pub(super) fn write_views(words: &mut Vec<u32>, views: &[View], columns: Option<(usize, &[isize])>) {
+pub(super) fn write_views(
+    words: &mut Vec<u32>,
+    views: &[View],
+    columns: Option<(usize, &[isize])>,
+) {
     let mut layouts: Vec<_> = views.iter().map(|view| view.layout.clone()).collect();
     coalesce(&mut layouts);
     let mut row = |first: usize, rest: &mut dyn Iterator<Item = isize>| {
@@ -74,11 +96,17 @@ pub(super) fn write_views(words: &mut Vec<u32>, views: &[View], columns: Option<
         words.extend(rest.map(|word| word as u32));
     };
     let rank = layouts[0].shape.len();
-    row(rank + usize::from(columns.is_some()), &mut layouts.iter().map(|layout| layout.offset as isize));
+    row(
+        rank + usize::from(columns.is_some()),
+        &mut layouts.iter().map(|layout| layout.offset as isize),
+    );
     columns.inspect(|(size, strides)| row(*size, &mut strides.iter().copied()));
-    (0..rank)
-        .rev()
-        .for_each(|axis| row(layouts[0].shape[axis], &mut layouts.iter().map(|layout| layout.strides[axis])));
+    (0..rank).rev().for_each(|axis| {
+        row(
+            layouts[0].shape[axis],
+            &mut layouts.iter().map(|layout| layout.strides[axis]),
+        )
+    });
 }
 
 impl Recorder {
@@ -88,10 +116,18 @@ impl Recorder {
 
     /// Cuts equally shaped views into pieces of at most `max_count` threads that each fit a binding. If `in_order`,
     /// each piece is one stretch of the row-major order.
-    pub(super) fn pieces(&self, views: Vec<View>, max_count: usize, in_order: bool) -> Result<Vec<Vec<View>>> {
+    pub(super) fn pieces(
+        &self,
+        views: Vec<View>,
+        max_count: usize,
+        in_order: bool,
+    ) -> Result<Vec<Vec<View>>> {
         let (mut pending, mut pieces) = (vec![views], Vec::new());
         while let Some(views) = pending.pop() {
-            let (shape, too_wide) = (&views[0].layout.shape, views.iter().find(|view| !self.fits(view)));
+            let (shape, too_wide) = (
+                &views[0].layout.shape,
+                views.iter().find(|view| !self.fits(view)),
+            );
             if shape.contains(&0) {
                 continue;
             } else if too_wide.is_none() && views[0].layout.count() <= max_count.max(1) {
@@ -100,18 +136,27 @@ impl Recorder {
             }
             let mut axes = (0..shape.len()).filter(|&axis| shape[axis] > 1);
             let axis = match too_wide.filter(|_| !in_order) {
-                Some(view) => axes.max_by_key(|&axis| view.layout.strides[axis].unsigned_abs() * (shape[axis] - 1)),
+                Some(view) => axes.max_by_key(|&axis| {
+                    view.layout.strides[axis].unsigned_abs() * (shape[axis] - 1)
+                }),
                 None => axes.next(),
             };
             let limit = self.gpu.limits.max_storage_buffer_binding_size;
-            let axis =
-                axis.ok_or_else(|| error!(Limit, "one row exceeds this GPU's limit of {limit} bytes for a binding"))?;
+            let axis = axis.ok_or_else(|| {
+                error!(
+                    Limit,
+                    "one row exceeds this GPU's limit of {limit} bytes for a binding"
+                )
+            })?;
             let half = shape[axis] / 2;
             for (first, count) in [(half, shape[axis] - half), (0, half)] {
                 pending.push(
                     views
                         .iter()
-                        .map(|view| View { layout: view.layout.narrowed(axis, first, count), ..view.clone() })
+                        .map(|view| View {
+                            layout: view.layout.narrowed(axis, first, count),
+                            ..view.clone()
+                        })
                         .collect(),
                 );
             }
@@ -122,10 +167,21 @@ impl Recorder {
     /// The window of a buffer that holds `bytes` from `start` on: all of it if that is allowed, so that the bind
     /// group serves other views too.
     pub(super) fn window(&self, memory: &Arc<Allocation>, start: u64, bytes: u64) -> Binding {
-        let (limit, size) = (self.gpu.limits.max_storage_buffer_binding_size & !15, memory.buffer.size());
+        let (limit, size) = (
+            self.gpu.limits.max_storage_buffer_binding_size & !15,
+            memory.buffer.size(),
+        );
         let alignment = u64::from(self.gpu.limits.min_storage_buffer_offset_alignment).max(16);
-        let offset = if start + bytes <= limit { 0 } else { start / alignment * alignment };
-        Binding { memory: memory.clone(), offset, size: limit.min(size - offset) }
+        let offset = if start + bytes <= limit {
+            0
+        } else {
+            start / alignment * alignment
+        };
+        Binding {
+            memory: memory.clone(),
+            offset,
+            size: limit.min(size - offset),
+        }
     }
 
     /// Binds views that fit, and makes their positions count from the start of their bindings.

@@ -67,7 +67,11 @@ pub(super) struct Arrangement {
 
 impl Arrangement {
     fn columns_per_panel(&self) -> usize {
-        if self.gated { GROUPS_PER_PANEL } else { 4 * GROUPS_PER_PANEL }
+        if self.gated {
+            GROUPS_PER_PANEL
+        } else {
+            4 * GROUPS_PER_PANEL
+        }
     }
 
     fn panels(&self) -> usize {
@@ -76,14 +80,26 @@ impl Arrangement {
 
     /// The copies that put a part in its place: the full panels, and the last one.
     fn copies(&self, part: &Part, source: &Layout) -> [(Layout, Layout); 2] {
-        let (from, per_panel, row) = ((part.view)(source), self.columns_per_panel(), 4 * GROUPS_PER_PANEL);
+        let (from, per_panel, row) = (
+            (part.view)(source),
+            self.columns_per_panel(),
+            4 * GROUPS_PER_PANEL,
+        );
         let (column, panel) = (from.shape.len() - 2, (MATRIX_ROW + self.depth) * row);
-        let scaled =
-            |shape, scale: usize| Layout::dense(shape).strides.into_iter().map(move |stride| stride * scale as isize);
-        let outer =
-            scaled(&self.stack, self.panels() * panel).chain(scaled(&from.shape[self.stack.len()..column], row));
+        let scaled = |shape, scale: usize| {
+            Layout::dense(shape)
+                .strides
+                .into_iter()
+                .map(move |stride| stride * scale as isize)
+        };
+        let outer = scaled(&self.stack, self.panels() * panel)
+            .chain(scaled(&from.shape[self.stack.len()..column], row));
         let strides = outer.chain([(row / per_panel) as isize, 1]).collect();
-        let to = Layout { shape: from.shape.clone(), strides, offset: part.first_row * row };
+        let to = Layout {
+            shape: from.shape.clone(),
+            strides,
+            offset: part.first_row * row,
+        };
         let full = self.columns / per_panel;
         [(0, full, per_panel), (full, 1, self.columns % per_panel)].map(|(first, panels, width)| {
             let from = from.narrowed(column, first * per_panel, width).with_axis(
@@ -91,8 +107,16 @@ impl Arrangement {
                 panels,
                 from.strides[column] * per_panel as isize,
             );
-            let to = to.narrowed(column, 0, width).with_axis(column, panels, panel as isize);
-            (from, Layout { offset: to.offset + first * panel, ..to })
+            let to = to
+                .narrowed(column, 0, width)
+                .with_axis(column, panels, panel as isize);
+            (
+                from,
+                Layout {
+                    offset: to.offset + first * panel,
+                    ..to
+                },
+            )
         })
     }
 }
@@ -102,12 +126,31 @@ impl Run<'_> {
         values.all(|value| self.program.graph.constant(value).is_some())
     }
 
-    pub(super) fn weights(&mut self, arrangement: &Arrangement, parts: &[Part]) -> Result<Arc<Weights>> {
+    pub(super) fn weights(
+        &mut self,
+        arrangement: &Arrangement,
+        parts: &[Part],
+    ) -> Result<Arc<Weights>> {
         let (matrices, depth) = (arrangement.stack.iter().product(), arrangement.depth);
-        let shape = [matrices, arrangement.panels(), MATRIX_ROW + depth, 4 * GROUPS_PER_PANEL];
-        let groups = if arrangement.gated { arrangement.columns } else { arrangement.columns.div_ceil(4) };
+        let shape = [
+            matrices,
+            arrangement.panels(),
+            MATRIX_ROW + depth,
+            4 * GROUPS_PER_PANEL,
+        ];
+        let groups = if arrangement.gated {
+            arrangement.columns
+        } else {
+            arrangement.columns.div_ceil(4)
+        };
         let weights = |memory| {
-            Arc::new(Weights { memory, matrices, depth, groups, group_bytes: if arrangement.half { 8 } else { 16 } })
+            Arc::new(Weights {
+                memory,
+                matrices,
+                depth,
+                groups,
+                group_bytes: if arrangement.half { 8 } else { 16 },
+            })
         };
         if !self.are_constants(parts.iter().map(|part| part.value)) {
             let packed = self.recorder.allocate(DType::F32, &shape)?;
@@ -115,14 +158,17 @@ impl Run<'_> {
             for part in parts {
                 let source = self.device(part.value)?;
                 for (from, to) in arrangement.copies(part, &source.layout) {
-                    self.recorder.copy(&source.viewed(from), &packed.viewed(to))?;
+                    self.recorder
+                        .copy(&source.viewed(from), &packed.viewed(to))?;
                 }
             }
             return Ok(weights(packed.memory));
         }
 
-        let key =
-            (parts.iter().map(|part| part.value).collect(), arrangement.variant << 1 | usize::from(arrangement.half));
+        let key = (
+            parts.iter().map(|part| part.value).collect(),
+            arrangement.variant << 1 | usize::from(arrangement.half),
+        );
         let mut cache = lock(&self.program.weights);
         if let Some(packed) = cache.get(&key) {
             return Ok(packed.clone());
@@ -136,10 +182,18 @@ impl Run<'_> {
         }
         let (values, gpu) = (f32::view(&packed), &self.recorder.gpu);
         let memory = if arrangement.half {
-            let overflow = values.iter().find(|value| value.is_finite() && f16::from_f32(**value).is_infinite());
-            ensure!(overflow.is_none(), Invalid, "the weight {} does not fit in float16", overflow.unwrap_or(&0.0));
+            let overflow = values
+                .iter()
+                .find(|value| value.is_finite() && f16::from_f32(**value).is_infinite());
+            ensure!(
+                overflow.is_none(),
+                Invalid,
+                "the weight {} does not fit in float16",
+                overflow.unwrap_or(&0.0)
+            );
             let pair = |pair: &[f32]| {
-                u32::from(f16::from_f32(pair[0]).to_bits()) | u32::from(f16::from_f32(pair[1]).to_bits()) << 16
+                u32::from(f16::from_f32(pair[0]).to_bits())
+                    | u32::from(f16::from_f32(pair[1]).to_bits()) << 16
             };
             Allocation::with_words(gpu, &values.chunks(2).map(pair).collect::<Vec<_>>())?
         } else {

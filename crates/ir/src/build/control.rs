@@ -6,11 +6,22 @@ use crate::{Trip, Type, error};
 impl<'g> Builder<'g> {
     /// Runs one of two branches, as the boolean scalar `condition` says.
     #[track_caller]
-    pub fn if_else<S: State<'g>>(self, condition: Var<'g>, yes: impl FnOnce() -> S, no: impl FnOnce() -> S) -> S {
+    pub fn if_else<S: State<'g>>(
+        self,
+        condition: Var<'g>,
+        yes: impl FnOnce() -> S,
+        no: impl FnOnce() -> S,
+    ) -> S {
         let _here = self.draft.here();
         let (mut yes, mut no) = (Some(yes), Some(no));
         let results = self.draft.branch(condition, |taken| {
-            let state = self.as_user(|| if taken { yes.take().map(|yes| yes()) } else { no.take().map(|no| no()) });
+            let state = self.as_user(|| {
+                if taken {
+                    yes.take().map(|yes| yes())
+                } else {
+                    no.take().map(|no| no())
+                }
+            });
             state.iter().map(|state| state.to_var(self)).collect()
         });
         S::from_var(results.first().copied().unwrap_or(self.draft.poison()))
@@ -41,10 +52,15 @@ impl<'g> Builder<'g> {
         condition: impl Fn(&S) -> Var<'g>,
         body: impl FnOnce(S) -> (S, C),
     ) -> (S, C) {
-        self.general_loop(self.draft.int(i64::MAX), condition(&initial), initial, |state, _| {
-            let (state, collected) = body(state);
-            (condition(&state), state, collected)
-        })
+        self.general_loop(
+            self.draft.int(i64::MAX),
+            condition(&initial),
+            initial,
+            |state, _| {
+                let (state, collected) = body(state);
+                (condition(&state), state, collected)
+            },
+        )
     }
 
     /// Like [`for_loop`](Self::for_loop), but `body` first gives a boolean scalar, and false ends the loop after
@@ -56,7 +72,12 @@ impl<'g> Builder<'g> {
         initial: S,
         body: impl FnOnce(S, Var<'g>) -> (Var<'g>, S, C),
     ) -> (S, C) {
-        self.general_loop(max_trips.into().index(self.draft), self.constant(true), initial, body)
+        self.general_loop(
+            max_trips.into().index(self.draft),
+            self.constant(true),
+            initial,
+            body,
+        )
     }
 
     /// Runs `body` on `(state, step)` for each step along the first axis of `sequences`, which is a tensor or a
@@ -72,15 +93,25 @@ impl<'g> Builder<'g> {
         let sequences = sequences.to_var(self);
         let mut count = None::<Var<'g>>;
         let sequences = sequences.map_tensors(&mut |sequence| match count {
-            Some(count) => self.draft.check(sequence, sequence.size(0).equal(count), "the sequences differ in length"),
+            Some(count) => self.draft.check(
+                sequence,
+                sequence.size(0).equal(count),
+                "the sequences differ in length",
+            ),
             None => {
                 count = Some(sequence.size(0));
                 sequence
             }
         });
-        let count = count.unwrap_or_else(|| self.draft.fail(error!(Invalid, "expected a tensor to scan")));
+        let count = count.unwrap_or_else(|| {
+            self.draft
+                .fail(error!(Invalid, "expected a tensor to scan"))
+        });
         self.for_loop(count, initial, |state, trip| {
-            body(state, X::from_var(sequences.map_tensors(&mut |sequence| sequence.gather(0, trip))))
+            body(
+                state,
+                X::from_var(sequences.map_tensors(&mut |sequence| sequence.gather(0, trip))),
+            )
         })
     }
 
@@ -100,29 +131,44 @@ impl<'g> Builder<'g> {
     ) -> (S, C) {
         let _here = self.draft.here();
         let mut row_type = Type::Tuple(vec![]);
-        let outputs = self.draft.repeat_once(max_trips, condition, &[initial.to_var(self)], |trip, carried| {
-            let state = S::from_var(carried[0]);
-            let (condition, state, row) = self.as_user(|| body(state, trip));
-            let (row, mut collected) = (row.to_var(self), Vec::new());
-            row_type = self.draft.ty(row);
-            row.map_tensors(&mut |tensor| {
-                collected.push(tensor);
-                tensor
-            });
-            Trip { condition, carried: vec![state.to_var(self)], collected }
-        });
+        let outputs = self.draft.repeat_once(
+            max_trips,
+            condition,
+            &[initial.to_var(self)],
+            |trip, carried| {
+                let state = S::from_var(carried[0]);
+                let (condition, state, row) = self.as_user(|| body(state, trip));
+                let (row, mut collected) = (row.to_var(self), Vec::new());
+                row_type = self.draft.ty(row);
+                row.map_tensors(&mut |tensor| {
+                    collected.push(tensor);
+                    tensor
+                });
+                Trip {
+                    condition,
+                    carried: vec![state.to_var(self)],
+                    collected,
+                }
+            },
+        );
         let mut outputs = outputs.into_iter();
         let state = outputs.next().unwrap_or(self.draft.poison());
-        (S::from_var(state), C::from_var(self.assemble(&row_type, &mut outputs)))
+        (
+            S::from_var(state),
+            C::from_var(self.assemble(&row_type, &mut outputs)),
+        )
     }
 
     /// Nests `leaves` in tuples as `like` is nested.
     #[doc(hidden)]
     pub fn assemble(self, like: &Type, leaves: &mut impl Iterator<Item = Var<'g>>) -> Var<'g> {
         match like {
-            Type::Tuple(elements) => {
-                self.tuple(&elements.iter().map(|ty| self.assemble(ty, leaves)).collect::<Vec<_>>())
-            }
+            Type::Tuple(elements) => self.tuple(
+                &elements
+                    .iter()
+                    .map(|ty| self.assemble(ty, leaves))
+                    .collect::<Vec<_>>(),
+            ),
             _ => leaves.next().unwrap_or(self.draft.poison()),
         }
     }

@@ -19,14 +19,23 @@ impl<'g> Builder<'g> {
     /// Joins tensors along an axis that they have.
     #[track_caller]
     pub fn concat(self, axis: impl TryInto<i64>, parts: &[Var<'g>]) -> Var<'g> {
-        self.draft.apply(Op::Concat(parts.first().unwrap_or(&self.draft.poison()).axis(axis)), parts)
+        self.draft.apply(
+            Op::Concat(parts.first().unwrap_or(&self.draft.poison()).axis(axis)),
+            parts,
+        )
     }
 
     /// Joins tensors of one shape along a new axis.
     #[track_caller]
     pub fn stack(self, axis: impl TryInto<i64> + Copy, parts: &[Var<'g>]) -> Var<'g> {
         let _here = self.draft.here();
-        self.concat(axis, &parts.iter().map(|part| part.unsqueeze(axis)).collect::<Vec<_>>())
+        self.concat(
+            axis,
+            &parts
+                .iter()
+                .map(|part| part.unsqueeze(axis))
+                .collect::<Vec<_>>(),
+        )
     }
 }
 
@@ -45,13 +54,19 @@ impl<'g> Var<'g> {
     }
 
     fn indices(self, sizes: impl IntoIterator<Item = impl Into<Operand<'g>>>) -> Vec<Self> {
-        sizes.into_iter().map(|size| size.into().index(self.draft)).collect()
+        sizes
+            .into_iter()
+            .map(|size| size.into().index(self.draft))
+            .collect()
     }
 
     /// The product of int64 scalars.
     #[doc(hidden)]
     pub fn product_of(self, sizes: impl IntoIterator<Item = Self>) -> Self {
-        sizes.into_iter().reduce(|product, size| product * size).unwrap_or_else(|| self.draft.int(1))
+        sizes
+            .into_iter()
+            .reduce(|product, size| product * size)
+            .unwrap_or_else(|| self.draft.int(1))
     }
 
     /// The same elements in another shape. One size may be the number -1, which stands for whatever is left.
@@ -59,18 +74,29 @@ impl<'g> Var<'g> {
     pub fn reshape(self, sizes: impl IntoIterator<Item = impl Into<Operand<'g>>>) -> Self {
         let _here = self.draft.here();
         let mut sizes = self.indices(sizes);
-        if let Some(rest) = sizes.iter().position(|&size| self.draft.content(size).is(-1)) {
+        if let Some(rest) = sizes
+            .iter()
+            .position(|&size| self.draft.content(size).is(-1))
+        {
             sizes.remove(rest);
             // Sizes on both sides cancel, so that an empty batch divides nothing by zero.
             let (mut whole, mut given) = (self.sizes(), sizes.clone());
             given.retain(|&size| {
                 let content = self.draft.content(size);
-                let same =
-                    whole.iter().position(|&own| content.fixed().is_none() && self.draft.content(own) == content);
+                let same = whole.iter().position(|&own| {
+                    content.fixed().is_none() && self.draft.content(own) == content
+                });
                 same.map(|at| whole.remove(at)).is_none()
             });
             let whole = self.product_of(whole);
-            sizes.insert(rest, if given.is_empty() { whole } else { whole / self.product_of(given) });
+            sizes.insert(
+                rest,
+                if given.is_empty() {
+                    whole
+                } else {
+                    whole / self.product_of(given)
+                },
+            );
         }
         self.then(Op::Reshape, &sizes)
     }
@@ -81,7 +107,10 @@ impl<'g> Var<'g> {
         let _here = self.draft.here();
         let (first, last, mut sizes) = (self.axis(first), self.axis(last), self.sizes());
         if first > last {
-            return self.draft.fail(error!(Invalid, "cannot flatten from axis {first} back to axis {last}"));
+            return self.draft.fail(error!(
+                Invalid,
+                "cannot flatten from axis {first} back to axis {last}"
+            ));
         } else if first == last {
             return self;
         }
@@ -92,7 +121,11 @@ impl<'g> Var<'g> {
 
     /// Splits an axis into several with these sizes.
     #[track_caller]
-    pub fn unflatten(self, axis: impl TryInto<i64>, sizes: impl IntoIterator<Item = impl Into<Operand<'g>>>) -> Self {
+    pub fn unflatten(
+        self,
+        axis: impl TryInto<i64>,
+        sizes: impl IntoIterator<Item = impl Into<Operand<'g>>>,
+    ) -> Self {
         let _here = self.draft.here();
         let (axis, mut all) = (self.axis(axis), self.sizes());
         all.splice(axis..all.len().min(axis + 1), self.indices(sizes));
@@ -121,14 +154,23 @@ impl<'g> Var<'g> {
     #[track_caller]
     pub fn permute(self, order: impl IntoIterator<Item = impl TryInto<i64>>) -> Self {
         let _here = self.draft.here();
-        self.then(Op::Transpose(order.into_iter().map(|axis| self.axis(axis)).collect()), &[])
+        self.then(
+            Op::Transpose(order.into_iter().map(|axis| self.axis(axis)).collect()),
+            &[],
+        )
     }
 
     /// Swaps two axes.
     #[track_caller]
     pub fn transpose(self, a: impl TryInto<i64>, b: impl TryInto<i64>) -> Self {
         let (a, b) = (self.axis(a), self.axis(b));
-        self.permute((0..self.rank()).map(|axis| if axis == a || axis == b { a + b - axis } else { axis }))
+        self.permute((0..self.rank()).map(|axis| {
+            if axis == a || axis == b {
+                a + b - axis
+            } else {
+                axis
+            }
+        }))
     }
 
     /// Moves one axis, and keeps the order of the others.
@@ -137,7 +179,11 @@ impl<'g> Var<'g> {
         let (from, to) = (self.axis(from), self.axis(to));
         let mut order: Vec<_> = (0..self.rank()).filter(|&axis| axis != from).collect();
         order.insert(to, from);
-        if from == to { self } else { self.permute(order) }
+        if from == to {
+            self
+        } else {
+            self.permute(order)
+        }
     }
 
     /// Broadcasts to exactly these sizes.
@@ -149,7 +195,12 @@ impl<'g> Var<'g> {
 
     /// Python's `x[start:end]` on an axis. `i64::MAX` reaches the end.
     #[track_caller]
-    pub fn slice(self, axis: impl TryInto<i64>, start: impl Into<Operand<'g>>, end: impl Into<Operand<'g>>) -> Self {
+    pub fn slice(
+        self,
+        axis: impl TryInto<i64>,
+        start: impl Into<Operand<'g>>,
+        end: impl Into<Operand<'g>>,
+    ) -> Self {
         self.slice_by(axis, start, end, 1)
     }
 
@@ -163,7 +214,10 @@ impl<'g> Var<'g> {
         step: impl Into<Operand<'g>>,
     ) -> Self {
         let _here = self.draft.here();
-        self.then(Op::Slice(self.axis(axis)), &self.indices([start.into(), end.into(), step.into()]))
+        self.then(
+            Op::Slice(self.axis(axis)),
+            &self.indices([start.into(), end.into(), step.into()]),
+        )
     }
 
     /// Reverses an axis.
@@ -178,8 +232,14 @@ impl<'g> Var<'g> {
         let _here = self.draft.here();
         let axis = self.axis(axis);
         let message = format!("axis {axis} cannot be cut into {N} equal parts");
-        if self.draft.dim(self, axis).size().is_some_and(|size| size.checked_rem(N) != Some(0)) {
-            self.draft.fail(error!(Invalid, "{message} in {}", self.draft.ty(self)));
+        if self
+            .draft
+            .dim(self, axis)
+            .size()
+            .is_some_and(|size| size.checked_rem(N) != Some(0))
+        {
+            self.draft
+                .fail(error!(Invalid, "{message} in {}", self.draft.ty(self)));
         }
         let whole = self.size(axis);
         let part = whole / N;
@@ -190,19 +250,28 @@ impl<'g> Var<'g> {
     /// Picks along an axis, which is replaced by the axes of `indices`. A single number removes the axis.
     #[track_caller]
     pub fn gather(self, axis: impl TryInto<i64>, indices: impl Into<Operand<'g>>) -> Self {
-        self.then(Op::Gather(self.axis(axis)), &[indices.into().index(self.draft)])
+        self.then(
+            Op::Gather(self.axis(axis)),
+            &[indices.into().index(self.draft)],
+        )
     }
 
     /// NumPy's `take_along_axis`: `indices` has this rank, and its other axes broadcast.
     #[track_caller]
     pub fn gather_along(self, axis: impl TryInto<i64>, indices: Self) -> Self {
-        self.then(Op::GatherAlong(self.axis(axis)), &[Operand::from(indices).index(self.draft)])
+        self.then(
+            Op::GatherAlong(self.axis(axis)),
+            &[Operand::from(indices).index(self.draft)],
+        )
     }
 
     /// PyTorch's `scatter`: a copy with `updates` written at `indices` along an axis.
     #[track_caller]
     pub fn scatter(self, axis: impl TryInto<i64>, indices: Self, updates: Self) -> Self {
-        self.then(Op::Scatter(self.axis(axis), None), &[Operand::from(indices).index(self.draft), updates])
+        self.then(
+            Op::Scatter(self.axis(axis), None),
+            &[Operand::from(indices).index(self.draft), updates],
+        )
     }
 
     /// Adds `before` and `after` elements of `value` to an axis.
@@ -218,12 +287,25 @@ impl<'g> Var<'g> {
         let (axis, value, sizes) = (self.axis(axis), self.scalar_like(value), self.sizes());
         let filler = |count: Operand<'g>| {
             let count = count.index(self.draft);
-            let is_zero = self.draft.as_constant(count).is_some_and(|c| c.tensor.as_integer() == Some(0));
-            let sizes = sizes.iter().enumerate().map(|(index, &size)| if index == axis { count } else { size });
+            let is_zero = self
+                .draft
+                .as_constant(count)
+                .is_some_and(|c| c.tensor.as_integer() == Some(0));
+            let sizes = sizes
+                .iter()
+                .enumerate()
+                .map(|(index, &size)| if index == axis { count } else { size });
             (!is_zero).then(|| value.expand(sizes))
         };
-        let parts: Vec<_> = [filler(before.into()), Some(self), filler(after.into())].into_iter().flatten().collect();
-        if parts.len() == 1 { self } else { self.builder().concat(axis, &parts) }
+        let parts: Vec<_> = [filler(before.into()), Some(self), filler(after.into())]
+            .into_iter()
+            .flatten()
+            .collect();
+        if parts.len() == 1 {
+            self
+        } else {
+            self.builder().concat(axis, &parts)
+        }
     }
 
     /// Adds `before` and `after` of the tensor's own elements to an axis.
@@ -238,7 +320,10 @@ impl<'g> Var<'g> {
         let _here = self.draft.here();
         let (axis, before) = (self.axis(axis), before.into().index(self.draft));
         let size = self.size(axis);
-        let positions = self.builder().range(size + before + after.into().index(self.draft)) - before;
+        let positions = self
+            .builder()
+            .range(size + before + after.into().index(self.draft))
+            - before;
         let indices = match mode {
             PadMode::Edge => positions.clip(0, size - 1),
             PadMode::Wrap => positions.modulo(size.maximum(1)),
@@ -262,14 +347,24 @@ impl<'g> Var<'g> {
     /// Pads a packed batch to `[time, batch, ...]`, as long as its longest sequence, and gives the lengths too.
     #[track_caller]
     pub fn pad_packed(self, padding: impl Into<Operand<'g>>) -> (Self, Self) {
-        let outputs = self.draft.apply_many(Op::Unpack, &[self, self.scalar_like(padding)]);
+        let outputs = self
+            .draft
+            .apply_many(Op::Unpack, &[self, self.scalar_like(padding)]);
         (outputs[0], outputs[1])
     }
 
     /// Like [`pad_packed`](Self::pad_packed), to a total length that no sequence may exceed.
     #[track_caller]
-    pub fn pad_packed_to(self, padding: impl Into<Operand<'g>>, total_length: impl Into<Operand<'g>>) -> (Self, Self) {
-        let inputs = [self, self.scalar_like(padding), total_length.into().index(self.draft)];
+    pub fn pad_packed_to(
+        self,
+        padding: impl Into<Operand<'g>>,
+        total_length: impl Into<Operand<'g>>,
+    ) -> (Self, Self) {
+        let inputs = [
+            self,
+            self.scalar_like(padding),
+            total_length.into().index(self.draft),
+        ];
         let outputs = self.draft.apply_many(Op::Unpack, &inputs);
         (outputs[0], outputs[1])
     }

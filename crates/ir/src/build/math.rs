@@ -131,13 +131,20 @@ impl<'g> Var<'g> {
             (Integer(_), Integer(_)) => DType::I64,
             _ => DType::F32,
         };
-        self.then(Op::Select, &[yes.typed(self.draft, dtype), no.typed(self.draft, dtype)])
+        self.then(
+            Op::Select,
+            &[yes.typed(self.draft, dtype), no.typed(self.draft, dtype)],
+        )
     }
 
     /// Converts the elements to another type.
     #[track_caller]
     pub fn cast(self, dtype: DType) -> Self {
-        if self.draft.ty(self).dtype() == Some(dtype) { self } else { self.then(Op::Cast(dtype), &[]) }
+        if self.draft.ty(self).dtype() == Some(dtype) {
+            self
+        } else {
+            self.then(Op::Cast(dtype), &[])
+        }
     }
 
     /// Bounds each element.
@@ -180,14 +187,24 @@ impl<'g> Var<'g> {
     /// Gives the last axis a mean of 0 and a variance of 1: layer normalisation without its weights.
     #[track_caller]
     pub fn normalize(self, epsilon: f32) -> Self {
-        self.then(Op::Lanes(self.axis(-1), Lanes::Normalize { epsilon: Real(epsilon) }), &[])
+        self.then(
+            Op::Lanes(
+                self.axis(-1),
+                Lanes::Normalize {
+                    epsilon: Real(epsilon),
+                },
+            ),
+            &[],
+        )
     }
 
     /// The `k` largest elements along an axis, largest first, and their indices. Ties go to the lower index.
     #[track_caller]
     pub fn top_k(self, axis: impl TryInto<i64>, k: impl Into<Operand<'g>>) -> (Self, Self) {
         let op = Op::Lanes(self.axis(axis), Lanes::TopK { largest: true });
-        let outputs = self.draft.apply_many(op, &[self, k.into().index(self.draft)]);
+        let outputs = self
+            .draft
+            .apply_many(op, &[self, k.into().index(self.draft)]);
         (outputs[0], outputs[1])
     }
 

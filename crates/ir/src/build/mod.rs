@@ -71,12 +71,19 @@ impl<'g> Operand<'g> {
     fn typed(self, draft: &'g Draft, dtype: DType) -> Var<'g> {
         match self.0 {
             Literal::Var(value) => value,
-            Literal::Float(number) if dtype.is_float() => draft.constant(Tensor::scalar(number).cast(dtype)),
+            Literal::Float(number) if dtype.is_float() => {
+                draft.constant(Tensor::scalar(number).cast(dtype))
+            }
             Literal::Integer(number) if dtype.wrap(number) == number => {
                 draft.constant(Tensor::scalar(number).cast(dtype))
             }
-            Literal::Float(number) => draft.fail(error!(Invalid, "expected a {dtype} operand, found {number:?}")),
-            Literal::Integer(number) => draft.fail(error!(Invalid, "{number} does not fit in {dtype}")),
+            Literal::Float(number) => draft.fail(error!(
+                Invalid,
+                "expected a {dtype} operand, found {number:?}"
+            )),
+            Literal::Integer(number) => {
+                draft.fail(error!(Invalid, "{number} does not fit in {dtype}"))
+            }
         }
     }
 
@@ -84,7 +91,11 @@ impl<'g> Operand<'g> {
     #[track_caller]
     fn index(self, draft: &'g Draft) -> Var<'g> {
         let value = self.typed(draft, DType::I64);
-        if value.dtype().is_integer() { value.cast(DType::I64) } else { value }
+        if value.dtype().is_integer() {
+            value.cast(DType::I64)
+        } else {
+            value
+        }
     }
 }
 
@@ -96,8 +107,14 @@ impl<'g> Builder<'g> {
 
     /// An input. Each axis is a size or a label; [`axes!`](crate::axes) mixes the two.
     #[track_caller]
-    pub fn input(self, name: &str, dtype: DType, axes: impl IntoIterator<Item = impl Into<Axis>>) -> Var<'g> {
-        self.draft.input(Input::new(name, dtype, axes.into_iter().map(Into::into)))
+    pub fn input(
+        self,
+        name: &str,
+        dtype: DType,
+        axes: impl IntoIterator<Item = impl Into<Axis>>,
+    ) -> Var<'g> {
+        self.draft
+            .input(Input::new(name, dtype, axes.into_iter().map(Into::into)))
     }
 
     /// An input with no axes.
@@ -125,19 +142,27 @@ impl<'g> Builder<'g> {
 
     /// A weight, which keeps its name in an export.
     pub fn parameter(self, name: &str, tensor: Tensor) -> Var<'g> {
-        self.draft.parameter(Constant { name: Some(name.into()), tensor })
+        self.draft.parameter(Constant {
+            name: Some(name.into()),
+            tensor,
+        })
     }
 
     /// A tensor of zeros.
     #[track_caller]
-    pub fn zeros(self, dtype: DType, sizes: impl IntoIterator<Item = impl Into<Operand<'g>>>) -> Var<'g> {
+    pub fn zeros(
+        self,
+        dtype: DType,
+        sizes: impl IntoIterator<Item = impl Into<Operand<'g>>>,
+    ) -> Var<'g> {
         Operand::from(0).typed(self.draft, dtype).expand(sizes)
     }
 
     /// The int64 vector `0, 1, ..., count - 1`.
     #[track_caller]
     pub fn range(self, count: impl Into<Operand<'g>>) -> Var<'g> {
-        self.draft.apply(Op::Iota, &[count.into().index(self.draft)])
+        self.draft
+            .apply(Op::Iota, &[count.into().index(self.draft)])
     }
 }
 
@@ -181,7 +206,11 @@ impl<'g> Var<'g> {
         let axis = axis.try_into().unwrap_or(i64::MAX);
         match usize::try_from(if axis < 0 { axis + count as i64 } else { axis }) {
             Ok(resolved) if resolved < count => return resolved,
-            _ => self.draft.fail(error!(Invalid, "axis {axis} is out of range for {}", self.draft.ty(self))),
+            _ => self.draft.fail(error!(
+                Invalid,
+                "axis {axis} is out of range for {}",
+                self.draft.ty(self)
+            )),
         };
         0
     }

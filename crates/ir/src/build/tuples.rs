@@ -26,7 +26,12 @@ impl<'g> State<'g> for Var<'g> {
 
 impl<'g, S: State<'g>> State<'g> for Vec<S> {
     fn to_var(&self, builder: Builder<'g>) -> Var<'g> {
-        builder.tuple(&self.iter().map(|element| element.to_var(builder)).collect::<Vec<_>>())
+        builder.tuple(
+            &self
+                .iter()
+                .map(|element| element.to_var(builder))
+                .collect::<Vec<_>>(),
+        )
     }
 
     fn from_var(value: Var<'g>) -> Self {
@@ -95,7 +100,8 @@ impl<'g> Builder<'g> {
         match signature {
             Signature::Tensor(dtype, axes) => self.input(name, *dtype, axes.clone()),
             Signature::Tuple(elements) => {
-                let element = |(index, element)| self.tuple_input(&format!("{name}.{index}"), element);
+                let element =
+                    |(index, element)| self.tuple_input(&format!("{name}.{index}"), element);
                 self.tuple(&elements.iter().enumerate().map(element).collect::<Vec<_>>())
             }
         }
@@ -111,7 +117,11 @@ impl<'g> Builder<'g> {
 impl<'g> Var<'g> {
     /// The number of elements, if this is a tuple.
     pub fn tuple_len(self) -> Option<usize> {
-        if let Type::Tuple(elements) = self.draft.ty(self) { Some(elements.len()) } else { None }
+        if let Type::Tuple(elements) = self.draft.ty(self) {
+            Some(elements.len())
+        } else {
+            None
+        }
     }
 
     /// An element of a tuple. An index known only at run time needs elements of one type and rank.
@@ -119,11 +129,22 @@ impl<'g> Var<'g> {
     pub fn get(self, index: impl Into<Operand<'g>>) -> Self {
         let index = index.into().index(self.draft);
         let count = self.tuple_len().unwrap_or(0) as i64;
-        match self.draft.as_constant(index).and_then(|constant| constant.tensor.as_integer()) {
-            Some(index) if index < -count => {
-                self.draft.fail(error!(Invalid, "index {index} is out of range for {}", self.draft.ty(self)))
-            }
-            Some(index) => self.then(Op::Tuple(TupleOp::Get(if index < 0 { index + count } else { index } as _)), &[]),
+        match self
+            .draft
+            .as_constant(index)
+            .and_then(|constant| constant.tensor.as_integer())
+        {
+            Some(index) if index < -count => self.draft.fail(error!(
+                Invalid,
+                "index {index} is out of range for {}",
+                self.draft.ty(self)
+            )),
+            Some(index) => self.then(
+                Op::Tuple(TupleOp::Get(
+                    if index < 0 { index + count } else { index } as _
+                )),
+                &[],
+            ),
             None => self.then(Op::Tuple(TupleOp::Choose), &[index]),
         }
     }
@@ -133,9 +154,15 @@ impl<'g> Var<'g> {
     pub fn unpack(self) -> Vec<Self> {
         let _here = self.draft.here();
         if self.tuple_len().is_none() {
-            self.draft.fail(error!(Invalid, "expected a tuple, found {}", self.draft.ty(self)));
+            self.draft.fail(error!(
+                Invalid,
+                "expected a tuple, found {}",
+                self.draft.ty(self)
+            ));
         }
-        (0..self.tuple_len().unwrap_or(0)).map(|index| self.get(index)).collect()
+        (0..self.tuple_len().unwrap_or(0))
+            .map(|index| self.get(index))
+            .collect()
     }
 
     /// Python's `tuple[start:end]`.
@@ -143,7 +170,8 @@ impl<'g> Var<'g> {
     pub fn tuple_slice(self, start: i64, end: i64) -> Self {
         let elements = self.unpack();
         let count = elements.len() as i64;
-        let [start, end] = [start, end].map(|at| if at < 0 { at + count } else { at }.clamp(0, count) as usize);
+        let [start, end] =
+            [start, end].map(|at| if at < 0 { at + count } else { at }.clamp(0, count) as usize);
         self.builder().tuple(&elements[start..end.max(start)])
     }
 
@@ -154,7 +182,11 @@ impl<'g> Var<'g> {
         if self.tuple_len().is_none() {
             return function(self);
         }
-        let elements: Vec<_> = self.unpack().into_iter().map(|element| element.map_tensors(function)).collect();
+        let elements: Vec<_> = self
+            .unpack()
+            .into_iter()
+            .map(|element| element.map_tensors(function))
+            .collect();
         self.builder().tuple(&elements)
     }
 }

@@ -3,8 +3,8 @@
 use super::Draft;
 use crate::limits::MAX_DEPTH;
 use crate::{
-    Block, DType, Dim, Error, ErrorKind, ListOp, Op, Result, TensorType, TupleOp, Type, ValueId, Var, bail, ensure,
-    error,
+    Block, DType, Dim, Error, ErrorKind, ListOp, Op, Result, TensorType, TupleOp, Type, ValueId,
+    Var, bail, ensure, error,
 };
 
 /// Rounds in which only the sizes seen to change are given up. It bounds the work on a long chain of them.
@@ -30,30 +30,67 @@ struct Closed {
 
 impl Draft {
     #[track_caller]
-    fn block<'g>(&'g self, params: &[Type], build: impl FnOnce(&[Var<'g>]) -> Vec<Var<'g>>) -> Closed {
+    fn block<'g>(
+        &'g self,
+        params: &[Type],
+        build: impl FnOnce(&[Var<'g>]) -> Vec<Var<'g>>,
+    ) -> Closed {
         if self.inner.borrow().blocks.len() > MAX_DEPTH {
-            self.record(error!(Limit, "branches and loops nest deeper than the limit of {MAX_DEPTH}"));
+            self.record(error!(
+                Limit,
+                "branches and loops nest deeper than the limit of {MAX_DEPTH}"
+            ));
         }
         let mut inner = self.inner.borrow_mut();
         let (owner, first) = (inner.is_open.len(), ValueId(inner.values.len() as u32));
-        let ids: Vec<_> = params.iter().map(|ty| inner.add_value(ty.clone(), owner)).collect();
+        let ids: Vec<_> = params
+            .iter()
+            .map(|ty| inner.add_value(ty.clone(), owner))
+            .collect();
         // A loop's counter is never negative, which is what a size atom says.
-        if let Some(Type::Tensor(counter)) = ids.first().map(|id| &mut inner.values[id.index()].ty) {
+        if let Some(Type::Tensor(counter)) = ids.first().map(|id| &mut inner.values[id.index()].ty)
+        {
             counter.value = Dim::size_of(first, 0);
         }
         let params: Vec<_> = ids.iter().map(|&id| self.var(id)).collect();
         inner.is_open.push(true);
-        inner.blocks.push((owner, Block { params: ids, ..Block::default() }));
+        inner.blocks.push((
+            owner,
+            Block {
+                params: ids,
+                ..Block::default()
+            },
+        ));
         drop(inner);
 
-        let results = if self.has_failed() { vec![] } else { build(&params) };
+        let results = if self.has_failed() {
+            vec![]
+        } else {
+            build(&params)
+        };
         self.can_read(&results);
-        let types = results.iter().map(|&r| self.ty(r).forgetting(|dim, _| dim.mentions(&|id| id >= first))).collect();
-        let undefined = results.iter().map(|&result| self.is_undefined(result)).collect();
+        let types = results
+            .iter()
+            .map(|&r| {
+                self.ty(r)
+                    .forgetting(|dim, _| dim.mentions(&|id| id >= first))
+            })
+            .collect();
+        let undefined = results
+            .iter()
+            .map(|&result| self.is_undefined(result))
+            .collect();
         let mut inner = self.inner.borrow_mut();
         inner.is_open[owner] = false;
         let (_, block) = inner.blocks.pop().expect("the block was opened above");
-        Closed { block: Block { results: results.iter().map(|result| result.id).collect(), ..block }, types, undefined }
+        Closed {
+            block: Block {
+                results: results.iter().map(|result| result.id).collect(),
+                ..block
+            },
+            types,
+            undefined,
+        }
     }
 
     /// Whether a value is a placeholder, or the result of a branch that can only fail.
@@ -64,7 +101,11 @@ impl Draft {
 
     /// Adds an `If`. Gives no values once the draft has failed.
     #[track_caller]
-    pub fn branch<'g>(&'g self, condition: Var<'g>, mut side: impl FnMut(bool) -> Vec<Var<'g>>) -> Vec<Var<'g>> {
+    pub fn branch<'g>(
+        &'g self,
+        condition: Var<'g>,
+        mut side: impl FnMut(bool) -> Vec<Var<'g>>,
+    ) -> Vec<Var<'g>> {
         let sides = [true, false].map(|taken| self.block(&[], |_| side(taken)));
         self.add_branch(condition, sides)
     }
@@ -81,10 +122,19 @@ impl Draft {
         }
         let sides = [true, false].map(|taken| {
             let closed = self.block(&[], |_| side(taken));
-            self.inner.borrow_mut().error.take_if(|error| error.kind() == ErrorKind::Invalid).map_or(Ok(closed), Err)
+            self.inner
+                .borrow_mut()
+                .error
+                .take_if(|error| error.kind() == ErrorKind::Invalid)
+                .map_or(Ok(closed), Err)
         });
         let failing = |error: Error, like: &Closed| {
-            self.block(&[], |_| like.types.iter().map(|ty| self.failure(ty, &error)).collect())
+            self.block(&[], |_| {
+                like.types
+                    .iter()
+                    .map(|ty| self.failure(ty, &error))
+                    .collect()
+            })
         };
         match sides {
             [Ok(yes), Ok(no)] => self.add_branch(condition, [yes, no]),
@@ -103,14 +153,19 @@ impl Draft {
     /// A stand-in of type `ty` that raises `error` when it is computed.
     fn failure(&self, ty: &Type, error: &Error) -> Var<'_> {
         let tensor = |dtype, rank| {
-            self.check(self.apply(Op::Undefined { dtype, rank }, &[]), self.flag(false), &error.to_string())
+            self.check(
+                self.apply(Op::Undefined { dtype, rank }, &[]),
+                self.flag(false),
+                &error.to_string(),
+            )
         };
         match ty {
             Type::Tensor(x) => tensor(x.dtype, x.rank()),
             Type::Unranked(dtype, ranks) => tensor(*dtype, ranks.trailing_zeros() as usize),
-            Type::List(dtype, shape) => {
-                self.apply(Op::List(ListOp::Make(*dtype)), &[tensor(*dtype, shape.as_ref().map_or(0, |s| s.len()))])
-            }
+            Type::List(dtype, shape) => self.apply(
+                Op::List(ListOp::Make(*dtype)),
+                &[tensor(*dtype, shape.as_ref().map_or(0, |s| s.len()))],
+            ),
             Type::Tuple(elements) => {
                 let elements: Vec<_> = elements.iter().map(|ty| self.failure(ty, error)).collect();
                 self.apply(Op::Tuple(TupleOp::Make), &elements)
@@ -124,7 +179,11 @@ impl Draft {
         let types = || {
             self.expect_scalar(condition, DType::Bool, "condition")?;
             let (count, other) = (yes.types.len(), no.types.len());
-            ensure!(count == other, Invalid, "one branch gives {count} values and the other {other}");
+            ensure!(
+                count == other,
+                Invalid,
+                "one branch gives {count} values and the other {other}"
+            );
             let result = |index: usize| {
                 let joined = yes.types[index].join(&no.types[index])?;
                 // Without its content, so that no pass replaces a result by the one side's value.
@@ -159,7 +218,11 @@ impl Draft {
 
     fn expect_scalar(&self, value: Var<'_>, dtype: DType, role: &str) -> Result<()> {
         let ty = self.ty(value);
-        ensure!(ty.ranks() == 1 && ty.dtype() == Some(dtype), Invalid, "expected a {dtype} scalar {role}, found {ty}");
+        ensure!(
+            ty.ranks() == 1 && ty.dtype() == Some(dtype),
+            Invalid,
+            "expected a {dtype} scalar {role}, found {ty}"
+        );
         Ok(())
     }
 
@@ -173,8 +236,17 @@ impl Draft {
         initial: &[Var<'g>],
         body: impl FnMut(Var<'g>, &[Var<'g>]) -> Trip<'g>,
     ) -> Vec<Var<'g>> {
-        let start = |&value: &Var<'g>| self.ty(value).forgetting(|_, is_size| !is_size || self.is_undefined(value));
-        self.add_loop(max_trips, condition, initial, initial.iter().map(start).collect(), body)
+        let start = |&value: &Var<'g>| {
+            self.ty(value)
+                .forgetting(|_, is_size| !is_size || self.is_undefined(value))
+        };
+        self.add_loop(
+            max_trips,
+            condition,
+            initial,
+            initial.iter().map(start).collect(),
+            body,
+        )
     }
 
     /// Like [`repeat`](Self::repeat), but assumes nothing about the carried sizes, so `body` is built once.
@@ -186,15 +258,31 @@ impl Draft {
         initial: &[Var<'g>],
         body: impl FnOnce(Var<'g>, &[Var<'g>]) -> Trip<'g>,
     ) -> Vec<Var<'g>> {
-        let types = initial.iter().map(|&value| self.ty(value).forgetting(|_, _| true)).collect();
+        let types = initial
+            .iter()
+            .map(|&value| self.ty(value).forgetting(|_, _| true))
+            .collect();
         let mut body = Some(body);
-        self.add_loop(max_trips, condition, initial, types, |trip, carried| match body.take() {
-            Some(body) => body(trip, carried),
-            None => {
-                let condition = self.fail(error!(Invalid, "a loop's state must keep its rank from trip to trip"));
-                Trip { condition, carried: vec![], collected: vec![] }
-            }
-        })
+        self.add_loop(
+            max_trips,
+            condition,
+            initial,
+            types,
+            |trip, carried| match body.take() {
+                Some(body) => body(trip, carried),
+                None => {
+                    let condition = self.fail(error!(
+                        Invalid,
+                        "a loop's state must keep its rank from trip to trip"
+                    ));
+                    Trip {
+                        condition,
+                        carried: vec![],
+                        collected: vec![],
+                    }
+                }
+            },
+        )
     }
 
     #[track_caller]
@@ -215,38 +303,68 @@ impl Draft {
                 let trip = body(params[0], &params[1..]);
                 if trip.carried.len() != initial.len() {
                     let (count, found) = (initial.len(), trip.carried.len());
-                    self.fail(error!(Invalid, "the loop carries {count} values, but its body gives {found}"));
+                    self.fail(error!(
+                        Invalid,
+                        "the loop carries {count} values, but its body gives {found}"
+                    ));
                 }
                 [vec![trip.condition], trip.carried, trip.collected].concat()
             });
             if self.has_failed() {
                 return vec![];
             }
-            let joined = carried.iter().zip(&closed.types[1..]).map(|(before, after)| before.join(after));
+            let joined = carried
+                .iter()
+                .zip(&closed.types[1..])
+                .map(|(before, after)| before.join(after));
             match joined.collect::<Result<Vec<_>>>() {
                 Ok(joined) if joined != carried => {
                     round += 1;
-                    carried = joined.iter().map(|ty| ty.forgetting(|_, _| round > PRECISE_ROUNDS)).collect();
+                    carried = joined
+                        .iter()
+                        .map(|ty| ty.forgetting(|_, _| round > PRECISE_ROUNDS))
+                        .collect();
                 }
                 settled => {
-                    let types = settled.and_then(|carried| self.loop_types(max_trips, condition, carried, &closed));
+                    let types = settled.and_then(|carried| {
+                        self.loop_types(max_trips, condition, carried, &closed)
+                    });
                     return self.add_control(Op::Loop, &inputs, vec![closed.block], types);
                 }
             }
         }
     }
 
-    fn loop_types(&self, max_trips: Var, condition: Var, mut types: Vec<Type>, body: &Closed) -> Result<Vec<Type>> {
+    fn loop_types(
+        &self,
+        max_trips: Var,
+        condition: Var,
+        mut types: Vec<Type>,
+        body: &Closed,
+    ) -> Result<Vec<Type>> {
         let go_on = self.var(body.block.results[0]);
         self.expect_scalar(max_trips, DType::I64, "trip count")?;
         self.expect_scalar(condition, DType::Bool, "condition")?;
         self.expect_scalar(go_on, DType::Bool, "condition")?;
         let counted = self.content(condition).is(1) && self.content(go_on).is(1);
-        let trips = if counted { self.content(max_trips).greatest(&Dim::Fixed(0)) } else { Dim::Unknown };
+        let trips = if counted {
+            self.content(max_trips).greatest(&Dim::Fixed(0))
+        } else {
+            Dim::Unknown
+        };
         for row in &body.types[1 + types.len()..] {
-            let Type::Tensor(row) = row else { bail!(Invalid, "only tensors can be collected, found {row}") };
-            ensure!(row.rank() < crate::limits::MAX_RANK, Limit, "collecting {row} exceeds the limit on ranks");
-            types.push(Type::Tensor(TensorType::new(row.dtype, [trips.clone()].into_iter().chain(row.shape.clone()))));
+            let Type::Tensor(row) = row else {
+                bail!(Invalid, "only tensors can be collected, found {row}")
+            };
+            ensure!(
+                row.rank() < crate::limits::MAX_RANK,
+                Limit,
+                "collecting {row} exceeds the limit on ranks"
+            );
+            types.push(Type::Tensor(TensorType::new(
+                row.dtype,
+                [trips.clone()].into_iter().chain(row.shape.clone()),
+            )));
         }
         Ok(types)
     }

@@ -16,8 +16,8 @@ use crate::graph::ValueInfo;
 use crate::infer::infer;
 use crate::limits::{MAX_RANK, MAX_SIZE, MAX_VALUES};
 use crate::{
-    Axis, Block, Constant, DType, Dim, Dims, Error, Graph, Input, Node, Op, Origin, Output, Recurrent,
-    RecurrentOperands, Result, Tensor, TensorType, Type, ValueId, Var, error, verify,
+    Axis, Block, Constant, DType, Dim, Dims, Error, Graph, Input, Node, Op, Origin, Output,
+    Recurrent, RecurrentOperands, Result, Tensor, TensorType, Type, ValueId, Var, error, verify,
 };
 
 /// What every operation gives once the draft has failed.
@@ -62,7 +62,8 @@ impl Inner {
     /// Adds a value, and gives each unknown in its type an atom of its own.
     fn add_value(&mut self, mut ty: Type, owner: usize) -> ValueId {
         let id = ValueId(self.values.len() as u32);
-        let is_integer_scalar = matches!(&ty, Type::Tensor(t) if t.rank() == 0 && t.dtype.is_integer());
+        let is_integer_scalar =
+            matches!(&ty, Type::Tensor(t) if t.rank() == 0 && t.dtype.is_integer());
         // A list's elements need not share an unknown size.
         let is_list = matches!(ty, Type::List(..));
         let mut sizes = 0;
@@ -74,13 +75,18 @@ impl Inner {
             }
             sizes += usize::from(is_size);
         });
-        self.values.push(ValueInfo { ty, definition: None });
+        self.values.push(ValueInfo {
+            ty,
+            definition: None,
+        });
         self.owners.push(owner);
         id
     }
 
     fn innermost(&mut self) -> &mut (usize, Block) {
-        self.blocks.last_mut().expect("the outermost block is never closed")
+        self.blocks
+            .last_mut()
+            .expect("the outermost block is never closed")
     }
 }
 
@@ -97,9 +103,16 @@ impl Drop for OriginGuard<'_> {
 impl Draft {
     /// An empty graph.
     pub fn new(labels: Labels) -> Self {
-        let mut inner = Inner { is_open: vec![true], blocks: vec![(0, Block::default())], ..Inner::default() };
+        let mut inner = Inner {
+            is_open: vec![true],
+            blocks: vec![(0, Block::default())],
+            ..Inner::default()
+        };
         inner.add_value(Type::Tensor(TensorType::new(DType::F32, [])), 0);
-        Self { labels, inner: RefCell::new(inner) }
+        Self {
+            labels,
+            inner: RefCell::new(inner),
+        }
     }
 
     /// The draft that a value belongs to.
@@ -118,7 +131,10 @@ impl Draft {
 
     /// Attributes new nodes to `origin` while the guard lives. With `None`, each goes to its caller's line.
     pub fn at(&self, origin: Option<Origin>) -> OriginGuard<'_> {
-        OriginGuard(self, std::mem::replace(&mut self.inner.borrow_mut().origin, origin))
+        OriginGuard(
+            self,
+            std::mem::replace(&mut self.inner.borrow_mut().origin, origin),
+        )
     }
 
     /// Attributes new nodes to the caller's line while the guard lives, unless they have an origin already.
@@ -129,7 +145,11 @@ impl Draft {
 
     #[track_caller]
     fn origin(&self) -> Origin {
-        self.inner.borrow().origin.clone().unwrap_or(Origin::Line(Location::caller()))
+        self.inner
+            .borrow()
+            .origin
+            .clone()
+            .unwrap_or(Origin::Line(Location::caller()))
     }
 
     /// Records a mistake at the present origin, unless there is an earlier one.
@@ -160,7 +180,11 @@ impl Draft {
 
     /// A value's shape; empty for anything but a tensor of known rank.
     pub fn shape(&self, value: Var<'_>) -> Dims {
-        self.inner.borrow().values[value.id.index()].ty.tensor().map(|t| t.shape.clone()).unwrap_or_default()
+        self.inner.borrow().values[value.id.index()]
+            .ty
+            .tensor()
+            .map(|t| t.shape.clone())
+            .unwrap_or_default()
     }
 
     /// What is known of the size of one axis.
@@ -170,23 +194,35 @@ impl Draft {
 
     /// What is known of a scalar's content.
     pub fn content(&self, value: Var<'_>) -> Dim {
-        self.inner.borrow().values[value.id.index()].ty.tensor().map_or(Dim::Unknown, |t| t.value.clone())
+        self.inner.borrow().values[value.id.index()]
+            .ty
+            .tensor()
+            .map_or(Dim::Unknown, |t| t.value.clone())
     }
 
     /// The operator and operands that define a value; none for a block's parameter.
     pub fn definition(&self, value: Var<'_>) -> Option<(Op, Vec<Var<'_>>)> {
         let node = self.node(value)?;
-        Some((node.op.clone(), node.inputs.iter().map(|&id| self.var(id)).collect()))
+        Some((
+            node.op.clone(),
+            node.inputs.iter().map(|&id| self.var(id)).collect(),
+        ))
     }
 
     /// The node that defines a value.
     pub fn node(&self, value: Var<'_>) -> Option<Arc<Node>> {
-        self.inner.borrow().values[value.id.index()].definition.clone()
+        self.inner.borrow().values[value.id.index()]
+            .definition
+            .clone()
     }
 
     /// The constant that a value is.
     pub fn as_constant(&self, value: Var<'_>) -> Option<Constant> {
-        if let Op::Constant(constant) = &self.node(value)?.op { Some(constant.clone()) } else { None }
+        if let Op::Constant(constant) = &self.node(value)?.op {
+            Some(constant.clone())
+        } else {
+            None
+        }
     }
 
     /// Whether the block that defines a value is still open, so that a new node may read it.
@@ -202,18 +238,28 @@ impl Draft {
         if !self.inner.borrow_mut().input_names.insert(name.clone()) {
             return self.fail(error!(Invalid, "there are two inputs named '{name}'"));
         }
-        if input.axes.len() > MAX_RANK || input.axes.iter().any(|axis| axis.size() > Some(MAX_SIZE)) {
-            return self.fail(error!(Limit, "input '{name}' exceeds the limit of {MAX_RANK} axes of {MAX_SIZE}"));
+        if input.axes.len() > MAX_RANK || input.axes.iter().any(|axis| axis.size() > Some(MAX_SIZE))
+        {
+            return self.fail(error!(
+                Limit,
+                "input '{name}' exceeds the limit of {MAX_RANK} axes of {MAX_SIZE}"
+            ));
         }
         let inner = &mut *self.inner.borrow_mut();
         let id = ValueId(inner.values.len() as u32);
-        let shape = input.axes.iter().enumerate().map(|(index, axis)| match axis {
-            Axis::Fixed(size) => (*size).into(),
-            Axis::Named(label) if self.labels == Labels::Trusted => {
-                inner.labelled.entry(label.clone()).or_insert(Dim::size_of(id, index)).clone()
-            }
-            Axis::Named(_) | Axis::Any => Dim::Unknown,
-        });
+        let shape = input
+            .axes
+            .iter()
+            .enumerate()
+            .map(|(index, axis)| match axis {
+                Axis::Fixed(size) => (*size).into(),
+                Axis::Named(label) if self.labels == Labels::Trusted => inner
+                    .labelled
+                    .entry(label.clone())
+                    .or_insert(Dim::size_of(id, index))
+                    .clone(),
+                Axis::Named(_) | Axis::Any => Dim::Unknown,
+            });
         let ty = Type::Tensor(TensorType::new(input.dtype, shape));
         inner.add_value(ty, 0);
         inner.blocks[0].1.params.push(id);
@@ -224,8 +270,16 @@ impl Draft {
     /// Adds an output to the graph.
     #[track_caller]
     pub fn output(&self, output: Output, value: Var<'_>) {
-        if !self.inner.borrow_mut().output_names.insert(output.name.clone()) {
-            self.fail(error!(Invalid, "there are two outputs named '{}'", output.name));
+        if !self
+            .inner
+            .borrow_mut()
+            .output_names
+            .insert(output.name.clone())
+        {
+            self.fail(error!(
+                Invalid,
+                "there are two outputs named '{}'", output.name
+            ));
         } else if self.can_read(&[value]) {
             let mut inner = self.inner.borrow_mut();
             inner.outputs.push(output);
@@ -235,13 +289,20 @@ impl Draft {
 
     /// An anonymous constant. Equal scalars are one value.
     pub fn constant(&self, tensor: Tensor) -> Var<'_> {
-        let bits = || tensor.as_integer().unwrap_or_else(|| tensor.to_vec::<f64>()[0].to_bits() as i64);
+        let bits = || {
+            tensor
+                .as_integer()
+                .unwrap_or_else(|| tensor.to_vec::<f64>()[0].to_bits() as i64)
+        };
         let key = tensor.shape().is_empty().then(|| (tensor.dtype(), bits()));
         if let Some(id) = key.and_then(|key| self.inner.borrow().scalars.get(&key).copied()) {
             return self.var(id);
         }
         let value = self.parameter(Constant { name: None, tensor });
-        self.inner.borrow_mut().scalars.extend(key.map(|key| (key, value.id)));
+        self.inner
+            .borrow_mut()
+            .scalars
+            .extend(key.map(|key| (key, value.id)));
         value
     }
 
@@ -250,7 +311,14 @@ impl Draft {
         let inner = &mut *self.inner.borrow_mut();
         let id = inner.add_value(Type::Tensor(TensorType::of(&constant.tensor)), 0);
         let (op, origin) = (Op::Constant(constant), Origin::Internal);
-        let node = Node { op, inputs: vec![], outputs: vec![id], blocks: vec![], origin, captures: vec![] };
+        let node = Node {
+            op,
+            inputs: vec![],
+            outputs: vec![id],
+            blocks: vec![],
+            origin,
+            captures: vec![],
+        };
         inner.values[id.index()].definition = Some(Arc::new(node));
         self.var(id)
     }
@@ -267,8 +335,14 @@ impl Draft {
 
     #[track_caller]
     fn can_read(&self, values: &[Var<'_>]) -> bool {
-        if !values.iter().all(|value| std::ptr::eq(value.draft, self) && self.is_visible(value.id)) {
-            self.fail(error!(Invalid, "a value is used outside the branch, loop or model that made it"));
+        if !values
+            .iter()
+            .all(|value| std::ptr::eq(value.draft, self) && self.is_visible(value.id))
+        {
+            self.fail(error!(
+                Invalid,
+                "a value is used outside the branch, loop or model that made it"
+            ));
         }
         !self.has_failed()
     }
@@ -284,7 +358,13 @@ impl Draft {
     pub fn apply_many(&self, op: Op, inputs: &[Var<'_>]) -> Vec<Var<'_>> {
         if self.can_read(inputs) {
             let inner = self.inner.borrow();
-            let types = infer(&op, &inputs.iter().map(|v| &inner.values[v.id.index()].ty).collect::<Vec<_>>());
+            let types = infer(
+                &op,
+                &inputs
+                    .iter()
+                    .map(|v| &inner.values[v.id.index()].ty)
+                    .collect::<Vec<_>>(),
+            );
             drop(inner);
             match types {
                 Ok(types) => return self.add_node(op, inputs, vec![], types),
@@ -296,7 +376,11 @@ impl Draft {
 
     /// Adds a recurrent layer.
     #[track_caller]
-    pub fn recurrent(&self, layer: &Recurrent, operands: RecurrentOperands<Var<'_>>) -> Vec<Var<'_>> {
+    pub fn recurrent(
+        &self,
+        layer: &Recurrent,
+        operands: RecurrentOperands<Var<'_>>,
+    ) -> Vec<Var<'_>> {
         let mut layer = layer.clone();
         let inputs = layer.list(operands);
         self.apply_many(Op::Recurrent(Box::new(layer)), &inputs)
@@ -309,31 +393,65 @@ impl Draft {
     }
 
     #[track_caller]
-    fn add_node(&self, op: Op, inputs: &[Var<'_>], blocks: Vec<Block>, types: Vec<Type>) -> Vec<Var<'_>> {
+    fn add_node(
+        &self,
+        op: Op,
+        inputs: &[Var<'_>],
+        blocks: Vec<Block>,
+        types: Vec<Type>,
+    ) -> Vec<Var<'_>> {
         if self.inner.borrow().values.len() > MAX_VALUES {
-            self.record(error!(Limit, "the graph has more values than the limit of {MAX_VALUES}"));
+            self.record(error!(
+                Limit,
+                "the graph has more values than the limit of {MAX_VALUES}"
+            ));
         }
         let origin = self.origin();
         let inner = &mut *self.inner.borrow_mut();
         let owner = inner.innermost().0;
-        let outputs = types.into_iter().map(|ty| inner.add_value(ty, owner)).collect();
+        let outputs = types
+            .into_iter()
+            .map(|ty| inner.add_value(ty, owner))
+            .collect();
         let mut captures: Vec<_> = blocks.iter().flat_map(Block::captures).collect();
         captures.sort();
         captures.dedup();
         let inputs = inputs.iter().map(|value| value.id).collect();
-        let node = Arc::new(Node { op, inputs, outputs, blocks, origin, captures });
-        node.outputs.iter().for_each(|id| inner.values[id.index()].definition = Some(node.clone()));
+        let node = Arc::new(Node {
+            op,
+            inputs,
+            outputs,
+            blocks,
+            origin,
+            captures,
+        });
+        node.outputs
+            .iter()
+            .for_each(|id| inner.values[id.index()].definition = Some(node.clone()));
         inner.innermost().1.nodes.push(node.clone());
         node.outputs.iter().map(|&id| self.var(id)).collect()
     }
 
     /// The graph, or the first mistake. The draft cannot be used afterwards.
     pub fn finish(&self) -> Result<Graph> {
-        let Inner { values, mut blocks, inputs, outputs, error, .. } = self.inner.take();
+        let Inner {
+            values,
+            mut blocks,
+            inputs,
+            outputs,
+            error,
+            ..
+        } = self.inner.take();
         if let Some(error) = error {
             return Err(error);
         }
-        let graph = Graph { inputs, outputs, body: blocks.swap_remove(0).1, labels: self.labels, values };
+        let graph = Graph {
+            inputs,
+            outputs,
+            body: blocks.swap_remove(0).1,
+            labels: self.labels,
+            values,
+        };
         if cfg!(debug_assertions) {
             verify(&graph)?;
         }

@@ -12,24 +12,41 @@ pub(super) fn infer(op: &Op, inputs: &[&Type]) -> Result<Option<Vec<Type>>> {
     Ok(Some(match (op, inputs) {
         (Op::Tuple(op), _) => vec![tuple(*op, inputs)?],
         (Op::List(op), _) => vec![list(*op, inputs)?],
-        (Op::Rank, [Type::Unranked(..)]) => vec![Type::Tensor(TensorType::scalar(DType::I64, Dim::Unknown))],
+        (Op::Rank, [Type::Unranked(..)]) => {
+            vec![Type::Tensor(TensorType::scalar(DType::I64, Dim::Unknown))]
+        }
         (Op::AssumeRank(rank), [Type::Unranked(dtype, _)]) => {
-            vec![Type::Tensor(TensorType::new(*dtype, vec![Dim::Unknown; *rank]))]
+            vec![Type::Tensor(TensorType::new(
+                *dtype,
+                vec![Dim::Unknown; *rank],
+            ))]
         }
         (Op::Pack, [Type::Tensor(x), Type::Tensor(lengths)]) => {
             expect_dtype(lengths, DType::I64, "lengths")?;
-            let fits = x.rank() >= 2 && lengths.rank() == 1 && !lengths.shape[0].differs(&x.shape[1]);
-            ensure!(fits, Invalid, "expected [time, batch, ...] and lengths [batch], found {x} and {lengths}");
+            let fits =
+                x.rank() >= 2 && lengths.rank() == 1 && !lengths.shape[0].differs(&x.shape[1]);
+            ensure!(
+                fits,
+                Invalid,
+                "expected [time, batch, ...] and lengths [batch], found {x} and {lengths}"
+            );
             vec![Type::Packed(x.clone())]
         }
         (Op::Unpack, [Type::Packed(x), Type::Tensor(padding), total @ ..]) if x.rank() >= 2 => {
-            ensure!(padding.dtype == x.dtype && padding.rank() == 0, Invalid, "cannot pad {x} with {padding}");
+            ensure!(
+                padding.dtype == x.dtype && padding.rank() == 0,
+                Invalid,
+                "cannot pad {x} with {padding}"
+            );
             let mut padded = x.clone();
             padded.shape[0] = match total {
                 [Type::Tensor(total)] => natural(total)?,
                 _ => Dim::Unknown,
             };
-            vec![Type::Tensor(padded), Type::Tensor(TensorType::new(DType::I64, [x.shape[1].clone()]))]
+            vec![
+                Type::Tensor(padded),
+                Type::Tensor(TensorType::new(DType::I64, [x.shape[1].clone()])),
+            ]
         }
         (Op::Pack | Op::Unpack, _) => return mismatch(inputs),
         _ => return Ok(None),
@@ -37,7 +54,15 @@ pub(super) fn infer(op: &Op, inputs: &[&Type]) -> Result<Option<Vec<Type>>> {
 }
 
 fn mismatch<T>(inputs: &[&Type]) -> Result<T> {
-    bail!(Invalid, "cannot take ({})", inputs.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "))
+    bail!(
+        Invalid,
+        "cannot take ({})",
+        inputs
+            .iter()
+            .map(ToString::to_string)
+            .collect::<Vec<_>>()
+            .join(", ")
+    )
 }
 
 fn tuple(op: TupleOp, inputs: &[&Type]) -> Result<Type> {
@@ -45,19 +70,39 @@ fn tuple(op: TupleOp, inputs: &[&Type]) -> Result<Type> {
         (TupleOp::Make, _) => {
             let tuple = Type::Tuple(inputs.iter().copied().cloned().collect());
             let (depth, parts) = tuple.extent();
-            ensure!(depth <= MAX_DEPTH, Limit, "tuples nest deeper than the limit of {MAX_DEPTH}");
-            ensure!(parts <= MAX_TUPLE_PARTS, Limit, "a tuple has more parts than the limit of {MAX_TUPLE_PARTS}");
+            ensure!(
+                depth <= MAX_DEPTH,
+                Limit,
+                "tuples nest deeper than the limit of {MAX_DEPTH}"
+            );
+            ensure!(
+                parts <= MAX_TUPLE_PARTS,
+                Limit,
+                "a tuple has more parts than the limit of {MAX_TUPLE_PARTS}"
+            );
             Ok(tuple)
         }
         (TupleOp::Get(index), [Type::Tuple(elements)]) => match elements.get(index) {
             Some(element) => Ok(element.clone()),
-            None => bail!(Invalid, "index {index} is out of range for a tuple of {}", elements.len()),
+            None => bail!(
+                Invalid,
+                "index {index} is out of range for a tuple of {}",
+                elements.len()
+            ),
         },
-        (TupleOp::Choose, [tuple @ Type::Tuple(elements), Type::Tensor(index)]) if !elements.is_empty() => {
+        (TupleOp::Choose, [tuple @ Type::Tuple(elements), Type::Tensor(index)])
+            if !elements.is_empty() =>
+        {
             scalar(index)?;
-            match elements.iter().try_fold(elements[0].clone(), |all, element| all.join(element)) {
+            match elements
+                .iter()
+                .try_fold(elements[0].clone(), |all, element| all.join(element))
+            {
                 Ok(common) if !has_unranked(&common) => Ok(common),
-                _ => bail!(Invalid, "a run-time index needs elements of one type and rank, found {tuple}"),
+                _ => bail!(
+                    Invalid,
+                    "a run-time index needs elements of one type and rank, found {tuple}"
+                ),
             }
         }
         _ => mismatch(inputs),
@@ -78,7 +123,10 @@ fn list(op: ListOp, inputs: &[&Type]) -> Result<Type> {
     };
     let element = |dtype: &DType, shape: Dims| Ok(Type::Tensor(TensorType::new(*dtype, shape)));
     match (op, inputs) {
-        (ListOp::Make(dtype), _) => inputs.iter().copied().try_fold(Type::List(dtype, None), with),
+        (ListOp::Make(dtype), _) => inputs
+            .iter()
+            .copied()
+            .try_fold(Type::List(dtype, None), with),
         (ListOp::Insert, [list @ Type::List(..), new]) => with((*list).clone(), new),
         (ListOp::Insert, [list @ Type::List(..), new, Type::Tensor(position)]) => {
             scalar(position)?;

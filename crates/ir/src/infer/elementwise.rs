@@ -16,7 +16,12 @@ pub(super) fn broadcast_dim(a: &Dim, b: &Dim) -> Option<Dim> {
 pub(super) fn broadcast(a: &[Dim], b: &[Dim]) -> Option<Dims> {
     let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
     let (outer, inner) = long.split_at(long.len() - short.len());
-    outer.iter().cloned().map(Some).chain(inner.iter().zip(short).map(|(a, b)| broadcast_dim(a, b))).collect()
+    outer
+        .iter()
+        .cloned()
+        .map(Some)
+        .chain(inner.iter().zip(short).map(|(a, b)| broadcast_dim(a, b)))
+        .collect()
 }
 
 /// The shape that two actual shapes broadcast to.
@@ -36,12 +41,24 @@ fn with_value(dtype: DType, shape: Dims, value: Dim) -> TensorType {
         Some(number) => dtype.wrap(number) == number,
         None => dtype == DType::I64,
     };
-    let value = if fits && shape.is_empty() && !dtype.is_float() { value } else { Dim::Unknown };
-    TensorType { dtype, shape, value }
+    let value = if fits && shape.is_empty() && !dtype.is_float() {
+        value
+    } else {
+        Dim::Unknown
+    };
+    TensorType {
+        dtype,
+        shape,
+        value,
+    }
 }
 
 fn truth(known_true: bool, known_false: bool) -> Dim {
-    if known_true == known_false { Dim::Unknown } else { Dim::Fixed(known_true.into()) }
+    if known_true == known_false {
+        Dim::Unknown
+    } else {
+        Dim::Fixed(known_true.into())
+    }
 }
 
 pub(super) fn unary(function: Unary, [x]: [&TensorType; 1]) -> Result<TensorType> {
@@ -49,9 +66,14 @@ pub(super) fn unary(function: Unary, [x]: [&TensorType; 1]) -> Result<TensorType
     match function {
         Not => expect_dtype(x, DType::Bool, "operand")?,
         Neg | Abs | Sign | Relu => {
-            ensure!(x.dtype != DType::Bool, Invalid, "expected numbers, found {x}");
+            ensure!(
+                x.dtype != DType::Bool,
+                Invalid,
+                "expected numbers, found {x}"
+            );
         }
-        Sqrt | Exp | Log | Erf | Sin | Cos | Floor | Ceil | Round | Sigmoid | Tanh | Softplus | IsNan => {
+        Sqrt | Exp | Log | Erf | Sin | Cos | Floor | Ceil | Round | Sigmoid | Tanh | Softplus
+        | IsNan => {
             expect_float(x)?;
         }
     }
@@ -60,19 +82,47 @@ pub(super) fn unary(function: Unary, [x]: [&TensorType; 1]) -> Result<TensorType
         Not => truth(x.value.is(0), x.value.is(1)),
         _ => Dim::Unknown,
     };
-    Ok(with_value(if function == IsNan { DType::Bool } else { x.dtype }, x.shape.clone(), value))
+    Ok(with_value(
+        if function == IsNan {
+            DType::Bool
+        } else {
+            x.dtype
+        },
+        x.shape.clone(),
+        value,
+    ))
 }
 
 pub(super) fn binary(function: Binary, [a, b]: [&TensorType; 2]) -> Result<TensorType> {
-    ensure!(a.dtype == b.dtype, Invalid, "expected operands of one element type, found {a} and {b}");
+    ensure!(
+        a.dtype == b.dtype,
+        Invalid,
+        "expected operands of one element type, found {a} and {b}"
+    );
     if matches!(function, Binary::And | Binary::Or | Binary::Xor) {
         expect_dtype(a, DType::Bool, "operands")?;
     } else {
-        ensure!(a.dtype != DType::Bool || function == Binary::Equal, Invalid, "expected numbers, found {a}");
+        ensure!(
+            a.dtype != DType::Bool || function == Binary::Equal,
+            Invalid,
+            "expected numbers, found {a}"
+        );
     }
     let shape = broadcast_types(a, b)?;
-    let value = if shape.is_empty() { binary_value(function, &a.value, &b.value) } else { Dim::Unknown };
-    Ok(with_value(if function.compares() { DType::Bool } else { a.dtype }, shape, value))
+    let value = if shape.is_empty() {
+        binary_value(function, &a.value, &b.value)
+    } else {
+        Dim::Unknown
+    };
+    Ok(with_value(
+        if function.compares() {
+            DType::Bool
+        } else {
+            a.dtype
+        },
+        shape,
+        value,
+    ))
 }
 
 fn binary_value(function: Binary, a: &Dim, b: &Dim) -> Dim {
@@ -98,7 +148,11 @@ fn binary_value(function: Binary, a: &Dim, b: &Dim) -> Dim {
 
 pub(super) fn select([condition, a, b]: [&TensorType; 3]) -> Result<TensorType> {
     expect_dtype(condition, DType::Bool, "condition")?;
-    ensure!(a.dtype == b.dtype, Invalid, "expected choices of one element type, found {a} and {b}");
+    ensure!(
+        a.dtype == b.dtype,
+        Invalid,
+        "expected choices of one element type, found {a} and {b}"
+    );
     let shape = broadcast_types(condition, &TensorType::new(a.dtype, broadcast_types(a, b)?))?;
     let value = match condition.value.fixed() {
         Some(0) => b.value.clone(),
@@ -110,7 +164,10 @@ pub(super) fn select([condition, a, b]: [&TensorType; 3]) -> Result<TensorType> 
 
 pub(super) fn cast(dtype: DType, [x]: [&TensorType; 1]) -> TensorType {
     let value = match dtype {
-        DType::Bool => truth(x.value.fixed().is_some_and(|number| number != 0), x.value.is(0)),
+        DType::Bool => truth(
+            x.value.fixed().is_some_and(|number| number != 0),
+            x.value.is(0),
+        ),
         _ => x.value.clone(),
     };
     let mut result = with_value(dtype, x.shape.clone(), value);

@@ -7,22 +7,38 @@ use super::{Types, expect_dtype, expect_float, unify};
 use crate::limits::MAX_SIZE;
 use crate::{DType, Dim, Recurrent, Result, TensorType, Window, bail, ensure};
 
-pub(super) fn matmul(transpose_a: bool, transpose_b: bool, inputs: &[&TensorType]) -> Result<TensorType> {
-    let ([a, b] | [a, b, _]) = inputs else { bail!(Invalid, "expected 2 or 3 operands, found {}", inputs.len()) };
+pub(super) fn matmul(
+    transpose_a: bool,
+    transpose_b: bool,
+    inputs: &[&TensorType],
+) -> Result<TensorType> {
+    let ([a, b] | [a, b, _]) = inputs else {
+        bail!(Invalid, "expected 2 or 3 operands, found {}", inputs.len())
+    };
     let ([a_outer @ .., m, k], [b_outer @ .., k2, n]) = (&a.shape[..], &b.shape[..]) else {
         bail!(Invalid, "expected matrices, found {a} and {b}")
     };
     let (m, k) = if transpose_a { (k, m) } else { (m, k) };
     let (k2, n) = if transpose_b { (n, k2) } else { (k2, n) };
-    ensure!(!k.differs(k2), Invalid, "cannot multiply {a} by {b}: expected {k2} features, found {k}");
-    let Some(mut shape) = broadcast(a_outer, b_outer).filter(|_| a.dtype == b.dtype && a.dtype != DType::Bool) else {
+    ensure!(
+        !k.differs(k2),
+        Invalid,
+        "cannot multiply {a} by {b}: expected {k2} features, found {k}"
+    );
+    let Some(mut shape) =
+        broadcast(a_outer, b_outer).filter(|_| a.dtype == b.dtype && a.dtype != DType::Bool)
+    else {
         bail!(Invalid, "cannot multiply {a} by {b}")
     };
     shape.push(m.clone());
     if let Some(live) = inputs.get(2) {
         expect_dtype(live, DType::Bool, "live rows")?;
         let fits = live.rank() <= shape.len() && broadcast(&live.shape, &shape).is_some();
-        ensure!(fits, Invalid, "the live rows, {live}, do not fit the product of {a} and {b}");
+        ensure!(
+            fits,
+            Invalid,
+            "the live rows, {live}, do not fit the product of {a} and {b}"
+        );
     }
     shape.push(n.clone());
     Ok(TensorType::new(a.dtype, shape))
@@ -32,35 +48,84 @@ pub(super) fn matmul(transpose_a: bool, transpose_b: bool, inputs: &[&TensorType
 fn windowed(x: &TensorType, channels: &Dim, kernel: &[Dim], window: &Window) -> Result<TensorType> {
     let axes = kernel.len();
     expect_float(x)?;
-    ensure!(axes > 0 && x.rank() == axes + 2, Invalid, "expected [batch, channels] and {axes} more axes, found {x}");
-    ensure!(axes <= 3, Unsupported, "windows over {axes} axes are not supported; 1, 2 and 3 are");
-    let complete = [window.strides.len(), window.dilations.len(), window.pads.len()] == [axes; 3];
-    let positive = window.strides.iter().chain(&window.dilations).all(|step| (1..=MAX_SIZE).contains(step));
-    let bounded = window.pads.iter().all(|&(before, after)| before.max(after) <= MAX_SIZE);
-    ensure!(complete && positive && bounded, Invalid, "{window:?} does not describe a window over {axes} axes");
+    ensure!(
+        axes > 0 && x.rank() == axes + 2,
+        Invalid,
+        "expected [batch, channels] and {axes} more axes, found {x}"
+    );
+    ensure!(
+        axes <= 3,
+        Unsupported,
+        "windows over {axes} axes are not supported; 1, 2 and 3 are"
+    );
+    let complete = [
+        window.strides.len(),
+        window.dilations.len(),
+        window.pads.len(),
+    ] == [axes; 3];
+    let positive = window
+        .strides
+        .iter()
+        .chain(&window.dilations)
+        .all(|step| (1..=MAX_SIZE).contains(step));
+    let bounded = window
+        .pads
+        .iter()
+        .all(|&(before, after)| before.max(after) <= MAX_SIZE);
+    ensure!(
+        complete && positive && bounded,
+        Invalid,
+        "{window:?} does not describe a window over {axes} axes"
+    );
     let mut result = TensorType::new(x.dtype, [x.shape[0].clone(), channels.clone()]);
     for (axis, taps) in kernel.iter().enumerate() {
-        ensure!(!taps.is(0), Invalid, "the window is empty on axis {}", axis + 2);
+        ensure!(
+            !taps.is(0),
+            Invalid,
+            "the window is empty on axis {}",
+            axis + 2
+        );
         let one = Dim::Fixed(1);
         let span = &(&(taps - &one) * &window.dilations[axis].into()) + &one;
         let padded = &x.shape[axis + 2] + &(window.pads[axis].0 + window.pads[axis].1).into();
         let room = &padded - &span;
         let fits = room.fixed().is_none_or(|room| room >= 0);
-        ensure!(fits, Invalid, "axis {} of {x} is too short for a window of {span}", axis + 2);
-        result.shape.push(&room.floor_div(window.strides[axis] as i64) + &one);
+        ensure!(
+            fits,
+            Invalid,
+            "axis {} of {x} is too short for a window of {span}",
+            axis + 2
+        );
+        result
+            .shape
+            .push(&room.floor_div(window.strides[axis] as i64) + &one);
     }
     Ok(result)
 }
 
 pub(super) fn conv(window: &Window, groups: usize, inputs: &[&TensorType]) -> Result<TensorType> {
-    let ([x, w] | [x, w, _]) = inputs else { bail!(Invalid, "expected 2 or 3 operands, found {}", inputs.len()) };
-    let [filters, channels, kernel @ ..] = &w.shape[..] else { bail!(Invalid, "expected filters, found {w}") };
+    let ([x, w] | [x, w, _]) = inputs else {
+        bail!(Invalid, "expected 2 or 3 operands, found {}", inputs.len())
+    };
+    let [filters, channels, kernel @ ..] = &w.shape[..] else {
+        bail!(Invalid, "expected filters, found {w}")
+    };
     expect_dtype(w, x.dtype, "weights")?;
     let result = windowed(x, filters, kernel, window)?;
-    let divisible = (1..=MAX_SIZE).contains(&groups) && filters.size().is_none_or(|filters| filters % groups == 0);
-    ensure!(divisible, Invalid, "cannot split {filters} filters into {groups} groups");
+    let divisible = (1..=MAX_SIZE).contains(&groups)
+        && filters.size().is_none_or(|filters| filters % groups == 0);
+    ensure!(
+        divisible,
+        Invalid,
+        "cannot split {filters} filters into {groups} groups"
+    );
     let expected = channels * &groups.into();
-    ensure!(!x.shape[1].differs(&expected), Invalid, "expected {expected} channels, found {} in {x}", x.shape[1]);
+    ensure!(
+        !x.shape[1].differs(&expected),
+        Invalid,
+        "expected {expected} channels, found {} in {x}",
+        x.shape[1]
+    );
     if let Some(bias) = inputs.get(2) {
         expect_shape(bias, x.dtype, &[filters], "bias")?;
     }
@@ -73,7 +138,9 @@ pub(super) fn pool(kernel: &[usize], window: &Window, [x]: [&TensorType; 1]) -> 
 }
 
 fn expect_shape(x: &TensorType, dtype: DType, shape: &[&Dim], role: &str) -> Result<()> {
-    let fits = x.dtype == dtype && x.rank() == shape.len() && x.shape.iter().zip(shape).all(|(a, b)| !a.differs(b));
+    let fits = x.dtype == dtype
+        && x.rank() == shape.len()
+        && x.shape.iter().zip(shape).all(|(a, b)| !a.differs(b));
     ensure!(fits, Invalid, "expected the {role} to be {}, found {x}", {
         TensorType::new(dtype, shape.iter().copied().cloned())
     });
@@ -82,43 +149,133 @@ fn expect_shape(x: &TensorType, dtype: DType, shape: &[&Dim], role: &str) -> Res
 
 pub(super) fn recurrent(layer: &Recurrent, inputs: &[&TensorType]) -> Result<Types> {
     let count = 3 + layer.present.iter().filter(|&&has| has).count();
-    ensure!(inputs.len() == count, Invalid, "expected {count} operands, found {}", inputs.len());
+    ensure!(
+        inputs.len() == count,
+        Invalid,
+        "expected {count} operands, found {}",
+        inputs.len()
+    );
     let functions = layer.cell.default_activations().len() * layer.direction.count();
     let found = layer.activations.len();
-    ensure!(found == functions, Invalid, "expected {functions} activations, found {found}");
+    ensure!(
+        found == functions,
+        Invalid,
+        "expected {functions} activations, found {found}"
+    );
     let given = layer.operands(inputs);
     let (x, dtype) = (expect_float(given.x)?, given.x.dtype);
-    ensure!(x.rank() == 3, Invalid, "expected an input with axes for time, batch and features, found {x}");
-    let ([_, rows, features], [_, _, width]) = (&given.input_weights.shape[..], &given.hidden_weights.shape[..]) else {
-        bail!(Invalid, "expected weights of rank 3, found {} and {}", given.input_weights, given.hidden_weights)
+    ensure!(
+        x.rank() == 3,
+        Invalid,
+        "expected an input with axes for time, batch and features, found {x}"
+    );
+    let ([_, rows, features], [_, _, width]) = (
+        &given.input_weights.shape[..],
+        &given.hidden_weights.shape[..],
+    ) else {
+        bail!(
+            Invalid,
+            "expected weights of rank 3, found {} and {}",
+            given.input_weights,
+            given.hidden_weights
+        )
     };
     let found = &x.shape[2];
-    ensure!(!found.differs(features), Invalid, "expected {features} features for each step, found {found} in {x}");
-    ensure!(layer.clip.is_none_or(|clip| clip.0 > 0.0), Invalid, "expected a positive clip, found {:?}", layer.clip);
+    ensure!(
+        !found.differs(features),
+        Invalid,
+        "expected {features} features for each step, found {found} in {x}"
+    );
+    ensure!(
+        layer.clip.is_none_or(|clip| clip.0 > 0.0),
+        Invalid,
+        "expected a positive clip, found {:?}",
+        layer.clip
+    );
     let lstm_only = given.c0.is_some() || given.peepholes.is_some() || given.projection.is_some();
-    ensure!(layer.cell.is_lstm() || !lstm_only, Invalid, "only an LSTM has a cell state, peepholes or a projection");
+    ensure!(
+        layer.cell.is_lstm() || !lstm_only,
+        Invalid,
+        "only an LSTM has a cell state, peepholes or a projection"
+    );
 
-    let hidden = if given.projection.is_some() { rows.floor_div(4) } else { width.clone() };
-    ensure!(!hidden.is(0) && !width.is(0), Invalid, "the hidden size cannot be 0");
-    let (directions, rows) = (&layer.direction.count().into(), &(&hidden * &layer.cell.gates().into()));
+    let hidden = if given.projection.is_some() {
+        rows.floor_div(4)
+    } else {
+        width.clone()
+    };
+    ensure!(
+        !hidden.is(0) && !width.is(0),
+        Invalid,
+        "the hidden size cannot be 0"
+    );
+    let (directions, rows) = (
+        &layer.direction.count().into(),
+        &(&hidden * &layer.cell.gates().into()),
+    );
     let batch = &x.shape[layer.time_and_batch_axes().1];
     let expected: [(_, _, &[&Dim], _); 8] = [
-        (Some(given.input_weights), dtype, &[directions, rows, features], "input weights"),
-        (Some(given.hidden_weights), dtype, &[directions, rows, width], "hidden weights"),
-        (given.bias, dtype, &[directions, &(rows * &Dim::Fixed(2))], "bias"),
+        (
+            Some(given.input_weights),
+            dtype,
+            &[directions, rows, features],
+            "input weights",
+        ),
+        (
+            Some(given.hidden_weights),
+            dtype,
+            &[directions, rows, width],
+            "hidden weights",
+        ),
+        (
+            given.bias,
+            dtype,
+            &[directions, &(rows * &Dim::Fixed(2))],
+            "bias",
+        ),
         (given.lengths, DType::I64, &[batch], "lengths"),
-        (given.h0, dtype, &[directions, batch, width], "initial hidden state"),
-        (given.c0, dtype, &[directions, batch, &hidden], "initial cell state"),
-        (given.peepholes, dtype, &[directions, &(&hidden * &Dim::Fixed(3))], "peepholes"),
-        (given.projection, dtype, &[directions, width, &hidden], "projection"),
+        (
+            given.h0,
+            dtype,
+            &[directions, batch, width],
+            "initial hidden state",
+        ),
+        (
+            given.c0,
+            dtype,
+            &[directions, batch, &hidden],
+            "initial cell state",
+        ),
+        (
+            given.peepholes,
+            dtype,
+            &[directions, &(&hidden * &Dim::Fixed(3))],
+            "peepholes",
+        ),
+        (
+            given.projection,
+            dtype,
+            &[directions, width, &hidden],
+            "projection",
+        ),
     ];
     for (operand, dtype, shape, role) in expected {
         operand.map_or(Ok(()), |operand| expect_shape(operand, dtype, shape, role))?;
     }
-    let batch = &given.h0.and_then(|h0| unify(batch, &h0.shape[1])).unwrap_or_else(|| batch.clone());
+    let batch = &given
+        .h0
+        .and_then(|h0| unify(batch, &h0.shape[1]))
+        .unwrap_or_else(|| batch.clone());
     let tensor = |shape: &[&Dim]| TensorType::new(dtype, shape.iter().copied().cloned());
-    let mut types: Types =
-        smallvec![tensor(&[&x.shape[0], &x.shape[1], directions, width]), tensor(&[directions, batch, width])];
-    types.extend(layer.cell.is_lstm().then(|| tensor(&[directions, batch, &hidden])));
+    let mut types: Types = smallvec![
+        tensor(&[&x.shape[0], &x.shape[1], directions, width]),
+        tensor(&[directions, batch, width])
+    ];
+    types.extend(
+        layer
+            .cell
+            .is_lstm()
+            .then(|| tensor(&[directions, batch, &hidden])),
+    );
     Ok(types)
 }

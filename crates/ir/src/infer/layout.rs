@@ -6,14 +6,30 @@ use crate::limits::MAX_SIZE;
 use crate::{DType, Dim, Result, TensorType, bail, ensure, error};
 
 fn split_sizes<'a>(inputs: &[&'a TensorType]) -> Result<(&'a TensorType, TensorType)> {
-    let Some((x, sizes)) = inputs.split_first() else { bail!(Invalid, "expected a tensor and sizes") };
-    let shape = sizes.iter().map(|size| natural(size)).collect::<Result<_>>()?;
-    Ok((x, TensorType { dtype: x.dtype, shape, value: Dim::Unknown }))
+    let Some((x, sizes)) = inputs.split_first() else {
+        bail!(Invalid, "expected a tensor and sizes")
+    };
+    let shape = sizes
+        .iter()
+        .map(|size| natural(size))
+        .collect::<Result<_>>()?;
+    Ok((
+        x,
+        TensorType {
+            dtype: x.dtype,
+            shape,
+            value: Dim::Unknown,
+        },
+    ))
 }
 
 pub(super) fn reshape(inputs: &[&TensorType]) -> Result<TensorType> {
     let (x, result) = split_sizes(inputs)?;
-    ensure!(!Dim::product(&x.shape).differs(&Dim::product(&result.shape)), Invalid, "cannot reshape {x} to {result}");
+    ensure!(
+        !Dim::product(&x.shape).differs(&Dim::product(&result.shape)),
+        Invalid,
+        "cannot reshape {x} to {result}"
+    );
     Ok(result)
 }
 
@@ -26,14 +42,22 @@ pub(super) fn expand(inputs: &[&TensorType]) -> Result<TensorType> {
 }
 
 pub(super) fn squeeze(axis: usize, [x]: [&TensorType; 1]) -> Result<TensorType> {
-    ensure!(!size(x, axis)?.differs(&Dim::Fixed(1)), Invalid, "cannot remove axis {axis} of {x}: its size is not 1");
+    ensure!(
+        !size(x, axis)?.differs(&Dim::Fixed(1)),
+        Invalid,
+        "cannot remove axis {axis} of {x}: its size is not 1"
+    );
     let mut result = TensorType::new(x.dtype, x.shape.clone());
     result.shape.remove(axis);
     Ok(result)
 }
 
 pub(super) fn unsqueeze(axis: usize, [x]: [&TensorType; 1]) -> Result<TensorType> {
-    ensure!(axis <= x.rank(), Invalid, "cannot insert axis {axis} into {x}");
+    ensure!(
+        axis <= x.rank(),
+        Invalid,
+        "cannot insert axis {axis} into {x}"
+    );
     let mut result = TensorType::new(x.dtype, x.shape.clone());
     result.shape.insert(axis, Dim::Fixed(1));
     Ok(result)
@@ -41,8 +65,15 @@ pub(super) fn unsqueeze(axis: usize, [x]: [&TensorType; 1]) -> Result<TensorType
 
 pub(super) fn transpose(order: &[usize], [x]: [&TensorType; 1]) -> Result<TensorType> {
     let is_permutation = order.len() == x.rank() && (0..x.rank()).all(|axis| order.contains(&axis));
-    ensure!(is_permutation, Invalid, "{order:?} is not an order of the axes of {x}");
-    Ok(TensorType::new(x.dtype, order.iter().map(|&axis| x.shape[axis].clone())))
+    ensure!(
+        is_permutation,
+        Invalid,
+        "{order:?} is not an order of the axes of {x}"
+    );
+    Ok(TensorType::new(
+        x.dtype,
+        order.iter().map(|&axis| x.shape[axis].clone()),
+    ))
 }
 
 /// The first index and the length of a slice of an axis of `size`. The step must not be 0.
@@ -61,11 +92,18 @@ pub fn slice_bounds(size: &Dim, start: &Dim, end: &Dim, step: i64) -> (Dim, Dim)
         let first = clamp(start, &zero, size);
         (first.clone(), &clamp(end, &zero, size) - &first)
     } else {
-        let first = if start.is(-1) { last.clone() } else { clamp(start, &zero, &last) };
+        let first = if start.is(-1) {
+            last.clone()
+        } else {
+            clamp(start, &zero, &last)
+        };
         (first.clone(), &first - &clamp(end, &Dim::Fixed(-1), &last))
     };
     let stride = step.saturating_abs().min(FAR);
-    (first, (&distance.greatest(&zero) + &Dim::Fixed(stride - 1)).floor_div(stride))
+    (
+        first,
+        (&distance.greatest(&zero) + &Dim::Fixed(stride - 1)).floor_div(stride),
+    )
 }
 
 pub(super) fn slice(axis: usize, [x, start, end, step]: [&TensorType; 4]) -> Result<TensorType> {
@@ -79,7 +117,9 @@ pub(super) fn slice(axis: usize, [x, start, end, step]: [&TensorType; 4]) -> Res
 }
 
 pub(super) fn concat(axis: usize, parts: &[&TensorType]) -> Result<TensorType> {
-    let Some((first, rest)) = parts.split_first() else { bail!(Invalid, "expected at least one tensor") };
+    let Some((first, rest)) = parts.split_first() else {
+        bail!(Invalid, "expected at least one tensor")
+    };
     let mut result = resized(first, first.dtype, axis, size(first, axis)?.clone());
     for part in rest {
         let mismatch = || error!(Invalid, "cannot join {first} and {part} along axis {axis}");
@@ -87,7 +127,11 @@ pub(super) fn concat(axis: usize, parts: &[&TensorType]) -> Result<TensorType> {
             return Err(mismatch());
         }
         for (index, (joined, dim)) in result.shape.iter_mut().zip(&part.shape).enumerate() {
-            *joined = if index == axis { &*joined + dim } else { unify(joined, dim).ok_or_else(mismatch)? };
+            *joined = if index == axis {
+                &*joined + dim
+            } else {
+                unify(joined, dim).ok_or_else(mismatch)?
+            };
         }
     }
     Ok(result)
@@ -96,18 +140,35 @@ pub(super) fn concat(axis: usize, parts: &[&TensorType]) -> Result<TensorType> {
 pub(super) fn gather(axis: usize, [x, indices]: [&TensorType; 2]) -> Result<TensorType> {
     size(x, axis)?;
     expect_dtype(indices, DType::I64, "indices")?;
-    Ok(TensorType::new(x.dtype, x.shape[..axis].iter().chain(&indices.shape).chain(&x.shape[axis + 1..]).cloned()))
+    Ok(TensorType::new(
+        x.dtype,
+        x.shape[..axis]
+            .iter()
+            .chain(&indices.shape)
+            .chain(&x.shape[axis + 1..])
+            .cloned(),
+    ))
 }
 
 pub(super) fn gather_along(axis: usize, [x, indices]: [&TensorType; 2]) -> Result<TensorType> {
     size(x, axis)?;
     expect_dtype(indices, DType::I64, "indices")?;
     let pairs = x.shape.iter().zip(&indices.shape).enumerate();
-    let shape: Option<Vec<_>> =
-        pairs.map(|(index, (a, b))| if index == axis { Some(b.clone()) } else { broadcast_dim(a, b) }).collect();
+    let shape: Option<Vec<_>> = pairs
+        .map(|(index, (a, b))| {
+            if index == axis {
+                Some(b.clone())
+            } else {
+                broadcast_dim(a, b)
+            }
+        })
+        .collect();
     match shape.filter(|_| x.rank() == indices.rank()) {
         Some(shape) => Ok(TensorType::new(x.dtype, shape)),
-        None => bail!(Invalid, "the indices, {indices}, do not fit {x} on the axes other than {axis}"),
+        None => bail!(
+            Invalid,
+            "the indices, {indices}, do not fit {x} on the axes other than {axis}"
+        ),
     }
 }
 
@@ -121,6 +182,10 @@ pub(super) fn scatter(axis: usize, [x, indices, updates]: [&TensorType; 3]) -> R
         within && !indices.shape[index].differs(&updates.shape[index])
     };
     let fit = x.rank() == indices.rank() && x.rank() == updates.rank() && (0..x.rank()).all(fits);
-    ensure!(fit, Invalid, "the indices, {indices}, and the updates, {updates}, do not fit {x}");
+    ensure!(
+        fit,
+        Invalid,
+        "the indices, {indices}, and the updates, {updates}, do not fit {x}"
+    );
     Ok(x.clone())
 }

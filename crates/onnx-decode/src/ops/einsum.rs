@@ -15,23 +15,43 @@ struct Term<'g> {
 
 fn parse(text: &str, ellipsis_axes: usize) -> Result<Vec<Label>> {
     let letters = |text: &str| {
-        ensure!(text.bytes().all(|byte| byte.is_ascii_alphabetic()), Invalid, "'{text}' is not made of letters");
+        ensure!(
+            text.bytes().all(|byte| byte.is_ascii_alphabetic()),
+            Invalid,
+            "'{text}' is not made of letters"
+        );
         Ok(text.bytes().map(Label::from).collect::<Vec<_>>())
     };
-    let Some((before, after)) = text.split_once("...") else { return letters(text) };
-    Ok([letters(before)?, (-(ellipsis_axes as Label)..0).collect(), letters(after)?].concat())
+    let Some((before, after)) = text.split_once("...") else {
+        return letters(text);
+    };
+    Ok([
+        letters(before)?,
+        (-(ellipsis_axes as Label)..0).collect(),
+        letters(after)?,
+    ]
+    .concat())
 }
 
 impl<'g> Term<'g> {
     fn new(text: &str, x: Var<'g>) -> Result<Self> {
         let labels = parse(text, x.rank().saturating_sub(text.len().saturating_sub(3)))?;
-        ensure!(labels.len() == x.rank(), Invalid, "'{text}' does not fit a tensor of rank {}", x.rank());
+        ensure!(
+            labels.len() == x.rank(),
+            Invalid,
+            "'{text}' does not fit a tensor of rank {}",
+            x.rank()
+        );
         let mut term = Self { x, labels };
         let repeat = |labels: &[Label]| {
-            (0..labels.len()).find_map(|b| Some((labels[..b].iter().position(|&l| l == labels[b])?, b)))
+            (0..labels.len())
+                .find_map(|b| Some((labels[..b].iter().position(|&l| l == labels[b])?, b)))
         };
         while let Some((first, second)) = repeat(&term.labels) {
-            let square = term.x.move_axis(second, first + 1).flatten(first, first + 1);
+            let square = term
+                .x
+                .move_axis(second, first + 1)
+                .flatten(first, first + 1);
             term.x = square.slice_by(first, 0, i64::MAX, term.x.size(first) + 1);
             term.labels.remove(second);
         }
@@ -40,48 +60,98 @@ impl<'g> Term<'g> {
 
     /// Sums over the axes whose labels nothing later needs.
     fn keeping(mut self, is_needed: impl Fn(&Label) -> bool) -> Self {
-        self.x = (0..self.labels.len()).rev().filter(|&axis| !is_needed(&self.labels[axis])).fold(self.x, Var::sum);
+        self.x = (0..self.labels.len())
+            .rev()
+            .filter(|&axis| !is_needed(&self.labels[axis]))
+            .fold(self.x, Var::sum);
         self.labels.retain(is_needed);
         self
     }
 
     fn axis(&self, label: &Label) -> usize {
-        self.labels.iter().position(|own| own == label).unwrap_or(usize::MAX)
+        self.labels
+            .iter()
+            .position(|own| own == label)
+            .unwrap_or(usize::MAX)
     }
 
     fn sizes(&self, labels: &[Label]) -> Vec<Var<'g>> {
-        labels.iter().map(|label| self.x.size(self.axis(label))).collect()
+        labels
+            .iter()
+            .map(|label| self.x.size(self.axis(label)))
+            .collect()
     }
 
     /// As a stack over `batch` of matrices.
     fn matrices(&self, batch: &[Label], rows: &[Label], columns: &[Label]) -> Var<'g> {
-        let ordered = self.x.permute([batch, rows, columns].concat().iter().map(|label| self.axis(label)));
+        let ordered = self.x.permute(
+            [batch, rows, columns]
+                .concat()
+                .iter()
+                .map(|label| self.axis(label)),
+        );
         ordered.reshape(
-            self.sizes(batch).into_iter().chain([rows, columns].map(|labels| self.x.product_of(self.sizes(labels)))),
+            self.sizes(batch)
+                .into_iter()
+                .chain([rows, columns].map(|labels| self.x.product_of(self.sizes(labels)))),
         )
     }
 
     fn times(self, other: Self, later: &[Label]) -> Self {
         let a = self.keeping(|label| later.contains(label) || other.labels.contains(label));
         let b = other.keeping(|label| later.contains(label) || a.labels.contains(label));
-        let (shared, rows): (Vec<_>, Vec<_>) = a.labels.iter().partition(|label| b.labels.contains(label));
-        let (batch, summed): (Vec<_>, Vec<_>) = shared.into_iter().partition(|label| later.contains(label));
-        let columns: Vec<_> = b.labels.iter().copied().filter(|label| !a.labels.contains(label)).collect();
-        let product = a.matrices(&batch, &rows, &summed).matmul(b.matrices(&batch, &summed, &columns));
-        let sizes = (0..batch.len()).map(|axis| product.size(axis)).chain(a.sizes(&rows)).chain(b.sizes(&columns));
-        Self { x: product.reshape(sizes), labels: [batch, rows, columns].concat() }
+        let (shared, rows): (Vec<_>, Vec<_>) =
+            a.labels.iter().partition(|label| b.labels.contains(label));
+        let (batch, summed): (Vec<_>, Vec<_>) =
+            shared.into_iter().partition(|label| later.contains(label));
+        let columns: Vec<_> = b
+            .labels
+            .iter()
+            .copied()
+            .filter(|label| !a.labels.contains(label))
+            .collect();
+        let product = a
+            .matrices(&batch, &rows, &summed)
+            .matmul(b.matrices(&batch, &summed, &columns));
+        let sizes = (0..batch.len())
+            .map(|axis| product.size(axis))
+            .chain(a.sizes(&rows))
+            .chain(b.sizes(&columns));
+        Self {
+            x: product.reshape(sizes),
+            labels: [batch, rows, columns].concat(),
+        }
     }
 }
 
 pub(super) fn einsum<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
-    let (equation, inputs) = (call.text("equation", "").replace(' ', ""), call.inputs_from(0)?);
-    let (left, right) = equation.split_once("->").map_or((&equation[..], None), |(left, right)| (left, Some(right)));
-    ensure!(left.split(',').count() == inputs.len(), Invalid, "'{equation}' does not fit {} inputs", inputs.len());
-    let mut terms = left.split(',').zip(inputs).map(|(text, x)| Term::new(text, x)).collect::<Result<Vec<_>>>()?;
+    let (equation, inputs) = (
+        call.text("equation", "").replace(' ', ""),
+        call.inputs_from(0)?,
+    );
+    let (left, right) = equation
+        .split_once("->")
+        .map_or((&equation[..], None), |(left, right)| (left, Some(right)));
+    ensure!(
+        left.split(',').count() == inputs.len(),
+        Invalid,
+        "'{equation}' does not fit {} inputs",
+        inputs.len()
+    );
+    let mut terms = left
+        .split(',')
+        .zip(inputs)
+        .map(|(text, x)| Term::new(text, x))
+        .collect::<Result<Vec<_>>>()?;
     let all: Vec<_> = terms.iter().flat_map(|term| term.labels.clone()).collect();
     let ellipsis_axes = all.iter().map(|&label| -label).max().unwrap_or(0).max(0) as usize;
-    let once = ('A'..='Z').chain('a'..='z').filter(|&letter| left.matches(letter).count() == 1);
-    let output = parse(&right.map_or_else(|| format!("...{}", String::from_iter(once)), String::from), ellipsis_axes)?;
+    let once = ('A'..='Z')
+        .chain('a'..='z')
+        .filter(|&letter| left.matches(letter).count() == 1);
+    let output = parse(
+        &right.map_or_else(|| format!("...{}", String::from_iter(once)), String::from),
+        ellipsis_axes,
+    )?;
     ensure!(
         output.iter().all(|label| all.contains(label)),
         Invalid,
@@ -89,11 +159,20 @@ pub(super) fn einsum<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     );
 
     terms.reverse();
-    let mut result = terms.pop().ok_or_else(|| error!(Damaged, "it has no inputs"))?;
+    let mut result = terms
+        .pop()
+        .ok_or_else(|| error!(Damaged, "it has no inputs"))?;
     while let Some(next) = terms.pop() {
-        let later: Vec<_> = terms.iter().flat_map(|term| &term.labels).chain(&output).copied().collect();
+        let later: Vec<_> = terms
+            .iter()
+            .flat_map(|term| &term.labels)
+            .chain(&output)
+            .copied()
+            .collect();
         result = result.times(next, &later);
     }
     let result = result.keeping(|label| output.contains(label));
-    one(result.x.permute(output.iter().map(|label| result.axis(label))))
+    one(result
+        .x
+        .permute(output.iter().map(|label| result.axis(label))))
 }

@@ -7,7 +7,12 @@ use crate::call::Call;
 
 fn indices<'g>(call: &Call<'_, 'g>, rank: usize) -> Result<Var<'g>> {
     let indices = call.ranked(1, rank)?;
-    ensure!(indices.dtype().is_integer(), Invalid, "expected integer indices, found {}", indices.dtype());
+    ensure!(
+        indices.dtype().is_integer(),
+        Invalid,
+        "expected integer indices, found {}",
+        indices.dtype()
+    );
     Ok(indices.cast(DType::I64))
 }
 
@@ -16,22 +21,35 @@ pub(super) fn gather_elements<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let axis = call.axis("axis", 0, x.rank())?;
     // ONNX does not broadcast here: the indices may be shorter than the data on any axis.
     let others = (0..x.rank()).filter(|&other| other != axis);
-    one(others.fold(x, |x, other| x.slice(other, 0, indices.size(other))).gather_along(axis, indices))
+    one(others
+        .fold(x, |x, other| x.slice(other, 0, indices.size(other)))
+        .gather_along(axis, indices))
 }
 
 /// `x` with the axes that tuples of indices address merged into the first, and each tuple as one index into that.
-fn flat_indices<'g>(call: &Call<'_, 'g>, x: Var<'g>, batch_axes: usize) -> Result<(Var<'g>, Var<'g>)> {
+fn flat_indices<'g>(
+    call: &Call<'_, 'g>,
+    x: Var<'g>,
+    batch_axes: usize,
+) -> Result<(Var<'g>, Var<'g>)> {
     let tuples = indices(call, batch_axes + 1)?;
     let rank = tuples.rank() - 1;
     let Some(depth) = call.draft.dim(tuples, rank).size() else {
         bail!(Unsupported, "the length of an index must be known")
     };
     let addressed = batch_axes + depth;
-    ensure!((1..=x.rank()).contains(&addressed), Invalid, "cannot index {addressed} axes of {}", call.draft.ty(x));
+    ensure!(
+        (1..=x.rank()).contains(&addressed),
+        Invalid,
+        "cannot index {addressed} axes of {}",
+        call.draft.ty(x)
+    );
     let flat = (0..addressed).fold(call.draft.int(0), |flat, axis| {
         let positions = call.g.range(x.size(axis));
         // Looking each index up checks it and counts a negative one from the end.
-        let own = axis.checked_sub(batch_axes).map(|part| positions.gather(0, tuples.gather(rank, part)));
+        let own = axis
+            .checked_sub(batch_axes)
+            .map(|part| positions.gather(0, tuples.gather(rank, part)));
         flat * x.size(axis) + own.unwrap_or_else(|| positions.widen(rank - axis))
     });
     Ok((x.flatten(0, addressed - 1), flat))
@@ -43,8 +61,17 @@ pub(super) fn gather_nd<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     one(rows.gather(0, indices))
 }
 
-fn scatter<'g>(call: &Call<'_, 'g>, axis: usize, x: Var<'g>, indices: Var<'g>, updates: Var<'g>) -> Result<Var<'g>> {
-    let with = |reduction, x, updates| call.draft.apply(Op::Scatter(axis, reduction), &[x, indices, updates]);
+fn scatter<'g>(
+    call: &Call<'_, 'g>,
+    axis: usize,
+    x: Var<'g>,
+    indices: Var<'g>,
+    updates: Var<'g>,
+) -> Result<Var<'g>> {
+    let with = |reduction, x, updates| {
+        call.draft
+            .apply(Op::Scatter(axis, reduction), &[x, indices, updates])
+    };
     Ok(match call.text("reduction", "none").as_str() {
         "none" => with(None, x, updates),
         "add" => with(Some(Reduction::Sum), x, updates),
@@ -52,9 +79,17 @@ fn scatter<'g>(call: &Call<'_, 'g>, axis: usize, x: Var<'g>, indices: Var<'g>, u
         "max" => with(Some(Reduction::Max), x, updates),
         "min" => with(Some(Reduction::Min), x, updates),
         "mean" => {
-            let [present, added] = [x, updates].map(|like| like.scalar_like(1).expand(like.sizes()));
-            let (total, count) = (with(Some(Reduction::Sum), x, updates), with(Some(Reduction::Sum), present, added));
-            if x.dtype().is_float() { total / count } else { (total - total.modulo(count)) / count }
+            let [present, added] =
+                [x, updates].map(|like| like.scalar_like(1).expand(like.sizes()));
+            let (total, count) = (
+                with(Some(Reduction::Sum), x, updates),
+                with(Some(Reduction::Sum), present, added),
+            );
+            if x.dtype().is_float() {
+                total / count
+            } else {
+                (total - total.modulo(count)) / count
+            }
         }
         other => bail!(Unsupported, "the reduction '{other}' is not supported"),
     })
@@ -62,15 +97,27 @@ fn scatter<'g>(call: &Call<'_, 'g>, axis: usize, x: Var<'g>, indices: Var<'g>, u
 
 pub(super) fn scatter_elements<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let x = call.input(0)?;
-    one(scatter(call, call.axis("axis", 0, x.rank())?, x, indices(call, 0)?, call.input(2)?)?)
+    one(scatter(
+        call,
+        call.axis("axis", 0, x.rank())?,
+        x,
+        indices(call, 0)?,
+        call.input(2)?,
+    )?)
 }
 
 pub(super) fn scatter_nd<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let x = call.input(0)?;
     let (rows, indices) = flat_indices(call, x, 0)?;
     let count = x.product_of(indices.sizes());
-    let sizes: Vec<_> = [count].into_iter().chain(rows.sizes().into_iter().skip(1)).collect();
-    let indices = indices.reshape([count]).widen(rows.rank()).expand(sizes.clone());
+    let sizes: Vec<_> = [count]
+        .into_iter()
+        .chain(rows.sizes().into_iter().skip(1))
+        .collect();
+    let indices = indices
+        .reshape([count])
+        .widen(rows.rank())
+        .expand(sizes.clone());
     one(scatter(call, 0, rows, indices, call.input(2)?.reshape(sizes))?.reshape(x.sizes()))
 }
 
@@ -78,7 +125,10 @@ pub(super) fn one_hot<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let (indices, values) = (call.input(0)?.cast(DType::I64), call.input(2)?);
     let depth = call.scalar(call.input(1)?.cast(DType::I64))?;
     let axis = call.axis("axis", -1, indices.rank() + 1)?;
-    let hot = indices.lt(0).select(indices + depth, indices).unsqueeze(axis);
+    let hot = indices
+        .lt(0)
+        .select(indices + depth, indices)
+        .unsqueeze(axis);
     one(hot
         .equal(call.g.range(depth).widen(indices.rank() + 1 - axis))
         .select(values.gather(0, 1), values.gather(0, 0)))
@@ -87,9 +137,25 @@ pub(super) fn one_hot<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
 pub(super) fn reverse_sequence<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let (x, lengths) = (call.ranked(0, 2)?, indices(call, 1)?);
     let time = call.axis("time_axis", 0, 2)?;
-    ensure!(call.int("batch_axis", 1) == 1 - time as i64, Invalid, "time and the batch must be the first two axes");
-    let lengths =
-        call.draft.check(lengths, lengths.ge(0) & lengths.le(x.size(time)), "the lengths do not fit the time axis");
-    let (steps, lengths) = (call.g.range(x.size(time)).unsqueeze(1 - time), lengths.unsqueeze(time));
-    one(x.gather_along(time, steps.lt(lengths).select(lengths - 1 - steps, steps).widen(x.rank())))
+    ensure!(
+        call.int("batch_axis", 1) == 1 - time as i64,
+        Invalid,
+        "time and the batch must be the first two axes"
+    );
+    let lengths = call.draft.check(
+        lengths,
+        lengths.ge(0) & lengths.le(x.size(time)),
+        "the lengths do not fit the time axis",
+    );
+    let (steps, lengths) = (
+        call.g.range(x.size(time)).unsqueeze(1 - time),
+        lengths.unsqueeze(time),
+    );
+    one(x.gather_along(
+        time,
+        steps
+            .lt(lengths)
+            .select(lengths - 1 - steps, steps)
+            .widen(x.rank()),
+    ))
 }

@@ -19,7 +19,10 @@ type Outputs<'g> = Result<Vec<Var<'g>>>;
 pub(crate) type Operator = (&'static str, i64, for<'g> fn(&Call<'_, 'g>) -> Outputs<'g>);
 
 pub(crate) fn find(name: &str) -> Option<&'static Operator> {
-    OPERATORS.binary_search_by_key(&name, |operator| operator.0).ok().map(|index| &OPERATORS[index])
+    OPERATORS
+        .binary_search_by_key(&name, |operator| operator.0)
+        .ok()
+        .map(|index| &OPERATORS[index])
 }
 
 fn one(value: Var<'_>) -> Outputs<'_> {
@@ -42,7 +45,9 @@ fn variadic<'g>(call: &Call<'_, 'g>, function: Binary) -> Outputs<'g> {
     one(call
         .inputs_from(1)?
         .into_iter()
-        .fold(call.input(0)?, |all, x| call.draft.apply(Op::Binary(function), &[all, x])))
+        .fold(call.input(0)?, |all, x| {
+            call.draft.apply(Op::Binary(function), &[all, x])
+        }))
 }
 
 /// Sorted by name.
@@ -54,11 +59,17 @@ pub(crate) const OPERATORS: &[Operator] = &[
     ("ArgMin", 1, |c| math::arg_best(c, false)),
     ("AveragePool", 1, |c| windows::pool(c, Pooling::Mean)),
     ("BatchNormalization", 7, math::batch_norm),
-    ("Cast", 6, |c| one(c.input(0)?.cast(dtype(c.required("to")?.int())?))),
-    ("CastLike", 1, |c| one(c.input(0)?.cast(c.input(1)?.dtype()))),
+    ("Cast", 6, |c| {
+        one(c.input(0)?.cast(dtype(c.required("to")?.int())?))
+    }),
+    ("CastLike", 1, |c| {
+        one(c.input(0)?.cast(c.input(1)?.dtype()))
+    }),
     ("Ceil", 1, |c| unary(c, Unary::Ceil)),
     ("Clip", 1, math::clip),
-    ("Concat", 4, |c| one(c.g.concat(c.required("axis")?.int(), &c.inputs_from(0)?))),
+    ("Concat", 4, |c| {
+        one(c.g.concat(c.required("axis")?.int(), &c.inputs_from(0)?))
+    }),
     ("ConcatFromSequence", 1, control::join),
     ("Constant", 1, shapes::constant),
     ("ConstantOfShape", 1, shapes::constant_of_shape),
@@ -74,37 +85,74 @@ pub(crate) const OPERATORS: &[Operator] = &[
     ("Erf", 1, |c| unary(c, Unary::Erf)),
     ("Exp", 1, |c| unary(c, Unary::Exp)),
     ("Expand", 1, shapes::expand),
-    ("Flatten", 1, |c| one(shapes::as_matrix(c.input(0)?, c.int("axis", 1))?)),
+    ("Flatten", 1, |c| {
+        one(shapes::as_matrix(c.input(0)?, c.int("axis", 1))?)
+    }),
     ("Floor", 1, |c| unary(c, Unary::Floor)),
-    ("GRU", 7, |c| recurrent::layer(c, Cell::Gru { linear_before_reset: c.flag("linear_before_reset", false) })),
-    ("Gather", 1, |c| one(c.input(0)?.gather(c.int("axis", 0), c.input(1)?))),
+    ("GRU", 7, |c| {
+        recurrent::layer(
+            c,
+            Cell::Gru {
+                linear_before_reset: c.flag("linear_before_reset", false),
+            },
+        )
+    }),
+    ("Gather", 1, |c| {
+        one(c.input(0)?.gather(c.int("axis", 0), c.input(1)?))
+    }),
     ("GatherElements", 1, indexing::gather_elements),
     ("GatherND", 1, indexing::gather_nd),
     ("Gelu", 1, math::gelu),
     ("Gemm", 7, math::gemm),
-    ("GlobalAveragePool", 1, |c| windows::global(c, Pooling::Mean)),
+    ("GlobalAveragePool", 1, |c| {
+        windows::global(c, Pooling::Mean)
+    }),
     ("GlobalMaxPool", 1, |c| windows::global(c, Pooling::Max)),
     ("Greater", 7, |c| one(c.input(0)?.gt(c.input(1)?))),
     ("GreaterOrEqual", 1, |c| one(c.input(0)?.ge(c.input(1)?))),
-    ("HardSigmoid", 1, |c| one((c.input(0)? * c.float("alpha", 0.2) + c.float("beta", 0.5)).clip(0, 1))),
-    ("HardSwish", 1, |c| one(c.input(0)? * (c.input(0)? * (1.0 / 6.0) + 0.5).clip(0, 1))),
+    ("HardSigmoid", 1, |c| {
+        one((c.input(0)? * c.float("alpha", 0.2) + c.float("beta", 0.5)).clip(0, 1))
+    }),
+    ("HardSwish", 1, |c| {
+        one(c.input(0)? * (c.input(0)? * (1.0 / 6.0) + 0.5).clip(0, 1))
+    }),
     ("Identity", 1, |c| one(c.input(0)?)),
     ("If", 1, control::branch),
     ("InstanceNormalization", 1, math::instance_norm),
     ("IsNaN", 1, |c| unary(c, Unary::IsNan)),
-    ("LSTM", 7, |c| recurrent::layer(c, Cell::Lstm { input_forget: c.flag("input_forget", false) })),
+    ("LSTM", 7, |c| {
+        recurrent::layer(
+            c,
+            Cell::Lstm {
+                input_forget: c.flag("input_forget", false),
+            },
+        )
+    }),
     ("LayerNormalization", 1, math::layer_norm),
-    ("LeakyRelu", 1, |c| one(c.input(0)?.leaky_relu(c.float("alpha", 0.01)))),
+    ("LeakyRelu", 1, |c| {
+        one(c.input(0)?.leaky_relu(c.float("alpha", 0.01)))
+    }),
     ("Less", 7, |c| binary(c, Binary::Less)),
     ("LessOrEqual", 1, |c| binary(c, Binary::LessOrEqual)),
     ("Log", 1, |c| unary(c, Unary::Log)),
     ("LogSoftmax", 1, |c| math::softmax(c, true)),
     ("Loop", 1, control::repeat),
-    ("MatMul", 1, |c| one(c.ranked(0, 1)?.matmul(c.ranked(1, 1)?))),
+    ("MatMul", 1, |c| {
+        one(c.ranked(0, 1)?.matmul(c.ranked(1, 1)?))
+    }),
     ("Max", 1, |c| variadic(c, Binary::Max)),
     ("MaxPool", 1, |c| windows::pool(c, Pooling::Max)),
     ("Min", 1, |c| variadic(c, Binary::Min)),
-    ("Mod", 1, |c| binary(c, if c.flag("fmod", false) { Binary::Rem } else { Binary::Mod })),
+    ("Mod", 1, |c| {
+        binary(
+            c,
+            if c.flag("fmod", false) {
+                Binary::Rem
+            } else {
+                Binary::Mod
+            },
+        )
+    }),
     ("Mul", 7, |c| binary(c, Binary::Mul)),
     ("Neg", 1, |c| unary(c, Unary::Neg)),
     ("Not", 1, |c| unary(c, Unary::Not)),
@@ -131,19 +179,31 @@ pub(crate) const OPERATORS: &[Operator] = &[
     ("ScatterElements", 1, indexing::scatter_elements),
     ("ScatterND", 1, indexing::scatter_nd),
     ("SequenceAt", 1, |c| control::positioned(c, ListOp::At, 1)),
-    ("SequenceConstruct", 1, |c| direct(c, Op::List(ListOp::Make(c.input(0)?.dtype())))),
-    ("SequenceEmpty", 1, |c| direct(c, Op::List(ListOp::Make(dtype(c.int("dtype", 1))?)))),
-    ("SequenceInsert", 1, |c| control::positioned(c, ListOp::Insert, 2)),
+    ("SequenceConstruct", 1, |c| {
+        direct(c, Op::List(ListOp::Make(c.input(0)?.dtype())))
+    }),
+    ("SequenceEmpty", 1, |c| {
+        direct(c, Op::List(ListOp::Make(dtype(c.int("dtype", 1))?)))
+    }),
+    ("SequenceInsert", 1, |c| {
+        control::positioned(c, ListOp::Insert, 2)
+    }),
     ("SequenceLength", 1, |c| direct(c, Op::List(ListOp::Length))),
     ("Shape", 1, shapes::shape),
     ("Sigmoid", 1, |c| unary(c, Unary::Sigmoid)),
     ("Sign", 1, |c| unary(c, Unary::Sign)),
     ("Sin", 1, |c| unary(c, Unary::Sin)),
-    ("Size", 1, |c| c.input(0).and_then(|x| one(x.product_of(x.sizes())))),
+    ("Size", 1, |c| {
+        c.input(0).and_then(|x| one(x.product_of(x.sizes())))
+    }),
     ("Slice", 1, shapes::slice),
     ("Softmax", 1, |c| math::softmax(c, false)),
     ("Softplus", 1, |c| unary(c, Unary::Softplus)),
-    ("Softsign", 1, |c| one(c.input(0)? / (c.input(0)?.abs() + 1))),
+    (
+        "Softsign",
+        1,
+        |c| one(c.input(0)? / (c.input(0)?.abs() + 1)),
+    ),
     ("Split", 2, shapes::split),
     ("Sqrt", 1, |c| unary(c, Unary::Sqrt)),
     ("Squeeze", 1, shapes::squeeze),

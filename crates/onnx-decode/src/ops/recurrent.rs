@@ -1,6 +1,9 @@
 //! `RNN`, `GRU` and `LSTM`.
 
-use unspool_ir::{Activation, Cell, DType, Direction, Real, Recurrent, RecurrentOperands, Result, Var, bail, ensure};
+use unspool_ir::{
+    Activation, Cell, DType, Direction, Real, Recurrent, RecurrentOperands, Result, Var, bail,
+    ensure,
+};
 
 use super::Outputs;
 use crate::call::Call;
@@ -10,12 +13,16 @@ pub(super) fn layer<'g>(call: &Call<'_, 'g>, cell: Cell) -> Outputs<'g> {
         "forward" => Direction::Forward,
         "reverse" => Direction::Reverse,
         "bidirectional" => Direction::Both,
-        other => bail!(Invalid, "expected the direction forward, reverse or bidirectional, found '{other}'"),
+        other => bail!(
+            Invalid,
+            "expected the direction forward, reverse or bidirectional, found '{other}'"
+        ),
     };
     let mut layer = Recurrent::new(cell, direction);
     layer.batch_first = call.flag("layout", false);
     layer.clip = call.attribute("clip").map(|clip| Real(clip.float()));
-    if let Some(mut activations) = activations(call)?.filter(|activations| !activations.is_empty()) {
+    if let Some(mut activations) = activations(call)?.filter(|activations| !activations.is_empty())
+    {
         // The specification's own default for RNN lists two, whatever the direction.
         if cell == Cell::Rnn && activations.len() == 2 {
             activations.truncate(direction.count());
@@ -31,7 +38,13 @@ pub(super) fn layer<'g>(call: &Call<'_, 'g>, cell: Cell) -> Outputs<'g> {
             "hidden_size is {stated}, but R is for {found}"
         );
     }
-    let state_layout = |state: Var<'g>| if layer.batch_first { state.permute([1, 0, 2]) } else { state };
+    let state_layout = |state: Var<'g>| {
+        if layer.batch_first {
+            state.permute([1, 0, 2])
+        } else {
+            state
+        }
+    };
     let operands = RecurrentOperands {
         bias: call.optional(3),
         lengths: call.optional(4).map(|lengths| lengths.cast(DType::I64)),
@@ -41,13 +54,26 @@ pub(super) fn layer<'g>(call: &Call<'_, 'g>, cell: Cell) -> Outputs<'g> {
         ..RecurrentOperands::new(call.input(0)?, call.input(1)?, hidden_weights)
     };
     let outputs = call.draft.recurrent(&layer, operands);
-    let y = if layer.batch_first { outputs[0] } else { outputs[0].permute([0, 2, 1, 3]) };
-    Ok([y].into_iter().chain(outputs[1..].iter().copied().map(state_layout)).collect())
+    let y = if layer.batch_first {
+        outputs[0]
+    } else {
+        outputs[0].permute([0, 2, 1, 3])
+    };
+    Ok([y]
+        .into_iter()
+        .chain(outputs[1..].iter().copied().map(state_layout))
+        .collect())
 }
 
 fn activations(call: &Call) -> Result<Option<Vec<Activation>>> {
-    let Some(names) = call.attribute("activations") else { return Ok(None) };
-    let numbers = |name| call.attribute(name).into_iter().flat_map(|attribute| attribute.floats.iter().copied());
+    let Some(names) = call.attribute("activations") else {
+        return Ok(None);
+    };
+    let numbers = |name| {
+        call.attribute(name)
+            .into_iter()
+            .flat_map(|attribute| attribute.floats.iter().copied())
+    };
     let (mut alphas, mut betas) = (numbers("activation_alpha"), numbers("activation_beta"));
     let mut alpha = |default| Real(alphas.next().unwrap_or(default));
     let mut beta = |default| Real(betas.next().unwrap_or(default));
@@ -65,8 +91,17 @@ fn activations(call: &Call) -> Result<Option<Vec<Activation>>> {
             "elu" => Activation::Elu(alpha(1.0)),
             "softsign" => Activation::Softsign,
             "softplus" => Activation::Softplus,
-            _ => bail!(Unsupported, "the activation '{}' is not supported", name.escape_debug()),
+            _ => bail!(
+                Unsupported,
+                "the activation '{}' is not supported",
+                name.escape_debug()
+            ),
         })
     };
-    names.strings.iter().map(parse).collect::<Result<_>>().map(Some)
+    names
+        .strings
+        .iter()
+        .map(parse)
+        .collect::<Result<_>>()
+        .map(Some)
 }

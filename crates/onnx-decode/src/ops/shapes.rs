@@ -9,19 +9,27 @@ use crate::call::{Call, resolve_axis};
 const MAX_UNDECIDED_AXES: usize = 5;
 
 pub(super) fn constant<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
-    let Some(attribute) = call.node.attribute.first() else { bail!(Damaged, "it has no value") };
+    let Some(attribute) = call.node.attribute.first() else {
+        bail!(Damaged, "it has no value")
+    };
     one(match (attribute.name.as_str(), &attribute.tensor) {
         ("value", Some(tensor)) => call.importer.tensor(tensor, false)?,
         ("value_float", _) => call.g.constant(attribute.float()),
         ("value_int", _) => call.g.constant(attribute.int()),
         ("value_floats", _) => call.g.tensor(attribute.floats.clone()),
         ("value_ints", _) => call.g.tensor(attribute.ints.clone()),
-        (other, _) => bail!(Unsupported, "a constant given as '{other}' is not supported"),
+        (other, _) => bail!(
+            Unsupported,
+            "a constant given as '{other}' is not supported"
+        ),
     })
 }
 
 pub(super) fn constant_of_shape<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
-    let value = match call.attribute("value").and_then(|attribute| attribute.tensor.as_ref()) {
+    let value = match call
+        .attribute("value")
+        .and_then(|attribute| attribute.tensor.as_ref())
+    {
         Some(tensor) => call.scalar(call.importer.tensor(tensor, false)?)?,
         None => call.g.constant(0.0_f32),
     };
@@ -31,8 +39,8 @@ pub(super) fn constant_of_shape<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
 pub(super) fn shape<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let sizes = call.input(0)?.sizes();
     let rank = sizes.len() as i64;
-    let [start, end] =
-        [call.int("start", 0), call.int("end", rank)].map(|at| if at < 0 { at + rank } else { at }.clamp(0, rank));
+    let [start, end] = [call.int("start", 0), call.int("end", rank)]
+        .map(|at| if at < 0 { at + rank } else { at }.clamp(0, rank));
     one(match &sizes[start as usize..end.max(start) as usize] {
         [] => call.g.tensor(Tensor::zeros(DType::I64, [0])?),
         sizes => call.g.stack(0, sizes),
@@ -73,9 +81,16 @@ fn is_size(scalar: Var<'_>, depth: usize) -> bool {
 
 pub(super) fn reshape<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let (x, mut sizes) = (call.input(0)?, call.scalars(call.input(1)?)?);
-    let from_data: Vec<_> =
-        sizes.iter().map(|&size| call.draft.content(size).fixed().is_none() && !is_size(size, 6)).collect();
-    for (axis, size) in sizes.iter_mut().enumerate().take(x.rank()).filter(|_| !call.flag("allowzero", false)) {
+    let from_data: Vec<_> = sizes
+        .iter()
+        .map(|&size| call.draft.content(size).fixed().is_none() && !is_size(size, 6))
+        .collect();
+    for (axis, size) in sizes
+        .iter_mut()
+        .enumerate()
+        .take(x.rank())
+        .filter(|_| !call.flag("allowzero", false))
+    {
         if call.number(*size) == Some(0) {
             *size = x.size(axis);
         } else if from_data[axis] {
@@ -83,7 +98,8 @@ pub(super) fn reshape<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
         }
     }
     if from_data.contains(&true) && !sizes.iter().any(|&size| call.draft.content(size).is(-1)) {
-        let rest = x.product_of(x.sizes()) / x.product_of(sizes.iter().map(|size| size.abs())).maximum(1);
+        let rest =
+            x.product_of(x.sizes()) / x.product_of(sizes.iter().map(|size| size.abs())).maximum(1);
         sizes
             .iter_mut()
             .zip(from_data)
@@ -96,17 +112,27 @@ pub(super) fn reshape<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
 /// Merges the axes before `axis`, and those from it on.
 pub(super) fn as_matrix(x: Var<'_>, axis: i64) -> Result<Var<'_>> {
     let sizes = x.sizes();
-    let (rows, columns) =
-        sizes.split_at(if axis == sizes.len() as i64 { sizes.len() } else { resolve_axis(axis, sizes.len())? });
+    let (rows, columns) = sizes.split_at(if axis == sizes.len() as i64 {
+        sizes.len()
+    } else {
+        resolve_axis(axis, sizes.len())?
+    });
     Ok(x.reshape([rows, columns].map(|sizes| x.product_of(sizes.iter().copied()))))
 }
 
 pub(super) fn expand<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let (x, wanted) = (call.input(0)?, call.scalars(call.input(1)?)?);
-    let size = |back: usize| match (x.rank().checked_sub(back), wanted.len().checked_sub(back).map(|at| wanted[at])) {
+    let size = |back: usize| match (
+        x.rank().checked_sub(back),
+        wanted.len().checked_sub(back).map(|at| wanted[at]),
+    ) {
         (Some(axis), Some(size)) if call.number(size) != Some(1) => {
             let (own, content) = (call.draft.dim(x, axis), call.draft.content(size));
-            if own.is(1) || own == content { size } else { size.equal(1).select(x.size(axis), size) }
+            if own.is(1) || own == content {
+                size
+            } else {
+                size.equal(1).select(x.size(axis), size)
+            }
         }
         (Some(axis), _) => x.size(axis),
         (None, size) => size.unwrap_or(x),
@@ -116,21 +142,35 @@ pub(super) fn expand<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
 
 pub(super) fn tile<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let (x, repeats) = (call.input(0)?, call.scalars(call.input(1)?)?);
-    ensure!(repeats.len() == x.rank(), Invalid, "expected {} repeats, found {}", x.rank(), repeats.len());
-    one(repeats.into_iter().enumerate().filter(|(_, count)| call.number(*count) != Some(1)).fold(
-        x,
-        |x, (axis, count)| {
+    ensure!(
+        repeats.len() == x.rank(),
+        Invalid,
+        "expected {} repeats, found {}",
+        x.rank(),
+        repeats.len()
+    );
+    one(repeats
+        .into_iter()
+        .enumerate()
+        .filter(|(_, count)| call.number(*count) != Some(1))
+        .fold(x, |x, (axis, count)| {
             let sizes = x.sizes();
             let (before, after) = sizes.split_at(axis.min(sizes.len()));
-            x.unsqueeze(axis).expand([before, &[count], after].concat()).flatten(axis, axis + 1)
-        },
-    ))
+            x.unsqueeze(axis)
+                .expand([before, &[count], after].concat())
+                .flatten(axis, axis + 1)
+        }))
 }
 
 pub(super) fn transpose<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let x = call.input(0)?;
     one(match call.ints("perm") {
-        Some(order) => x.permute(order.iter().map(|&axis| resolve_axis(axis, x.rank())).collect::<Result<Vec<_>>>()?),
+        Some(order) => x.permute(
+            order
+                .iter()
+                .map(|&axis| resolve_axis(axis, x.rank()))
+                .collect::<Result<Vec<_>>>()?,
+        ),
         None => x.permute((0..x.rank()).rev()),
     })
 }
@@ -139,18 +179,34 @@ pub(super) fn transpose<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
 fn unlisted_before<'g>(call: &Call<'_, 'g>, listed: &[Var<'g>]) -> Vec<Var<'g>> {
     listed
         .iter()
-        .scan(call.draft.int(0), |count, flag| Some(std::mem::replace(count, *count + flag.select(0, 1))))
+        .scan(call.draft.int(0), |count, flag| {
+            Some(std::mem::replace(count, *count + flag.select(0, 1)))
+        })
         .collect()
 }
 
 /// Removes the `count` axes whose flag is true. Their sizes must be 1.
-pub(super) fn without_axes<'g>(call: &Call<'_, 'g>, x: Var<'g>, listed: &[Var<'g>], count: usize) -> Var<'g> {
-    if let Some(flags) = listed.iter().map(|&flag| call.number(flag)).collect::<Option<Vec<_>>>() {
-        return (0..flags.len()).rev().filter(|&axis| flags[axis] != 0).fold(x, Var::squeeze);
+pub(super) fn without_axes<'g>(
+    call: &Call<'_, 'g>,
+    x: Var<'g>,
+    listed: &[Var<'g>],
+    count: usize,
+) -> Var<'g> {
+    if let Some(flags) = listed
+        .iter()
+        .map(|&flag| call.number(flag))
+        .collect::<Option<Vec<_>>>()
+    {
+        return (0..flags.len())
+            .rev()
+            .filter(|&axis| flags[axis] != 0)
+            .fold(x, Var::squeeze);
     }
     let places = unlisted_before(call, listed);
     let size = |place: usize| {
-        let pick = |size, axis: usize| (places[axis].equal(place) & !listed[axis]).select(x.size(axis), size);
+        let pick = |size, axis: usize| {
+            (places[axis].equal(place) & !listed[axis]).select(x.size(axis), size)
+        };
         (0..listed.len()).fold(call.draft.int(1), pick)
     };
     x.reshape((0..listed.len() - count).map(size))
@@ -159,9 +215,19 @@ pub(super) fn without_axes<'g>(call: &Call<'_, 'g>, x: Var<'g>, listed: &[Var<'g
 pub(super) fn squeeze<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let x = call.input(0)?;
     if let Some(axes) = call.list("axes", 1)?.filter(|axes| !axes.is_empty()) {
-        return one(without_axes(call, x, &call.listed(&axes, x.rank())?, axes.len()));
+        return one(without_axes(
+            call,
+            x,
+            &call.listed(&axes, x.rank())?,
+            axes.len(),
+        ));
     }
-    let undecided = call.draft.shape(x).iter().filter(|dim| dim.fixed().is_none()).count();
+    let undecided = call
+        .draft
+        .shape(x)
+        .iter()
+        .filter(|dim| dim.fixed().is_none())
+        .count();
     ensure!(
         undecided <= MAX_UNDECIDED_AXES,
         Unsupported,
@@ -172,23 +238,45 @@ pub(super) fn squeeze<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
 
 /// Removes every axis of size 1 before `end`.
 fn squeeze_before<'g>(draft: &'g Draft, x: Var<'g>, end: usize) -> Vec<Var<'g>> {
-    let Some(axis) = end.checked_sub(1) else { return vec![x] };
+    let Some(axis) = end.checked_sub(1) else {
+        return vec![x];
+    };
     let rest = |is_one| squeeze_before(draft, if is_one { x.squeeze(axis) } else { x }, axis);
-    draft.dim(x, axis).fixed().map_or_else(|| draft.branch(x.size(axis).equal(1), rest), |size| rest(size == 1))
+    draft.dim(x, axis).fixed().map_or_else(
+        || draft.branch(x.size(axis).equal(1), rest),
+        |size| rest(size == 1),
+    )
 }
 
 pub(super) fn unsqueeze<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let x = call.input(0)?;
-    let axes = call.list("axes", 1)?.ok_or_else(|| error!(Damaged, "its axes are missing"))?;
+    let axes = call
+        .list("axes", 1)?
+        .ok_or_else(|| error!(Damaged, "its axes are missing"))?;
     let rank = x.rank() + axes.len();
-    ensure!(rank <= unspool_ir::limits::MAX_RANK, Limit, "a tensor of rank {rank} exceeds the limit");
+    ensure!(
+        rank <= unspool_ir::limits::MAX_RANK,
+        Limit,
+        "a tensor of rank {rank} exceeds the limit"
+    );
     let listed = call.listed(&axes, rank)?;
-    if let Some(flags) = listed.iter().map(|&flag| call.number(flag)).collect::<Option<Vec<_>>>() {
-        return one((0..rank).filter(|&axis| flags[axis] != 0).fold(x, Var::unsqueeze));
+    if let Some(flags) = listed
+        .iter()
+        .map(|&flag| call.number(flag))
+        .collect::<Option<Vec<_>>>()
+    {
+        return one((0..rank)
+            .filter(|&axis| flags[axis] != 0)
+            .fold(x, Var::unsqueeze));
     }
-    let sizes = call.g.stack(0, &[x.sizes(), vec![call.draft.int(1)]].concat());
+    let sizes = call
+        .g
+        .stack(0, &[x.sizes(), vec![call.draft.int(1)]].concat());
     one(x.reshape(
-        listed.iter().zip(unlisted_before(call, &listed)).map(|(flag, own)| flag.select(1, sizes.gather(0, own))),
+        listed
+            .iter()
+            .zip(unlisted_before(call, &listed))
+            .map(|(flag, own)| flag.select(1, sizes.gather(0, own))),
     ))
 }
 
@@ -201,14 +289,26 @@ pub(super) fn slice<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let (Some(starts), Some(ends)) = (call.list("starts", 1)?, call.list("ends", 2)?) else {
         bail!(Damaged, "its starts or ends are missing")
     };
-    let axes = call.list("axes", 3)?.unwrap_or_else(|| first_axes(call, starts.len()));
-    let steps = call.list("steps", 4)?.unwrap_or_else(|| vec![call.draft.int(1); starts.len()]);
-    let spread = |values: &[Var<'g>], default| call.by_axis(&axes, x.rank(), values, call.draft.int(default));
-    let (starts, ends, steps) = (spread(&starts, 0)?, spread(&ends, i64::MAX)?, spread(&steps, 1)?);
-    one((0..x.rank()).fold(x, |x, axis| match (starts[axis], ends[axis], steps[axis]) {
-        (Some(start), Some(end), Some(step)) => x.slice_by(axis, start, end, step),
-        _ => x,
-    }))
+    let axes = call
+        .list("axes", 3)?
+        .unwrap_or_else(|| first_axes(call, starts.len()));
+    let steps = call
+        .list("steps", 4)?
+        .unwrap_or_else(|| vec![call.draft.int(1); starts.len()]);
+    let spread = |values: &[Var<'g>], default| {
+        call.by_axis(&axes, x.rank(), values, call.draft.int(default))
+    };
+    let (starts, ends, steps) = (
+        spread(&starts, 0)?,
+        spread(&ends, i64::MAX)?,
+        spread(&steps, 1)?,
+    );
+    one(
+        (0..x.rank()).fold(x, |x, axis| match (starts[axis], ends[axis], steps[axis]) {
+            (Some(start), Some(end), Some(step)) => x.slice_by(axis, start, end, step),
+            _ => x,
+        }),
+    )
 }
 
 pub(super) fn split<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
@@ -220,24 +320,57 @@ pub(super) fn split<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
         None if call.opset < 18 => vec![whole / count; count],
         None => {
             let part = (whole + count - 1) / count;
-            (0..count).map(|index| (whole - part * index).clip(0, part)).collect()
+            (0..count)
+                .map(|index| (whole - part * index).clip(0, part))
+                .collect()
         }
     };
-    let ends: Vec<_> =
-        sizes.iter().scan(call.draft.int(0), |end, &size| Some(*end + size).inspect(|&next| *end = next)).collect();
-    let adds_up = sizes.iter().fold(ends.last().unwrap_or(&whole).equal(whole), |all, size| all & size.ge(0));
-    let x = call.draft.check(x, adds_up, "the sizes of the pieces do not add up to that of the axis");
-    Ok(ends.iter().zip(sizes).map(|(&end, size)| x.slice(axis, end - size, end)).collect())
+    let ends: Vec<_> = sizes
+        .iter()
+        .scan(call.draft.int(0), |end, &size| {
+            Some(*end + size).inspect(|&next| *end = next)
+        })
+        .collect();
+    let adds_up = sizes
+        .iter()
+        .fold(ends.last().unwrap_or(&whole).equal(whole), |all, size| {
+            all & size.ge(0)
+        });
+    let x = call.draft.check(
+        x,
+        adds_up,
+        "the sizes of the pieces do not add up to that of the axis",
+    );
+    Ok(ends
+        .iter()
+        .zip(sizes)
+        .map(|(&end, size)| x.slice(axis, end - size, end))
+        .collect())
 }
 
 pub(super) fn pad<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let mut x = call.input(0)?;
-    let pads = call.list("pads", 1)?.ok_or_else(|| error!(Damaged, "its pads are missing"))?;
-    let axes = call.list("axes", 3)?.unwrap_or_else(|| first_axes(call, x.rank()));
-    ensure!(pads.len() == 2 * axes.len(), Invalid, "expected {} pads, found {}", 2 * axes.len(), pads.len());
-    let value = match call.optional(2).filter(|&value| !call.draft.dim(value, 0).is(0)) {
+    let pads = call
+        .list("pads", 1)?
+        .ok_or_else(|| error!(Damaged, "its pads are missing"))?;
+    let axes = call
+        .list("axes", 3)?
+        .unwrap_or_else(|| first_axes(call, x.rank()));
+    ensure!(
+        pads.len() == 2 * axes.len(),
+        Invalid,
+        "expected {} pads, found {}",
+        2 * axes.len(),
+        pads.len()
+    );
+    let value = match call
+        .optional(2)
+        .filter(|&value| !call.draft.dim(value, 0).is(0))
+    {
         Some(value) => call.scalar(value)?,
-        None => call.g.tensor(Tensor::scalar(call.float("value", 0.0)).cast(x.dtype())),
+        None => call
+            .g
+            .tensor(Tensor::scalar(call.float("value", 0.0)).cast(x.dtype())),
     };
     let mode = match call.text("mode", "constant").as_str() {
         "constant" => None,
@@ -247,18 +380,35 @@ pub(super) fn pad<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
         other => bail!(Unsupported, "the mode '{other}' is not supported"),
     };
     let spread = |values: &[Var<'g>]| call.by_axis(&axes, x.rank(), values, call.draft.int(0));
-    let amounts = spread(&pads[..axes.len()])?.into_iter().zip(spread(&pads[axes.len()..])?);
+    let amounts = spread(&pads[..axes.len()])?
+        .into_iter()
+        .zip(spread(&pads[axes.len()..])?);
     for (axis, amounts) in amounts.enumerate() {
-        let (Some(mut before), Some(mut after)) = amounts else { continue };
-        if [before, after].iter().any(|&amount| !call.draft.content(amount).is_natural()) {
+        let (Some(mut before), Some(mut after)) = amounts else {
+            continue;
+        };
+        if [before, after]
+            .iter()
+            .any(|&amount| !call.draft.content(amount).is_natural())
+        {
             // Cutting more than the axis has eats into the padding at its other end.
             let size = x.size(axis);
-            x = x.slice(axis, (-before).maximum(0), (size + after.minimum(0)).maximum(0));
+            x = x.slice(
+                axis,
+                (-before).maximum(0),
+                (size + after.minimum(0)).maximum(0),
+            );
             let added = |own: Var<'g>, other: Var<'g>| (own + (size + other).minimum(0)).maximum(0);
             (before, after) = (added(before, after), added(after, before));
         }
-        if [before, after].iter().any(|&amount| call.number(amount) != Some(0)) {
-            x = mode.map_or_else(|| x.pad(axis, before, after, value), |mode| x.pad_with(axis, before, after, mode));
+        if [before, after]
+            .iter()
+            .any(|&amount| call.number(amount) != Some(0))
+        {
+            x = mode.map_or_else(
+                || x.pad(axis, before, after, value),
+                |mode| x.pad_with(axis, before, after, mode),
+            );
         }
     }
     one(x)

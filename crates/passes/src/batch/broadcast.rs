@@ -8,18 +8,31 @@ use super::value::{Extent, Value, column, positions, same};
 impl<'g> Batcher<'g> {
     /// Makes operands agree on axes that must have one size in each example. Gives that axis.
     pub(super) fn unify(&self, operands: &mut [(&mut Value<'g>, usize)]) -> Extent<'g> {
-        let extents: Vec<_> = operands.iter().map(|(value, axis)| value.extent(*axis)).collect();
-        let leader = extents.iter().position(|extent| extent.lengths.is_none()).unwrap_or(0);
-        let (dim, mut common) = (operands[leader].0.dims[operands[leader].1].clone(), extents[leader]);
+        let extents: Vec<_> = operands
+            .iter()
+            .map(|(value, axis)| value.extent(*axis))
+            .collect();
+        let leader = extents
+            .iter()
+            .position(|extent| extent.lengths.is_none())
+            .unwrap_or(0);
+        let (dim, mut common) = (
+            operands[leader].0.dims[operands[leader].1].clone(),
+            extents[leader],
+        );
         if common.lengths.is_some() {
-            common.padded = extents.iter().fold(common.padded, |least, extent| least.minimum(extent.padded));
+            common.padded = extents
+                .iter()
+                .fold(common.padded, |least, extent| least.minimum(extent.padded));
             // Only an inactive example, whose operands need not agree, can be longer.
             if self.draft.content(common.padded) != self.draft.content(extents[leader].padded) {
                 common.lengths = Some(common.size().minimum(common.padded));
             }
         }
-        for (index, (value, axis)) in
-            operands.iter_mut().enumerate().filter(|(index, _)| extents[*index].lengths.is_some())
+        for (index, (value, axis)) in operands
+            .iter_mut()
+            .enumerate()
+            .filter(|(index, _)| extents[*index].lengths.is_some())
         {
             if index != leader && !same(&value.dims[*axis], &dim) {
                 let holds = extents[index].size().equal(extents[leader].size());
@@ -43,42 +56,81 @@ impl<'g> Batcher<'g> {
             own.equal(target.size()) | own.equal(1),
             "the operands' sizes do not broadcast",
         );
-        let indices = positions(target.padded, axis, rank).minimum(column((own - 1).maximum(0), rank));
+        let indices =
+            positions(target.padded, axis, rank).minimum(column((own - 1).maximum(0), rank));
         let indices = (indices.rank()..=rank).fold(indices, |indices, _| indices.unsqueeze(0));
-        let data = value.at_least(axis, self.draft.int(1)).data.gather_along(axis + 1, indices);
+        let data = value
+            .at_least(axis, self.draft.int(1))
+            .data
+            .gather_along(axis + 1, indices);
         value.with(data).with_lengths(axis, target.lengths)
     }
 
     /// Makes operands of one rank broadcast on an axis. Gives the lengths of the result.
-    pub(super) fn broadcast(&self, operands: &mut [Value<'g>], axis: usize) -> Option<unspool_ir::Var<'g>> {
-        let mut sized: Vec<_> =
-            operands.iter_mut().filter(|value| !value.dims[axis].is(1)).map(|value| (value, axis)).collect();
+    pub(super) fn broadcast(
+        &self,
+        operands: &mut [Value<'g>],
+        axis: usize,
+    ) -> Option<unspool_ir::Var<'g>> {
+        let mut sized: Vec<_> = operands
+            .iter_mut()
+            .filter(|value| !value.dims[axis].is(1))
+            .map(|value| (value, axis))
+            .collect();
         if sized.iter().all(|(value, _)| value.lengths[axis].is_none()) {
             return None;
-        } else if sized.len() == 1 || sized.iter().all(|(value, _)| same(&value.dims[axis], &sized[0].0.dims[axis])) {
+        } else if sized.len() == 1
+            || sized
+                .iter()
+                .all(|(value, _)| same(&value.dims[axis], &sized[0].0.dims[axis]))
+        {
             return self.unify(&mut sized).lengths;
         }
         let join = |a: Extent<'g>, b: Extent<'g>| Extent {
             lengths: Some(a.size().equal(1).select(b.size(), a.size())),
             padded: a.padded.maximum(b.padded),
         };
-        let target = sized.iter().map(|(value, _)| value.extent(axis)).reduce(join)?;
-        let target = Extent { lengths: Some(target.size().expand([self.count])), ..target };
-        sized.into_iter().for_each(|(value, _)| *value = self.spread(value.clone(), axis, target));
+        let target = sized
+            .iter()
+            .map(|(value, _)| value.extent(axis))
+            .reduce(join)?;
+        let target = Extent {
+            lengths: Some(target.size().expand([self.count])),
+            ..target
+        };
+        sized
+            .into_iter()
+            .for_each(|(value, _)| *value = self.spread(value.clone(), axis, target));
         target.lengths
     }
 
     /// A divisor that is 1 wherever it does not count.
     pub(super) fn safe_divisor(&self, divisor: &Value<'g>) -> Value<'g> {
         let is_safe = divisor.data.dtype().is_float()
-            || self.draft.content(divisor.data).fixed().is_some_and(|number| number != 0);
-        if is_safe { divisor.clone() } else { self.filled(divisor, 1) }
+            || self
+                .draft
+                .content(divisor.data)
+                .fixed()
+                .is_some_and(|number| number != 0);
+        if is_safe {
+            divisor.clone()
+        } else {
+            self.filled(divisor, 1)
+        }
     }
 
     pub(super) fn elementwise(&self, op: &Op, inputs: Vec<Value<'g>>) -> Value<'g> {
-        let (rank, originals) = (inputs.iter().map(Value::rank).max().unwrap_or(0), inputs.clone());
-        let mut operands: Vec<_> = inputs.into_iter().map(|input| input.with_rank(rank)).collect();
-        let lengths: Vec<_> = (0..rank).map(|axis| self.broadcast(&mut operands, axis)).collect();
+        let (rank, originals) = (
+            inputs.iter().map(Value::rank).max().unwrap_or(0),
+            inputs.clone(),
+        );
+        let mut operands: Vec<_> = inputs
+            .into_iter()
+            .map(|input| input.with_rank(rank))
+            .collect();
+        let lengths: Vec<_> = (0..rank)
+            .map(|axis| self.broadcast(&mut operands, axis))
+            .collect();
         // A shared operand broadcasts as it is.
         operands
             .iter_mut()
@@ -88,11 +140,21 @@ impl<'g> Batcher<'g> {
         if matches!(op, Op::Binary(function) if function.divides()) {
             operands[1] = self.safe_divisor(&operands[1]);
         }
-        Value::each(self.draft.apply(op.clone(), &Vec::from_iter(operands.iter().map(|operand| operand.data))), lengths)
+        Value::each(
+            self.draft.apply(
+                op.clone(),
+                &Vec::from_iter(operands.iter().map(|operand| operand.data)),
+            ),
+            lengths,
+        )
     }
 
     pub(super) fn expand(&self, x: Value<'g>, sizes: &[Value<'g>], dims: &[Dim]) -> Value<'g> {
-        let extents: Vec<_> = sizes.iter().zip(dims).map(|(size, dim)| self.extent(dim, size)).collect();
+        let extents: Vec<_> = sizes
+            .iter()
+            .zip(dims)
+            .map(|(size, dim)| self.extent(dim, size))
+            .collect();
         let mut x = x.with_rank(dims.len());
         for (axis, &extent) in extents.iter().enumerate() {
             if same(&x.dims[axis], &dims[axis]) {
@@ -101,7 +163,12 @@ impl<'g> Batcher<'g> {
                 x = self.spread(x, axis, extent);
             }
         }
-        let padded = [self.count].into_iter().chain(extents.iter().map(|extent| extent.padded));
-        Value::each(x.data.expand(padded), extents.iter().map(|extent| extent.lengths))
+        let padded = [self.count]
+            .into_iter()
+            .chain(extents.iter().map(|extent| extent.padded));
+        Value::each(
+            x.data.expand(padded),
+            extents.iter().map(|extent| extent.lengths),
+        )
     }
 }

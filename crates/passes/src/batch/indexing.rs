@@ -10,9 +10,17 @@ impl<'g> Batcher<'g> {
     pub(super) fn safe_indices(&self, indices: &Value<'g>, size: &Dim) -> Value<'g> {
         let known = self.draft.as_constant(indices.data).zip(size.fixed());
         let is_safe = known.is_some_and(|(known, size)| {
-            known.tensor.to_vec::<i64>().iter().all(|index| (-size..size).contains(index))
+            known
+                .tensor
+                .to_vec::<i64>()
+                .iter()
+                .all(|index| (-size..size).contains(index))
         });
-        if is_safe { indices.clone() } else { self.filled(indices, 0) }
+        if is_safe {
+            indices.clone()
+        } else {
+            self.filled(indices, 0)
+        }
     }
 
     /// Indices with a batch axis that count from the start of each example's own axis, and are checked against it.
@@ -20,8 +28,17 @@ impl<'g> Batcher<'g> {
         let indices = self.lifted(indices);
         let size = column(x.size(axis), indices.rank());
         let resolved = indices.data.lt(0).select(indices.data + size, indices.data);
-        let fit = self.filled(&indices.with(resolved.ge(0) & resolved.lt(size)), true).data;
-        self.filled(&indices.with(self.draft.check(resolved, fit, "an index is out of range for its example")), 0)
+        let fit = self
+            .filled(&indices.with(resolved.ge(0) & resolved.lt(size)), true)
+            .data;
+        self.filled(
+            &indices.with(self.draft.check(
+                resolved,
+                fit,
+                "an index is out of range for its example",
+            )),
+            0,
+        )
     }
 
     /// `x` and indices that can be used on its padded data.
@@ -31,23 +48,53 @@ impl<'g> Batcher<'g> {
             return (x, indices);
         }
         let (one, indices) = (self.draft.int(1), self.own_indices(indices, &x, axis));
-        (if indices.is_ragged() { x.at_least(axis, one) } else { self.roomy(x, axis, one) }, indices)
+        (
+            if indices.is_ragged() {
+                x.at_least(axis, one)
+            } else {
+                self.roomy(x, axis, one)
+            },
+            indices,
+        )
     }
 
-    pub(super) fn gather(&self, node: &Node, axis: usize, x: Value<'g>, indices: Value<'g>) -> Value<'g> {
+    pub(super) fn gather(
+        &self,
+        node: &Node,
+        axis: usize,
+        x: Value<'g>,
+        indices: Value<'g>,
+    ) -> Value<'g> {
         let lengths = [&x.lengths[..axis], &indices.lengths, &x.lengths[axis + 1..]].concat();
         // A loop over the axis itself stays within each active example, and takes one step of all of them at once.
-        let is_counter = self.counters.get(&node.inputs[1]).is_some_and(|bound| bound.at_most(&x.dims[axis]));
-        let (x, indices) = if is_counter { (x, indices) } else { self.addressable(x, axis, indices) };
+        let is_counter = self
+            .counters
+            .get(&node.inputs[1])
+            .is_some_and(|bound| bound.at_most(&x.dims[axis]));
+        let (x, indices) = if is_counter {
+            (x, indices)
+        } else {
+            self.addressable(x, axis, indices)
+        };
         let data = match (x.each, indices.each) {
             (_, false) => x.data.gather(axis + 1, indices.data),
             (false, true) => x.data.gather(axis, indices.data).move_axis(axis, 0),
             (true, true) => {
-                let sizes: Vec<_> = (0..indices.rank()).map(|axis| indices.padded(axis)).collect();
-                let flat = indices.data.reshape([self.count, x.data.product_of(sizes.clone())]);
-                let spread = (0..axis).fold(flat, |flat, _| flat.unsqueeze(1)).widen(x.rank() + 1);
+                let sizes: Vec<_> = (0..indices.rank())
+                    .map(|axis| indices.padded(axis))
+                    .collect();
+                let flat = indices
+                    .data
+                    .reshape([self.count, x.data.product_of(sizes.clone())]);
+                let spread = (0..axis)
+                    .fold(flat, |flat, _| flat.unsqueeze(1))
+                    .widen(x.rank() + 1);
                 let picked = x.data.gather_along(axis + 1, spread);
-                if sizes.is_empty() { picked.squeeze(axis + 1) } else { picked.unflatten(axis + 1, sizes) }
+                if sizes.is_empty() {
+                    picked.squeeze(axis + 1)
+                } else {
+                    picked.unflatten(axis + 1, sizes)
+                }
             }
         };
         Value::each(data, lengths)
@@ -56,19 +103,40 @@ impl<'g> Batcher<'g> {
     pub(super) fn gather_along(&self, axis: usize, mut operands: Vec<Value<'g>>) -> Value<'g> {
         let own = operands[1].lengths[axis];
         let lengths: Vec<_> = (0..operands[0].rank())
-            .map(|other| if other == axis { own } else { self.broadcast(&mut operands, other) })
+            .map(|other| {
+                if other == axis {
+                    own
+                } else {
+                    self.broadcast(&mut operands, other)
+                }
+            })
             .collect();
         let (x, indices) = self.addressable(operands[0].clone(), axis, operands[1].clone());
-        let [x, indices] = [x, indices].map(|value| if value.each { value.data } else { value.data.unsqueeze(0) });
+        let [x, indices] = [x, indices].map(|value| {
+            if value.each {
+                value.data
+            } else {
+                value.data.unsqueeze(0)
+            }
+        });
         Value::each(x.gather_along(axis + 1, indices), lengths)
     }
 
-    pub(super) fn scatter(&self, axis: usize, reduction: Option<Reduction>, inputs: Vec<Value<'g>>) -> Value<'g> {
+    pub(super) fn scatter(
+        &self,
+        axis: usize,
+        reduction: Option<Reduction>,
+        inputs: Vec<Value<'g>>,
+    ) -> Value<'g> {
         let [mut x, mut indices, mut updates] = [0, 1, 2].map(|at| self.lifted(inputs[at].clone()));
         for other in 0..x.rank() {
             let common = self.unify(&mut [(&mut indices, other), (&mut updates, other)]);
             if other != axis && common.lengths.or(x.lengths[other]).is_some() {
-                x = self.require(x.clone(), common.size().le(x.size(other)), "the indices do not fit the tensor");
+                x = self.require(
+                    x.clone(),
+                    common.size().le(x.size(other)),
+                    "the indices do not fit the tensor",
+                );
                 let padded = common.padded.minimum(x.padded(other));
                 (indices, updates) = (indices.cut(other, padded), updates.cut(other, padded));
             }
@@ -76,38 +144,78 @@ impl<'g> Batcher<'g> {
         // Updates that do not count go to one more position, which is then cut off.
         let spare = x.padded(axis);
         let indices = self.filled(&self.own_indices(indices, &x, axis), spare);
-        let scattered = self
-            .draft
-            .apply(Op::Scatter(axis + 1, reduction), &[x.data.pad(axis + 1, 0, 1, 0), indices.data, updates.data]);
+        let scattered = self.draft.apply(
+            Op::Scatter(axis + 1, reduction),
+            &[x.data.pad(axis + 1, 0, 1, 0), indices.data, updates.data],
+        );
         x.with(scattered).cut(axis, spare)
     }
 
-    pub(super) fn lanes(&self, axis: usize, function: Lanes, inputs: &[Value<'g>], dims: &[Dim]) -> Vec<Value<'g>> {
+    pub(super) fn lanes(
+        &self,
+        axis: usize,
+        function: Lanes,
+        inputs: &[Value<'g>],
+        dims: &[Dim],
+    ) -> Vec<Value<'g>> {
         let x = self.lifted(inputs[0].clone());
         let (own, rank) = (x.lengths[axis], x.rank());
         let apply = |function, x: &Value<'g>, k: &[Var<'g>]| {
-            self.draft.apply_many(Op::Lanes(axis + 1, function), &[&[x.data], k].concat())
+            self.draft
+                .apply_many(Op::Lanes(axis + 1, function), &[&[x.data], k].concat())
         };
         let neutral = |x: &Value<'g>, reduction: Reduction| {
-            x.filled_on(axis..axis + 1, self.draft.constant(reduction.identity(x.data.dtype())))
+            x.filled_on(
+                axis..axis + 1,
+                self.draft.constant(reduction.identity(x.data.dtype())),
+            )
         };
         // The padding is at the end, so it loses every tie to the first index.
         let losing = |x: Value<'g>, largest: bool, least_size: Var<'g>, padded: Var<'g>| {
             let x = own.map_or(x.clone(), |own| {
-                self.require(self.roomy(x, axis, padded), own.ge(least_size), "an example has too few elements")
+                self.require(
+                    self.roomy(x, axis, padded),
+                    own.ge(least_size),
+                    "an example has too few elements",
+                )
             });
-            neutral(&x, if largest { Reduction::Max } else { Reduction::Min })
+            neutral(
+                &x,
+                if largest {
+                    Reduction::Max
+                } else {
+                    Reduction::Min
+                },
+            )
         };
         let (results, lengths) = match function {
             Lanes::Reduce(reduction) => (apply(function, &neutral(&x, reduction), &[]), None),
             Lanes::ArgBest { largest, last } => {
-                let best = apply(function, &losing(x.clone(), largest, self.draft.int(1), self.draft.int(1)), &[])[0];
-                (vec![own.filter(|_| last).map_or(best, |own| best.minimum(column(own - 1, rank)))], None)
+                let best = apply(
+                    function,
+                    &losing(x.clone(), largest, self.draft.int(1), self.draft.int(1)),
+                    &[],
+                )[0];
+                (
+                    vec![
+                        own.filter(|_| last)
+                            .map_or(best, |own| best.minimum(column(own - 1, rank))),
+                    ],
+                    None,
+                )
             }
             Lanes::TopK { largest } => {
                 let k = self.extent(&dims[axis], &inputs[1]);
-                let padded = if k.lengths.is_some() { k.padded.minimum(x.padded(axis)) } else { k.padded };
-                let x = self.require(x.clone(), k.size().le(x.size(axis)), "an example has too few elements");
+                let padded = if k.lengths.is_some() {
+                    k.padded.minimum(x.padded(axis))
+                } else {
+                    k.padded
+                };
+                let x = self.require(
+                    x.clone(),
+                    k.size().le(x.size(axis)),
+                    "an example has too few elements",
+                );
                 (
                     apply(function, &losing(x, largest, k.size(), padded), &[padded]),
                     k.lengths.map(|lengths| lengths.minimum(padded)),
@@ -119,12 +227,22 @@ impl<'g> Batcher<'g> {
             Lanes::Normalize { epsilon } => {
                 let count = column(x.size(axis), rank).cast(x.data.dtype());
                 let mean = |data| {
-                    apply(Lanes::Reduce(Reduction::Sum), &neutral(&x.with(data), Reduction::Sum), &[])[0] / count
+                    apply(
+                        Lanes::Reduce(Reduction::Sum),
+                        &neutral(&x.with(data), Reduction::Sum),
+                        &[],
+                    )[0] / count
                 };
                 let centred = x.data - mean(x.data);
-                (vec![centred / (mean(centred * centred) + epsilon.0).sqrt()], own)
+                (
+                    vec![centred / (mean(centred * centred) + epsilon.0).sqrt()],
+                    own,
+                )
             }
         };
-        results.into_iter().map(|data| x.with(data).with_lengths(axis, lengths)).collect()
+        results
+            .into_iter()
+            .map(|data| x.with(data).with_lengths(axis, lengths))
+            .collect()
     }
 }

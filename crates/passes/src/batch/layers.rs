@@ -12,29 +12,56 @@ fn transposed<'g>(matrices: &Value<'g>) -> Value<'g> {
 
 impl<'g> Batcher<'g> {
     pub(super) fn matmul(&self, flags: [bool; 2], inputs: Vec<Value<'g>>) -> Value<'g> {
-        let [mut a, mut b] = [0, 1].map(|at| if flags[at] { transposed(&inputs[at]) } else { inputs[at].clone() });
+        let [mut a, mut b] = [0, 1].map(|at| {
+            if flags[at] {
+                transposed(&inputs[at])
+            } else {
+                inputs[at].clone()
+            }
+        });
         if !a.each && a.rank() == 2 {
             return transposed(&self.matmul([true; 2], vec![b, a]));
         }
         let (a_depth, b_depth, rank) = (a.rank() - 1, b.rank() - 2, a.rank().max(b.rank()));
         self.unify(&mut [(&mut a, a_depth), (&mut b, b_depth)]);
-        let (a, b) = (a.filled_on(a_depth..a_depth + 1, 0), b.filled_on(b_depth..b_depth + 1, 0));
+        let (a, b) = (
+            a.filled_on(a_depth..a_depth + 1, 0),
+            b.filled_on(b_depth..b_depth + 1, 0),
+        );
         let mut operands = [a.clone().with_rank(rank), b.clone().with_rank(rank)];
-        let mut lengths: Vec<_> = (0..rank - 2).map(|axis| self.broadcast(&mut operands, axis)).collect();
+        let mut lengths: Vec<_> = (0..rank - 2)
+            .map(|axis| self.broadcast(&mut operands, axis))
+            .collect();
         lengths.extend([operands[0].lengths[rank - 2], operands[1].lengths[rank - 1]]);
-        let [a, b] = [(&operands[0], a), (&operands[1], b)]
-            .map(|(aligned, given)| if aligned.each { aligned.data } else { given.data });
+        let [a, b] = [(&operands[0], a), (&operands[1], b)].map(|(aligned, given)| {
+            if aligned.each {
+                aligned.data
+            } else {
+                given.data
+            }
+        });
         Value::each(a.matmul(b), lengths)
     }
 
     /// `x`, with an axis that must have this size in every example.
     fn exactly(&self, x: Value<'g>, axis: usize, size: Var<'g>) -> Value<'g> {
-        let Some(lengths) = x.lengths[axis] else { return x };
-        self.require(x.resized(axis, size), lengths.equal(size), "an example's size does not fit the weights")
-            .with_lengths(axis, None)
+        let Some(lengths) = x.lengths[axis] else {
+            return x;
+        };
+        self.require(
+            x.resized(axis, size),
+            lengths.equal(size),
+            "an example's size does not fit the weights",
+        )
+        .with_lengths(axis, None)
     }
 
-    pub(super) fn windowed(&self, op: &Op, window: &Window, inputs: Vec<Value<'g>>) -> Result<Value<'g>> {
+    pub(super) fn windowed(
+        &self,
+        op: &Op,
+        window: &Window,
+        inputs: Vec<Value<'g>>,
+    ) -> Result<Value<'g>> {
         ensure!(
             inputs[1..].iter().all(|weights| !weights.each),
             Unsupported,
@@ -43,8 +70,15 @@ impl<'g> Batcher<'g> {
         let mut x = inputs[0].clone();
         let (kernel, padding): (Vec<_>, _) = match op {
             Op::Pool { kind, kernel, .. } => (
-                kernel.iter().map(|&size| self.draft.int(size as i64)).collect(),
-                if *kind == Pooling::Max { f64::NEG_INFINITY } else { 0.0 },
+                kernel
+                    .iter()
+                    .map(|&size| self.draft.int(size as i64))
+                    .collect(),
+                if *kind == Pooling::Max {
+                    f64::NEG_INFINITY
+                } else {
+                    0.0
+                },
             ),
             _ => (inputs[1].data.sizes().split_off(2), 0.0),
         };
@@ -53,21 +87,37 @@ impl<'g> Batcher<'g> {
         }
         let mut lengths = x.lengths.clone();
         for (index, taps) in kernel.into_iter().enumerate() {
-            let (axis, (before, after), stride) = (index + 2, window.pads[index], window.strides[index]);
+            let (axis, (before, after), stride) =
+                (index + 2, window.pads[index], window.strides[index]);
             let Some(own) = x.lengths[axis] else { continue };
             let least = (taps - 1) * window.dilations[index] + 1 - (before + after);
-            x = self.require(self.roomy(x, axis, least), own.ge(least), "an example is shorter than the window");
+            x = self.require(
+                self.roomy(x, axis, least),
+                own.ge(least),
+                "an example is shorter than the window",
+            );
             // Only a window that reaches past an example's end sees the padding.
             x = x.filled_on((after > 0).then_some(axis).into_iter(), padding);
             lengths[axis] = Some((own - least + stride).maximum(0) / stride);
         }
-        let operands: Vec<_> =
-            [x.data.flatten(0, 1)].into_iter().chain(inputs[1..].iter().map(|weights| weights.data)).collect();
-        Ok(Value::each(self.draft.apply(op.clone(), &operands).unflatten(0, [self.count, x.padded(0)]), lengths))
+        let operands: Vec<_> = [x.data.flatten(0, 1)]
+            .into_iter()
+            .chain(inputs[1..].iter().map(|weights| weights.data))
+            .collect();
+        Ok(Value::each(
+            self.draft
+                .apply(op.clone(), &operands)
+                .unflatten(0, [self.count, x.padded(0)]),
+            lengths,
+        ))
     }
 
     /// All the sequences of all the examples become one batch with lengths.
-    pub(super) fn recurrent(&self, layer: &Recurrent, inputs: &[Value<'g>]) -> Result<Vec<Value<'g>>> {
+    pub(super) fn recurrent(
+        &self,
+        layer: &Recurrent,
+        inputs: &[Value<'g>],
+    ) -> Result<Vec<Value<'g>>> {
         let given = layer.operands(&inputs.iter().collect::<Vec<_>>());
         ensure!(
             given.weights().all(|weights| !weights.each),
@@ -75,27 +125,45 @@ impl<'g> Batcher<'g> {
             "its weights differ between examples; they must be shared"
         );
         let (time_axis, batch_axis) = layer.time_and_batch_axes();
-        let x = self.lifted(given.x.clone()).permuted(&[batch_axis, time_axis, 2]);
+        let x = self
+            .lifted(given.x.clone())
+            .permuted(&[batch_axis, time_axis, 2]);
         let mut x = self.exactly(x, 2, given.input_weights.padded(2));
         let mut lengths = given.lengths.map(|lengths| self.lifted(lengths.clone()));
-        let widths = [Some(given.hidden_weights), given.projection.or(Some(given.hidden_weights))];
-        let mut states = [given.h0, given.c0].map(|state| state.map(|state| self.lifted(state.clone())));
+        let widths = [
+            Some(given.hidden_weights),
+            given.projection.or(Some(given.hidden_weights)),
+        ];
+        let mut states =
+            [given.h0, given.c0].map(|state| state.map(|state| self.lifted(state.clone())));
         for (state, weights) in states.iter_mut().zip(widths.into_iter().flatten()) {
-            let fit = |state| self.exactly(self.exactly(state, 0, weights.padded(0)), 2, weights.padded(2));
+            let fit = |state| {
+                self.exactly(
+                    self.exactly(state, 0, weights.padded(0)),
+                    2,
+                    weights.padded(2),
+                )
+            };
             *state = state.take().map(fit);
         }
-        let others =
-            lengths.iter_mut().map(|lengths| (lengths, 0)).chain(states.iter_mut().flatten().map(|state| (state, 1)));
-        let sequences = self.unify(&mut [(&mut x, 0)].into_iter().chain(others).collect::<Vec<_>>());
+        let others = lengths
+            .iter_mut()
+            .map(|lengths| (lengths, 0))
+            .chain(states.iter_mut().flatten().map(|state| (state, 1)));
+        let sequences =
+            self.unify(&mut [(&mut x, 0)].into_iter().chain(others).collect::<Vec<_>>());
 
         let time = column(x.size(1), 1);
         let lengths = match lengths.map(|lengths| self.filled(&lengths, 0).data) {
-            Some(own) => {
-                Some(self.draft.check(own, own.le(time), "a length is past the end of its example's time axis"))
-            }
+            Some(own) => Some(self.draft.check(
+                own,
+                own.le(time),
+                "a length is past the end of its example's time axis",
+            )),
             None => x.lengths[1].map(|_| time.expand([self.count, sequences.padded])),
         };
-        let [h0, c0] = states.map(|state| state.map(|state| state.data.transpose(0, 1).flatten(1, 2)));
+        let [h0, c0] =
+            states.map(|state| state.map(|state| state.data.transpose(0, 1).flatten(1, 2)));
         let shared = layer.operands(&Vec::from_iter(inputs.iter().map(|input| input.data)));
         let operands = RecurrentOperands {
             x: x.data.flatten(0, 1),
@@ -104,11 +172,27 @@ impl<'g> Batcher<'g> {
             c0,
             ..shared
         };
-        let outputs = self.draft.recurrent(&Recurrent { batch_first: true, ..layer.clone() }, operands);
+        let outputs = self.draft.recurrent(
+            &Recurrent {
+                batch_first: true,
+                ..layer.clone()
+            },
+            operands,
+        );
         let split = [self.count, sequences.padded];
-        let y = Value::each(outputs[0].unflatten(0, split), [sequences.lengths, x.lengths[1], None, None]);
-        let last =
-            |state: &Var<'g>| Value::each(state.unflatten(1, split).transpose(0, 1), [None, sequences.lengths, None]);
-        Ok([y.permuted(&[batch_axis, time_axis, 2, 3])].into_iter().chain(outputs[1..].iter().map(last)).collect())
+        let y = Value::each(
+            outputs[0].unflatten(0, split),
+            [sequences.lengths, x.lengths[1], None, None],
+        );
+        let last = |state: &Var<'g>| {
+            Value::each(
+                state.unflatten(1, split).transpose(0, 1),
+                [None, sequences.lengths, None],
+            )
+        };
+        Ok([y.permuted(&[batch_axis, time_axis, 2, 3])]
+            .into_iter()
+            .chain(outputs[1..].iter().map(last))
+            .collect())
     }
 }

@@ -21,46 +21,76 @@ impl<'g> Batcher<'g> {
     /// Picks along an axis, at positions `[batch, count]` that count only within `lengths`.
     fn picked(&self, x: Value<'g>, axis: usize, indices: Var<'g>, lengths: Var<'g>) -> Value<'g> {
         let x = self.lifted(x).at_least(axis, self.draft.int(1));
-        let indices = (0..axis).fold(indices.clip(0, x.padded(axis) - 1), |indices, _| indices.unsqueeze(1));
-        x.with(x.data.gather_along(axis + 1, indices.widen(x.rank() + 1))).with_lengths(axis, Some(lengths))
+        let indices = (0..axis).fold(indices.clip(0, x.padded(axis) - 1), |indices, _| {
+            indices.unsqueeze(1)
+        });
+        x.with(x.data.gather_along(axis + 1, indices.widen(x.rank() + 1)))
+            .with_lengths(axis, Some(lengths))
     }
 
     pub(super) fn reshape(&self, x: Value<'g>, sizes: &[Value<'g>], dims: &[Dim]) -> Value<'g> {
         let x = self.lifted(x);
-        self.reshape_padded(x.clone(), sizes, dims).unwrap_or_else(|| {
-            let extents: Vec<_> = sizes.iter().zip(dims).map(|(size, dim)| self.extent(dim, size)).collect();
-            self.reshape_by_gather(x, &extents)
-        })
+        self.reshape_padded(x.clone(), sizes, dims)
+            .unwrap_or_else(|| {
+                let extents: Vec<_> = sizes
+                    .iter()
+                    .zip(dims)
+                    .map(|(size, dim)| self.extent(dim, size))
+                    .collect();
+                self.reshape_by_gather(x, &extents)
+            })
     }
 
     /// Reshapes the padded data as it is. That is right if each ragged axis starts where one of the result starts,
     /// and one is a fixed multiple of the other.
-    fn reshape_padded(&self, mut x: Value<'g>, sizes: &[Value<'g>], dims: &[Dim]) -> Option<Value<'g>> {
-        let mut ragged = Vec::from_iter((0..x.rank()).filter(|&axis| x.lengths[axis].is_some())).into_iter();
+    fn reshape_padded(
+        &self,
+        mut x: Value<'g>,
+        sizes: &[Value<'g>],
+        dims: &[Dim],
+    ) -> Option<Value<'g>> {
+        let mut ragged =
+            Vec::from_iter((0..x.rank()).filter(|&axis| x.lengths[axis].is_some())).into_iter();
         let mut extents = Vec::new();
         for (index, (size, dim)) in sizes.iter().zip(dims).enumerate() {
             if !size.each || dim.fixed().is_some() {
                 extents.push(self.extent(dim, size));
                 continue;
             }
-            let axis =
-                ragged.next().filter(|&axis| same(&Dim::product(&x.dims[..axis]), &Dim::product(&dims[..index])))?;
+            let axis = ragged.next().filter(|&axis| {
+                same(
+                    &Dim::product(&x.dims[..axis]),
+                    &Dim::product(&dims[..index]),
+                )
+            })?;
             let ratio = |a: &Dim, b: &Dim| a.divide_exactly(b)?.fixed().filter(|&ratio| ratio > 0);
             let (lengths, padded) = (x.size(axis), x.padded(axis));
-            extents.push(match (ratio(dim, &x.dims[axis]), ratio(&x.dims[axis], dim)) {
-                (Some(times), _) => Extent { lengths: Some(lengths * times), padded: padded * times },
-                (None, Some(parts)) => {
-                    x = x.cut(axis, padded / parts * parts);
-                    Extent { lengths: Some(lengths / parts), padded: padded / parts }
-                }
-                (None, None) => return None,
-            });
+            extents.push(
+                match (ratio(dim, &x.dims[axis]), ratio(&x.dims[axis], dim)) {
+                    (Some(times), _) => Extent {
+                        lengths: Some(lengths * times),
+                        padded: padded * times,
+                    },
+                    (None, Some(parts)) => {
+                        x = x.cut(axis, padded / parts * parts);
+                        Extent {
+                            lengths: Some(lengths / parts),
+                            padded: padded / parts,
+                        }
+                    }
+                    (None, None) => return None,
+                },
+            );
         }
-        let padded = [self.count].into_iter().chain(extents.iter().map(|extent| extent.padded));
-        ragged
-            .next()
-            .is_none()
-            .then(|| Value::each(x.data.reshape(padded), extents.iter().map(|extent| extent.lengths)))
+        let padded = [self.count]
+            .into_iter()
+            .chain(extents.iter().map(|extent| extent.padded));
+        ragged.next().is_none().then(|| {
+            Value::each(
+                x.data.reshape(padded),
+                extents.iter().map(|extent| extent.lengths),
+            )
+        })
     }
 
     /// Finds each element of the result by its position in the example's own row-major order.
@@ -68,23 +98,46 @@ impl<'g> Batcher<'g> {
         let (rank, zero) = (extents.len(), self.draft.int(0));
         let counts = [
             x.data.product_of((0..x.rank()).map(|axis| x.size(axis))),
-            x.data.product_of(extents.iter().map(|extent| extent.size())),
+            x.data
+                .product_of(extents.iter().map(|extent| extent.size())),
         ];
-        let x = self.require(x, counts[0].equal(counts[1]), "the sizes do not have as many elements as the tensor");
+        let x = self.require(
+            x,
+            counts[0].equal(counts[1]),
+            "the sizes do not have as many elements as the tensor",
+        );
         let advance = |flat: Var<'g>, (axis, extent): (usize, &Extent<'g>)| {
             flat * column(extent.size(), rank) + positions(extent.padded, axis, rank)
         };
-        let (mut rest, mut source, mut stride) =
-            (extents.iter().enumerate().fold(zero, advance), zero, self.draft.int(1));
+        let (mut rest, mut source, mut stride) = (
+            extents.iter().enumerate().fold(zero, advance),
+            zero,
+            self.draft.int(1),
+        );
         for axis in (0..x.rank()).rev() {
             let size = column(x.size(axis).maximum(1), rank);
-            (rest, source, stride) = (rest / size, source + rest % size * stride, stride * x.padded(axis));
+            (rest, source, stride) = (
+                rest / size,
+                source + rest % size * stride,
+                stride * x.padded(axis),
+            );
         }
-        let padded: Vec<_> = [self.count].into_iter().chain(extents.iter().map(|extent| extent.padded)).collect();
+        let padded: Vec<_> = [self.count]
+            .into_iter()
+            .chain(extents.iter().map(|extent| extent.padded))
+            .collect();
         let total = x.data.product_of(padded[1..].iter().copied());
         let flat = Value::each(x.data.reshape([self.count, stride]), [None]);
-        let picked = self.picked(flat, 0, source.expand(padded.clone()).reshape([self.count, total]), total);
-        Value::each(picked.data.reshape(padded), extents.iter().map(|extent| extent.lengths))
+        let picked = self.picked(
+            flat,
+            0,
+            source.expand(padded.clone()).reshape([self.count, total]),
+            total,
+        );
+        Value::each(
+            picked.data.reshape(padded),
+            extents.iter().map(|extent| extent.lengths),
+        )
     }
 
     pub(super) fn slice(&self, node: &Node, axis: usize, inputs: &[Value<'g>]) -> Value<'g> {
@@ -93,52 +146,84 @@ impl<'g> Batcher<'g> {
             return x.with(x.data.slice_by(axis + 1, start, end, step));
         }
         let source = self.rewriter.source;
-        let [known_start, known_end, known_step] =
-            [1, 2, 3].map(|at| source.ty(node.inputs[at]).tensor().map_or(Dim::Unknown, |ty| ty.value.clone()));
+        let [known_start, known_end, known_step] = [1, 2, 3].map(|at| {
+            source
+                .ty(node.inputs[at])
+                .tensor()
+                .map_or(Dim::Unknown, |ty| ty.value.clone())
+        });
         let x = self.require(x, !step.equal(0), "a slice's step cannot be 0");
         // ONNX's clamping. The step is bounded so that nothing overflows.
         let (size, step, forwards) = (x.size(axis), step.clip(-i32::MAX, i32::MAX), step.gt(0));
         let highest = forwards.select(size, size - 1);
         let clamp = |index: Var<'g>, lowest| {
-            index.lt(0).select(index.minimum(0) + size, index).maximum(lowest).minimum(highest)
+            index
+                .lt(0)
+                .select(index.minimum(0) + size, index)
+                .maximum(lowest)
+                .minimum(highest)
         };
         let (first, stride) = (clamp(start, self.draft.int(0)), step.abs().maximum(1));
         let distance = (clamp(end, forwards.select(0, -1)) - first) * forwards.select(1, -1);
         let lengths = ((distance.maximum(0) + stride - 1) / stride).expand([self.count]);
 
-        if !inputs[1].each && known_start.is_natural() && known_step.fixed().is_some_and(|step| step > 0) {
-            let end = if !inputs[2].each && known_end.is_natural() { end } else { self.draft.int(i64::MAX) };
+        if !inputs[1].each
+            && known_start.is_natural()
+            && known_step.fixed().is_some_and(|step| step > 0)
+        {
+            let end = if !inputs[2].each && known_end.is_natural() {
+                end
+            } else {
+                self.draft.int(i64::MAX)
+            };
             return self
                 .lifted(x.with(x.data.slice_by(x.at(axis), start, end, step)))
                 .with_lengths(axis, Some(lengths));
         }
         // A bound that is known now saves asking the device for the longest result.
-        let width = (&known_end - &known_start).fixed().filter(|_| known_step.is(1) && known_start.is_natural());
-        let last_few = known_start.fixed().filter(|&start| start < 0 && known_step.is(1)).map(i64::saturating_neg);
+        let width = (&known_end - &known_start)
+            .fixed()
+            .filter(|_| known_step.is(1) && known_start.is_natural());
+        let last_few = known_start
+            .fixed()
+            .filter(|&start| start < 0 && known_step.is(1))
+            .map(i64::saturating_neg);
         let dim = &source.shape(node.outputs[0])[axis];
         let padded = match dim.fixed().or(width).or(last_few) {
             Some(bound) => x.padded(axis).minimum(bound.max(0)),
             None if x.each => x.padded(axis),
             None => lengths.max(0).maximum(0),
         };
-        let indices = self.g.range(padded) * column(step, 1) + column(first.expand([self.count]), 1);
+        let indices =
+            self.g.range(padded) * column(step, 1) + column(first.expand([self.count]), 1);
         self.picked(x, axis, indices, lengths)
     }
 
     pub(super) fn concat(&self, axis: usize, parts: Vec<Value<'g>>) -> Value<'g> {
         let mut parts: Vec<_> = parts.into_iter().map(|part| self.lifted(part)).collect();
         for other in (0..parts[0].rank()).filter(|&other| other != axis) {
-            self.unify(&mut parts.iter_mut().map(|part| (part, other)).collect::<Vec<_>>());
+            self.unify(
+                &mut parts
+                    .iter_mut()
+                    .map(|part| (part, other))
+                    .collect::<Vec<_>>(),
+            );
         }
-        let joined = parts[0].with(self.g.concat(axis + 1, &Vec::from_iter(parts.iter().map(|part| part.data))));
+        let joined = parts[0].with(self.g.concat(
+            axis + 1,
+            &Vec::from_iter(parts.iter().map(|part| part.data)),
+        ));
         // Each position lies further on by the padding of the parts that end before it.
-        let (places, mut end, mut indices) = (self.g.range(joined.padded(axis)), self.draft.int(0), None);
+        let (places, mut end, mut indices) =
+            (self.g.range(joined.padded(axis)), self.draft.int(0), None);
         for (index, part) in parts.iter().enumerate() {
             end = end + part.size(axis);
             if let Some(lengths) = part.lengths[axis].filter(|_| index + 1 < parts.len()) {
                 indices = Some(
                     indices.unwrap_or(places)
-                        + places.ge(column(end, 1)).select(column(part.padded(axis) - lengths, 1), 0),
+                        + places
+                            .ge(column(end, 1))
+                            .select(column(part.padded(axis) - lengths, 1), 0),
                 );
             }
         }

@@ -16,8 +16,8 @@ mod value;
 use std::collections::HashMap;
 
 use unspool_ir::{
-    Axis, Block, Builder, DType, Dim, Draft, Graph, Input, Labels, Node, Op, Origin, Output, Result, Rewriter, Type,
-    ValueId, Var, bail, ensure,
+    Axis, Block, Builder, DType, Dim, Draft, Graph, Input, Labels, Node, Op, Origin, Output,
+    Result, Rewriter, Type, ValueId, Var, bail, ensure,
 };
 
 use crate::packing::checked_lengths;
@@ -28,26 +28,57 @@ use value::{Extent, Value};
 ///
 /// Each `ragged` label adds the input `LABEL_lengths`. An output whose shape can differ between examples is padded
 /// with zeros and comes with `NAME_shape`. The graph must have only tensors, and labels that are trusted.
-pub fn batch(graph: &Graph, batch_label: &str, ragged: &[String], shared: &[String]) -> Result<Graph> {
+pub fn batch(
+    graph: &Graph,
+    batch_label: &str,
+    ragged: &[String],
+    shared: &[String],
+) -> Result<Graph> {
     let draft = Draft::new(Labels::Trusted);
     let _origin = draft.at(Some(Origin::Internal));
     let is_shared = |input: &Input| shared.contains(&input.name) || input.default.is_some();
     let add_input = |input: &Input| {
-        let axes = (!is_shared(input)).then(|| batch_label.into()).into_iter().chain(input.axes.clone());
-        draft.input(Input { axes: axes.collect(), ..input.clone() })
+        let axes = (!is_shared(input))
+            .then(|| batch_label.into())
+            .into_iter()
+            .chain(input.axes.clone());
+        draft.input(Input {
+            axes: axes.collect(),
+            ..input.clone()
+        })
     };
     let data: Vec<_> = graph.inputs.iter().map(add_input).collect();
-    let Some((_, first)) = graph.inputs.iter().zip(&data).find(|(input, _)| !is_shared(input)) else {
-        bail!(Invalid, "every input is shared, so there is nothing to batch")
+    let Some((_, first)) = graph
+        .inputs
+        .iter()
+        .zip(&data)
+        .find(|(input, _)| !is_shared(input))
+    else {
+        bail!(
+            Invalid,
+            "every input is shared, so there is nothing to batch"
+        )
     };
     let mut batcher = Batcher::new(Rewriter::new(graph, &draft), first.size(0));
 
     let mut lengths = HashMap::new();
     for label in ragged {
         let has_label = |(input, &data): (&Input, _)| {
-            Some((is_shared(input), data, input.axes.iter().position(|axis| axis.label() == Some(label))?))
+            Some((
+                is_shared(input),
+                data,
+                input
+                    .axes
+                    .iter()
+                    .position(|axis| axis.label() == Some(label))?,
+            ))
         };
-        let holders: Vec<_> = graph.inputs.iter().zip(&data).filter_map(has_label).collect();
+        let holders: Vec<_> = graph
+            .inputs
+            .iter()
+            .zip(&data)
+            .filter_map(has_label)
+            .collect();
         let Some(&(_, holder, axis)) = holders.first() else {
             bail!(Invalid, "no input has an axis labelled '{label}'")
         };
@@ -59,14 +90,30 @@ pub fn batch(graph: &Graph, batch_label: &str, ragged: &[String], shared: &[Stri
         let name = format!("{label}_lengths");
         let _origin = draft.at(Some(Origin::Named(format!("input '{name}'").into())));
         let given = draft.input(Input::new(name, DType::I64, [Axis::from(batch_label)]));
-        lengths.insert(label.as_str(), checked_lengths(given, Var::size(holder, axis + 1)));
+        lengths.insert(
+            label.as_str(),
+            checked_lengths(given, Var::size(holder, axis + 1)),
+        );
     }
     let argument = |(input, &data): (&Input, &Var<'_>)| match is_shared(input) {
         true => Value::shared(draft.var(data.id())),
-        false => Value::each(draft.var(data.id()), input.axes.iter().map(|axis| lengths.get(axis.label()?).copied())),
+        false => Value::each(
+            draft.var(data.id()),
+            input
+                .axes
+                .iter()
+                .map(|axis| lengths.get(axis.label()?).copied()),
+        ),
     };
-    let results = batcher.block(&graph.body, graph.inputs.iter().zip(&data).map(argument).collect());
-    graph.outputs.iter().zip(results).for_each(|(output, value)| batcher.output(output, value));
+    let results = batcher.block(
+        &graph.body,
+        graph.inputs.iter().zip(&data).map(argument).collect(),
+    );
+    graph
+        .outputs
+        .iter()
+        .zip(results)
+        .for_each(|(output, value)| batcher.output(output, value));
     crate::remove_dead(&draft.finish()?)
 }
 
@@ -99,7 +146,8 @@ struct Batcher<'g> {
 
 impl<'g> Batcher<'g> {
     fn new(rewriter: Rewriter<'g>, count: Var<'g>) -> Self {
-        let (draft, (values, context, counters, kinds, zero_padded)) = (rewriter.draft, Default::default());
+        let (draft, (values, context, counters, kinds, zero_padded)) =
+            (rewriter.draft, Default::default());
         Self {
             rewriter,
             draft,
@@ -115,7 +163,10 @@ impl<'g> Batcher<'g> {
     }
 
     fn get(&self, id: ValueId) -> Value<'g> {
-        let constant = || Value { dims: self.rewriter.source.shape(id).into(), ..Value::shared(self.rewriter.get(id)) };
+        let constant = || Value {
+            dims: self.rewriter.source.shape(id).into(),
+            ..Value::shared(self.rewriter.get(id))
+        };
         self.values.get(&id).cloned().unwrap_or_else(constant)
     }
 
@@ -123,12 +174,22 @@ impl<'g> Batcher<'g> {
         value.dims = self.rewriter.source.shape(id).into();
         value.lengths.resize(value.dims.len(), None);
         for axis in 0..value.dims.len() {
-            let (dim, Some(lengths)) = (value.dims[axis].clone(), value.lengths[axis]) else { continue };
+            let (dim, Some(lengths)) = (value.dims[axis].clone(), value.lengths[axis]) else {
+                continue;
+            };
             match dim.fixed() {
-                Some(size) => value = value.resized(axis, self.draft.int(size)).with_lengths(axis, None),
-                None if self.known_extent(&dim).is_none() => {
-                    self.remember(dim, Extent { lengths: Some(lengths), padded: value.padded(axis) })
+                Some(size) => {
+                    value = value
+                        .resized(axis, self.draft.int(size))
+                        .with_lengths(axis, None)
                 }
+                None if self.known_extent(&dim).is_none() => self.remember(
+                    dim,
+                    Extent {
+                        lengths: Some(lengths),
+                        padded: value.padded(axis),
+                    },
+                ),
                 None => {}
             }
         }
@@ -137,7 +198,11 @@ impl<'g> Batcher<'g> {
 
     /// Translates a block into the draft's open one. After a mistake there are no results.
     fn block(&mut self, block: &'g Block, arguments: Vec<Value<'g>>) -> Vec<Value<'g>> {
-        block.params.iter().zip(arguments).for_each(|(&param, argument)| self.set(param, argument));
+        block
+            .params
+            .iter()
+            .zip(arguments)
+            .for_each(|(&param, argument)| self.set(param, argument));
         for node in &block.nodes {
             if self.draft.has_failed() {
                 break;
@@ -145,11 +210,24 @@ impl<'g> Batcher<'g> {
             // Errors must name the user's operator, not the helpers that it becomes.
             let _origin = self.draft.at(Some(Origin::Named(node.to_string().into())));
             match self.node(node) {
-                Ok(outputs) => node.outputs.iter().zip(outputs).for_each(|(&id, value)| self.set(id, value)),
-                Err(error) => _ = self.draft.record(error.within(format_args!("cannot batch {node}"))),
+                Ok(outputs) => node
+                    .outputs
+                    .iter()
+                    .zip(outputs)
+                    .for_each(|(&id, value)| self.set(id, value)),
+                Err(error) => {
+                    _ = self
+                        .draft
+                        .record(error.within(format_args!("cannot batch {node}")))
+                }
             }
         }
-        block.results.iter().filter(|_| !self.draft.has_failed()).map(|&result| self.get(result)).collect()
+        block
+            .results
+            .iter()
+            .filter(|_| !self.draft.has_failed())
+            .map(|&result| self.get(result))
+            .collect()
     }
 
     fn node(&mut self, node: &'g Node) -> Result<Vec<Value<'g>>> {
@@ -157,21 +235,33 @@ impl<'g> Batcher<'g> {
         if node.blocks.is_empty() && inputs.iter().all(|input| !input.each) {
             return Ok(self.shared(&node.op, inputs));
         }
-        let (x, dims) = (inputs[0].clone(), self.rewriter.source.shape(node.outputs[0]));
+        let (x, dims) = (
+            inputs[0].clone(),
+            self.rewriter.source.shape(node.outputs[0]),
+        );
         let one = match &node.op {
-            Op::Check(message) => {
-                Value { data: self.draft.check(x.data, self.filled(&inputs[1], true).data, message), ..x }
-            }
-            Op::Size(axis) => {
-                x.lengths[*axis].map_or_else(|| Value::shared(x.padded(*axis)), |lengths| Value::each(lengths, []))
-            }
+            Op::Check(message) => Value {
+                data: self
+                    .draft
+                    .check(x.data, self.filled(&inputs[1], true).data, message),
+                ..x
+            },
+            Op::Size(axis) => x.lengths[*axis].map_or_else(
+                || Value::shared(x.padded(*axis)),
+                |lengths| Value::each(lengths, []),
+            ),
             Op::Rank => Value::shared(self.draft.apply(Op::Rank, &[x.data]) - 1),
-            Op::AssumeRank(rank) => Value { data: self.draft.apply(Op::AssumeRank(rank + 1), &[x.data]), ..x },
+            Op::AssumeRank(rank) => Value {
+                data: self.draft.apply(Op::AssumeRank(rank + 1), &[x.data]),
+                ..x
+            },
             Op::Iota => {
                 let Extent { lengths, padded } = self.extent(&dims[0], &x);
                 Value::each(self.g.range(padded).expand([self.count, padded]), [lengths])
             }
-            Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Cast(_) => self.elementwise(&node.op, inputs),
+            Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Cast(_) => {
+                self.elementwise(&node.op, inputs)
+            }
             Op::Reshape => self.reshape(x, &inputs[1..], dims),
             Op::Squeeze(axis) => self.squeeze(x, *axis),
             Op::Unsqueeze(axis) => x.unsqueezed(*axis),
@@ -183,13 +273,26 @@ impl<'g> Batcher<'g> {
             Op::GatherAlong(axis) => self.gather_along(*axis, inputs),
             Op::Scatter(axis, reduction) => self.scatter(*axis, *reduction, inputs),
             Op::Lanes(axis, function) => return Ok(self.lanes(*axis, *function, &inputs, dims)),
-            Op::MatMul { transpose_a, transpose_b } => self.matmul([*transpose_a, *transpose_b], inputs),
-            Op::Conv { window, .. } | Op::Pool { window, .. } => self.windowed(&node.op, window, inputs)?,
+            Op::MatMul {
+                transpose_a,
+                transpose_b,
+            } => self.matmul([*transpose_a, *transpose_b], inputs),
+            Op::Conv { window, .. } | Op::Pool { window, .. } => {
+                self.windowed(&node.op, window, inputs)?
+            }
             Op::Recurrent(layer) => return self.recurrent(layer, &inputs),
             Op::If => return self.branch(node, x),
             Op::Loop => return self.repeat(node, &inputs),
-            Op::Constant(_) | Op::Undefined { .. } | Op::Pack | Op::Unpack | Op::Tuple(_) | Op::List(_) => {
-                bail!(Unsupported, "only operators on plain tensors can be batched")
+            Op::Constant(_)
+            | Op::Undefined { .. }
+            | Op::Pack
+            | Op::Unpack
+            | Op::Tuple(_)
+            | Op::List(_) => {
+                bail!(
+                    Unsupported,
+                    "only operators on plain tensors can be batched"
+                )
             }
         };
         Ok(vec![one])
@@ -206,24 +309,50 @@ impl<'g> Batcher<'g> {
             _ => {}
         }
         self.draft
-            .apply_many(op.clone(), &Vec::from_iter(inputs.iter().map(|input| input.data)))
+            .apply_many(
+                op.clone(),
+                &Vec::from_iter(inputs.iter().map(|input| input.data)),
+            )
             .into_iter()
             .map(Value::shared)
             .collect()
     }
 
     fn output(&self, output: &Output, value: Value<'g>) {
-        let declared = output.declared.as_ref().map(|axes| vec![Axis::Any; axes.len() + 1]);
+        let declared = output
+            .declared
+            .as_ref()
+            .map(|axes| vec![Axis::Any; axes.len() + 1]);
         let mut value = self.lifted(value);
         if !matches!(self.draft.ty(value.data), Type::Tensor(_)) || !value.is_ragged() {
-            return self.draft.output(Output { name: output.name.clone(), declared }, value.data);
+            return self.draft.output(
+                Output {
+                    name: output.name.clone(),
+                    declared,
+                },
+                value.data,
+            );
         }
         let is_clean = self.zero_padded.contains(&value.data.id());
         for axis in 0..value.rank() {
-            value = value.lengths[axis].map_or(value.clone(), |lengths| value.cut(axis, lengths.max(0).maximum(0)));
+            value = value.lengths[axis].map_or(value.clone(), |lengths| {
+                value.cut(axis, lengths.max(0).maximum(0))
+            });
         }
-        let sizes: Vec<_> = (0..value.rank()).map(|axis| value.size(axis).expand([self.count])).collect();
-        self.draft.output(Output::new(&output.name), if is_clean { value.data } else { value.filled(0).data });
-        self.draft.output(Output::new(format!("{}_shape", output.name)), self.g.stack(1, &sizes));
+        let sizes: Vec<_> = (0..value.rank())
+            .map(|axis| value.size(axis).expand([self.count]))
+            .collect();
+        self.draft.output(
+            Output::new(&output.name),
+            if is_clean {
+                value.data
+            } else {
+                value.filled(0).data
+            },
+        );
+        self.draft.output(
+            Output::new(format!("{}_shape", output.name)),
+            self.g.stack(1, &sizes),
+        );
     }
 }

@@ -42,17 +42,31 @@ pub(super) fn positions(padded: Var<'_>, axis: usize, rank: usize) -> Var<'_> {
 
 /// A number for each example, or one for all, for broadcasting against such a tensor.
 pub(super) fn column(numbers: Var<'_>, rank: usize) -> Var<'_> {
-    if numbers.rank() == 0 { numbers } else { numbers.widen(rank + 1) }
+    if numbers.rank() == 0 {
+        numbers
+    } else {
+        numbers.widen(rank + 1)
+    }
 }
 
 impl<'g> Value<'g> {
     pub fn shared(data: Var<'g>) -> Self {
-        Self { data, each: false, lengths: vec![None; data.rank()], dims: vec![Dim::Unknown; data.rank()].into() }
+        Self {
+            data,
+            each: false,
+            lengths: vec![None; data.rank()],
+            dims: vec![Dim::Unknown; data.rank()].into(),
+        }
     }
 
     pub fn each(data: Var<'g>, lengths: impl IntoIterator<Item = Option<Var<'g>>>) -> Self {
         let lengths: Vec<_> = lengths.into_iter().collect();
-        Self { data, each: true, dims: vec![Dim::Unknown; lengths.len()].into(), lengths }
+        Self {
+            data,
+            each: true,
+            dims: vec![Dim::Unknown; lengths.len()].into(),
+            lengths,
+        }
     }
 
     pub fn rank(&self) -> usize {
@@ -73,7 +87,10 @@ impl<'g> Value<'g> {
     }
 
     pub fn extent(&self, axis: usize) -> Extent<'g> {
-        Extent { lengths: self.lengths[axis], padded: self.padded(axis) }
+        Extent {
+            lengths: self.lengths[axis],
+            padded: self.padded(axis),
+        }
     }
 
     pub fn size(&self, axis: usize) -> Var<'g> {
@@ -81,7 +98,10 @@ impl<'g> Value<'g> {
     }
 
     pub fn with(&self, data: Var<'g>) -> Self {
-        Self { data, ..self.clone() }
+        Self {
+            data,
+            ..self.clone()
+        }
     }
 
     pub fn with_lengths(mut self, axis: usize, lengths: Option<Var<'g>>) -> Self {
@@ -102,9 +122,19 @@ impl<'g> Value<'g> {
     }
 
     pub fn permuted(&self, order: &[usize]) -> Self {
-        let data = self.data.permute((0..usize::from(self.each)).chain(order.iter().map(|&axis| self.at(axis))));
-        let (lengths, dims) = order.iter().map(|&axis| (self.lengths[axis], self.dims[axis].clone())).unzip();
-        Self { data, each: self.each, lengths, dims }
+        let data = self
+            .data
+            .permute((0..usize::from(self.each)).chain(order.iter().map(|&axis| self.at(axis))));
+        let (lengths, dims) = order
+            .iter()
+            .map(|&axis| (self.lengths[axis], self.dims[axis].clone()))
+            .unzip();
+        Self {
+            data,
+            each: self.each,
+            lengths,
+            dims,
+        }
     }
 
     /// With exactly `size` on an axis that has at least as much. The reshape tells the types so.
@@ -122,7 +152,10 @@ impl<'g> Value<'g> {
         if draft.content(size).at_most(&draft.dim(self.data, at)) {
             return self.clone();
         }
-        self.with(self.data.pad(at, 0, (size - self.padded(axis)).maximum(0), 0))
+        self.with(
+            self.data
+                .pad(at, 0, (size - self.padded(axis)).maximum(0), 0),
+        )
     }
 
     pub fn resized(&self, axis: usize, size: Var<'g>) -> Self {
@@ -132,15 +165,24 @@ impl<'g> Value<'g> {
     /// Which elements lie within their example on these axes.
     pub fn within(&self, axes: impl Iterator<Item = usize>) -> Option<Var<'g>> {
         let inside = |axis: usize| {
-            self.lengths[axis]
-                .map(|lengths| positions(self.padded(axis), axis, self.rank()).lt(column(lengths, self.rank())))
+            self.lengths[axis].map(|lengths| {
+                positions(self.padded(axis), axis, self.rank()).lt(column(lengths, self.rank()))
+            })
         };
-        axes.filter_map(inside).reduce(|all: Var<'g>, one| all & one)
+        axes.filter_map(inside)
+            .reduce(|all: Var<'g>, one| all & one)
     }
 
     /// With `filler` in the padding of these axes.
-    pub fn filled_on(&self, axes: impl Iterator<Item = usize>, filler: impl Into<Operand<'g>>) -> Self {
-        self.with(self.within(axes).map_or(self.data, |inside| inside.select(self.data, filler)))
+    pub fn filled_on(
+        &self,
+        axes: impl Iterator<Item = usize>,
+        filler: impl Into<Operand<'g>>,
+    ) -> Self {
+        self.with(
+            self.within(axes)
+                .map_or(self.data, |inside| inside.select(self.data, filler)),
+        )
     }
 
     pub fn filled(&self, filler: impl Into<Operand<'g>>) -> Self {
@@ -154,59 +196,107 @@ impl<'g> Batcher<'g> {
         if value.each {
             return value;
         }
-        Value { data: self.for_each_example(value.data), each: true, ..value }
+        Value {
+            data: self.for_each_example(value.data),
+            each: true,
+            ..value
+        }
     }
 
     fn for_each_example(&self, shared: Var<'g>) -> Var<'g> {
         match self.draft.definition(shared) {
             // A placeholder stays one, so that its branch's result keeps the other side's type.
-            Some((Op::Undefined { dtype, rank }, _)) => self.draft.apply(Op::Undefined { dtype, rank: rank + 1 }, &[]),
-            Some((check, operands)) if self.draft.is_undefined(shared) => {
-                self.draft.apply(check, &[self.for_each_example(operands[0]), operands[1]])
-            }
-            _ if self.draft.ty(shared).ranks().count_ones() > 1 => {
-                self.draft.fail(error!(Unsupported, "cannot batch a shared value whose rank is not known"))
-            }
+            Some((Op::Undefined { dtype, rank }, _)) => self.draft.apply(
+                Op::Undefined {
+                    dtype,
+                    rank: rank + 1,
+                },
+                &[],
+            ),
+            Some((check, operands)) if self.draft.is_undefined(shared) => self
+                .draft
+                .apply(check, &[self.for_each_example(operands[0]), operands[1]]),
+            _ if self.draft.ty(shared).ranks().count_ones() > 1 => self.draft.fail(error!(
+                Unsupported,
+                "cannot batch a shared value whose rank is not known"
+            )),
             _ => shared.expand([vec![self.count], shared.sizes()].concat()),
         }
     }
 
     /// With `filler` in the padding and in inactive examples. A shared value gets it if no example is active.
-    pub(super) fn filled(&self, value: &Value<'g>, filler: impl Into<Operand<'g>> + Copy) -> Value<'g> {
-        let counts =
-            if value.each { self.context.active.map(|active| column(active, value.rank())) } else { self.context.any };
+    pub(super) fn filled(
+        &self,
+        value: &Value<'g>,
+        filler: impl Into<Operand<'g>> + Copy,
+    ) -> Value<'g> {
+        let counts = if value.each {
+            self.context
+                .active
+                .map(|active| column(active, value.rank()))
+        } else {
+            self.context.any
+        };
         let data = value.filled(filler).data;
         value.with(counts.map_or(data, |counts| counts.select(data, filler)))
     }
 
     /// `value`, or an error unless `holds` for every active example. It is `[batch]`, or a scalar for all.
     pub(super) fn require(&self, value: Value<'g>, holds: Var<'g>, message: &str) -> Value<'g> {
-        let holds = if holds.rank() == 0 { Value::shared(holds) } else { Value::each(holds, []) };
-        value.with(self.draft.check(value.data, self.filled(&holds, true).data, message))
+        let holds = if holds.rank() == 0 {
+            Value::shared(holds)
+        } else {
+            Value::each(holds, [])
+        };
+        value.with(
+            self.draft
+                .check(value.data, self.filled(&holds, true).data, message),
+        )
     }
 
     /// A value with at least `size` on a ragged axis, which an operator needs even if no example is active.
     pub(super) fn roomy(&self, value: Value<'g>, axis: usize, size: Var<'g>) -> Value<'g> {
-        if self.context.any.is_some() && value.lengths[axis].is_some() { value.at_least(axis, size) } else { value }
+        if self.context.any.is_some() && value.lengths[axis].is_some() {
+            value.at_least(axis, size)
+        } else {
+            value
+        }
     }
 
     pub(super) fn known_extent(&self, dim: &Dim) -> Option<Extent<'g>> {
-        self.extents.iter().find_map(|known| known.get(dim)).copied()
+        self.extents
+            .iter()
+            .find_map(|known| known.get(dim))
+            .copied()
     }
 
     pub(super) fn remember(&mut self, dim: Dim, extent: Extent<'g>) {
-        self.extents.last_mut().map(|known| known.insert(dim, extent));
+        self.extents
+            .last_mut()
+            .map(|known| known.insert(dim, extent));
     }
 
     /// The axis that a scalar gives the size of, which the one-example program knows as `dim`.
     pub(super) fn extent(&self, dim: &Dim, size: &Value<'g>) -> Extent<'g> {
-        if let Some(size) = dim.fixed().map(|size| self.draft.int(size)).or((!size.each).then_some(size.data)) {
-            return Extent { lengths: None, padded: size };
+        if let Some(size) = dim
+            .fixed()
+            .map(|size| self.draft.int(size))
+            .or((!size.each).then_some(size.data))
+        {
+            return Extent {
+                lengths: None,
+                padded: size,
+            };
         }
         self.known_extent(dim).unwrap_or_else(|| {
             let lengths = self.filled(size, 0).data;
-            let lengths = self.draft.check(lengths, lengths.ge(0), "a size is negative");
-            Extent { lengths: Some(lengths), padded: lengths.max(0).maximum(0) }
+            let lengths = self
+                .draft
+                .check(lengths, lengths.ge(0), "a size is negative");
+            Extent {
+                lengths: Some(lengths),
+                padded: lengths.max(0).maximum(0),
+            }
         })
     }
 }

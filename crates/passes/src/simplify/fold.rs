@@ -18,42 +18,80 @@ pub(super) struct Folder {
 impl Folder {
     pub fn new(graph: &Graph, rules: &[Rule]) -> Option<Self> {
         let may_absorb_names = rules.contains(&Rule::FoldKeepingNames).then(|| {
-            let weights = graph.body.all_nodes().into_iter().filter_map(|node| match &node.op {
-                Op::Recurrent(layer) => Some(layer.operands(&node.inputs).weights()),
-                _ => None,
-            });
+            let weights = graph
+                .body
+                .all_nodes()
+                .into_iter()
+                .filter_map(|node| match &node.op {
+                    Op::Recurrent(layer) => Some(layer.operands(&node.inputs).weights()),
+                    _ => None,
+                });
             live_values(graph, &weights.flatten().collect::<Vec<_>>())
         });
         let folds = may_absorb_names.is_some() || rules.contains(&Rule::Fold);
-        folds.then_some(Self { may_absorb_names, spare_bytes: MAX_TOTAL_FOLDED_BYTES })
+        folds.then_some(Self {
+            may_absorb_names,
+            spare_bytes: MAX_TOTAL_FOLDED_BYTES,
+        })
     }
 
     /// The constants that `outputs` are, if they can be computed now. An error is left for the run that meets it.
-    pub fn fold<'g>(&mut self, node: &Node, op: &Op, inputs: &[Var<'g>], outputs: &[Var<'g>]) -> Option<Vec<Var<'g>>> {
+    pub fn fold<'g>(
+        &mut self,
+        node: &Node,
+        op: &Op,
+        inputs: &[Var<'g>],
+        outputs: &[Var<'g>],
+    ) -> Option<Vec<Var<'g>>> {
         let draft = Draft::of(outputs[0]);
         if let Some(number) = draft.content(outputs[0]).fixed() {
-            return Some(vec![draft.constant(Tensor::scalar(number).cast(outputs[0].dtype()))]);
+            return Some(vec![
+                draft.constant(Tensor::scalar(number).cast(outputs[0].dtype())),
+            ]);
         }
-        let operands: Vec<_> = inputs.iter().map(|&input| draft.as_constant(input)).collect::<Option<_>>()?;
+        let operands: Vec<_> = inputs
+            .iter()
+            .map(|&input| draft.as_constant(input))
+            .collect::<Option<_>>()?;
         let name = operands.iter().find_map(|operand| operand.name.as_deref());
         let name = name.map(|name| format!("{}_folded", name.trim_end_matches("_folded")));
-        if name.is_some() && self.may_absorb_names.as_ref().is_some_and(|may| !may[node.outputs[0].index()]) {
+        if name.is_some()
+            && self
+                .may_absorb_names
+                .as_ref()
+                .is_some_and(|may| !may[node.outputs[0].index()])
+        {
             return None;
         }
         let operands: Vec<_> = operands.iter().map(|operand| &operand.tensor).collect();
         let given: u64 = operands.iter().map(|operand| operand.bytes()).sum();
-        let Type::Tensor(result) = draft.ty(outputs[0]) else { return None };
-        let count = checked_len(result.dtype, &result.sizes()?, given + MAX_FOLDED_BYTES.min(self.spare_bytes)).ok()?;
+        let Type::Tensor(result) = draft.ty(outputs[0]) else {
+            return None;
+        };
+        let count = checked_len(
+            result.dtype,
+            &result.sizes()?,
+            given + MAX_FOLDED_BYTES.min(self.spare_bytes),
+        )
+        .ok()?;
         let is_costly = match op {
-            Op::MatMul { .. } => count.saturating_mul(operands[0].len()) > MAX_FOLDED_MULTIPLICATIONS,
-            other => matches!(other, Op::Conv { .. } | Op::Pool { .. } | Op::Recurrent(_) | Op::Undefined { .. }),
+            Op::MatMul { .. } => {
+                count.saturating_mul(operands[0].len()) > MAX_FOLDED_MULTIPLICATIONS
+            }
+            other => matches!(
+                other,
+                Op::Conv { .. } | Op::Pool { .. } | Op::Recurrent(_) | Op::Undefined { .. }
+            ),
         };
         let results = (!is_costly).then(|| unspool_cpu::evaluate(op, &operands).ok())??;
-        self.spare_bytes = self.spare_bytes.saturating_sub(results[0].bytes().saturating_sub(given));
+        self.spare_bytes = self
+            .spare_bytes
+            .saturating_sub(results[0].bytes().saturating_sub(given));
         let constant = |tensor: Tensor| match &name {
-            Some(name) if !tensor.shape().is_empty() => {
-                draft.parameter(Constant { name: Some(name.as_str().into()), tensor })
-            }
+            Some(name) if !tensor.shape().is_empty() => draft.parameter(Constant {
+                name: Some(name.as_str().into()),
+                tensor,
+            }),
             _ => draft.constant(tensor),
         };
         Some(results.into_iter().map(constant).collect())

@@ -6,7 +6,11 @@ use unspool_ir::{Binary, Draft, Op, RecurrentOperands, Type, Unary, Var};
 pub(super) fn is_zero(value: Var<'_>) -> bool {
     match Draft::of(value).definition(value) {
         Some((Op::Constant(c), _)) => {
-            c.name.is_none() && c.tensor.to_vec::<f64>().iter().all(|&element| element == 0.0)
+            c.name.is_none()
+                && c.tensor
+                    .to_vec::<f64>()
+                    .iter()
+                    .all(|&element| element == 0.0)
         }
         Some((Op::Expand | Op::Slice(_), inputs)) => is_zero(inputs[0]),
         _ => false,
@@ -44,8 +48,12 @@ pub(super) fn absorb<'g>(draft: &'g Draft, op: &mut Op, inputs: &mut Vec<Var<'g>
 pub(super) fn same_as<'g>(op: &Op, inputs: &[Var<'g>], result: Var<'g>) -> Option<Var<'g>> {
     let draft = Draft::of(result);
     let is = |index: usize, number: i64| draft.content(inputs[index]).is(number);
-    let through =
-        |inverse: Op| draft.definition(inputs[0]).filter(|(op, _)| *op == inverse).map(|(_, source)| source[0]);
+    let through = |inverse: Op| {
+        draft
+            .definition(inputs[0])
+            .filter(|(op, _)| *op == inverse)
+            .map(|(_, source)| source[0])
+    };
     let candidate = match op {
         Op::Reshape | Op::Expand | Op::AssumeRank(_) | Op::Cast(_) | Op::Concat(_) => inputs[0],
         Op::Transpose(order) if order.is_sorted() => inputs[0],
@@ -63,7 +71,9 @@ pub(super) fn same_as<'g>(op: &Op, inputs: &[Var<'g>], result: Var<'g>) -> Optio
         _ => return None,
     };
     match (draft.ty(candidate), draft.ty(result)) {
-        (Type::Tensor(a), Type::Tensor(b)) if (a.dtype, &a.shape) == (b.dtype, &b.shape) => Some(candidate),
+        (Type::Tensor(a), Type::Tensor(b)) if (a.dtype, &a.shape) == (b.dtype, &b.shape) => {
+            Some(candidate)
+        }
         _ => None,
     }
 }

@@ -5,7 +5,9 @@ mod identities;
 
 use std::collections::HashMap;
 
-use unspool_ir::{Dim, Draft, Graph, Node, Op, Pass, Result, Rewriter, Trip, ValueId, Var, rewrite};
+use unspool_ir::{
+    Dim, Draft, Graph, Node, Op, Pass, Result, Rewriter, Trip, ValueId, Var, rewrite,
+};
 
 use crate::remove_dead;
 use fold::Folder;
@@ -31,14 +33,23 @@ pub enum Rule {
 
 impl Rule {
     /// Every rule that is not a kind of folding.
-    pub const STRUCTURAL: [Self; 5] =
-        [Self::Repeats, Self::Identities, Self::Transposes, Self::Products, Self::Expands];
+    pub const STRUCTURAL: [Self; 5] = [
+        Self::Repeats,
+        Self::Identities,
+        Self::Transposes,
+        Self::Products,
+        Self::Expands,
+    ];
 }
 
 /// Applies `rules` in every block, then removes what they left unused.
 pub fn simplify(graph: &Graph, rules: &[Rule]) -> Result<Graph> {
-    let mut pass =
-        Simplifier { rules, folder: Folder::new(graph, rules), seen: HashMap::new(), scalars: HashMap::new() };
+    let mut pass = Simplifier {
+        rules,
+        folder: Folder::new(graph, rules),
+        seen: HashMap::new(),
+        scalars: HashMap::new(),
+    };
     remove_dead(&rewrite(graph, &mut pass)?)
 }
 
@@ -52,14 +63,25 @@ struct Simplifier<'a> {
 }
 
 impl Pass for Simplifier<'_> {
-    fn node<'g>(&mut self, rewriter: &Rewriter<'g>, node: &'g Node, inputs: &[Var<'g>]) -> Vec<Var<'g>> {
+    fn node<'g>(
+        &mut self,
+        rewriter: &Rewriter<'g>,
+        node: &'g Node,
+        inputs: &[Var<'g>],
+    ) -> Vec<Var<'g>> {
         let draft = rewriter.draft;
         match &node.op {
-            Op::If => match draft.content(inputs[0]).fixed().filter(|_| self.folder.is_some()) {
+            Op::If => match draft
+                .content(inputs[0])
+                .fixed()
+                .filter(|_| self.folder.is_some())
+            {
                 Some(taken) => rewriter.inline(self, node.side(taken != 0), &[]),
                 None => rewriter.copy(self, node, inputs),
             },
-            Op::Loop if self.rules.contains(&Rule::Identities) => self.repeat(rewriter, node, inputs),
+            Op::Loop if self.rules.contains(&Rule::Identities) => {
+                self.repeat(rewriter, node, inputs)
+            }
             Op::Loop => rewriter.copy(self, node, inputs),
             op => {
                 let (mut op, mut inputs) = (op.clone(), inputs.to_vec());
@@ -87,10 +109,20 @@ impl Simplifier<'_> {
         }
     }
 
-    fn emit<'g>(&mut self, draft: &'g Draft, node: &Node, op: Op, inputs: &[Var<'g>]) -> Vec<Var<'g>> {
+    fn emit<'g>(
+        &mut self,
+        draft: &'g Draft,
+        node: &Node,
+        op: Op,
+        inputs: &[Var<'g>],
+    ) -> Vec<Var<'g>> {
         let merges = self.rules.contains(&Rule::Repeats);
         let key = (op, inputs.iter().map(|&input| input.id()).collect());
-        if let Some(earlier) = self.seen.get(&key).filter(|earlier| earlier.iter().all(|&id| draft.is_visible(id))) {
+        if let Some(earlier) = self
+            .seen
+            .get(&key)
+            .filter(|earlier| earlier.iter().all(|&id| draft.is_visible(id)))
+        {
             return earlier.iter().map(|&id| draft.var(id)).collect();
         }
         // The node is added even if it is then replaced, so that the type rule checks it.
@@ -99,16 +131,30 @@ impl Simplifier<'_> {
         if draft.has_failed() {
             return outputs;
         }
-        let rule = if matches!(op, Op::Transpose(_)) { Rule::Transposes } else { Rule::Identities };
-        if let Some(same) = self.rules.contains(&rule).then(|| identities::same_as(op, inputs, outputs[0])).flatten() {
+        let rule = if matches!(op, Op::Transpose(_)) {
+            Rule::Transposes
+        } else {
+            Rule::Identities
+        };
+        if let Some(same) = self
+            .rules
+            .contains(&rule)
+            .then(|| identities::same_as(op, inputs, outputs[0]))
+            .flatten()
+        {
             outputs = vec![same];
-        } else if let Some(folded) = self.folder.as_mut().and_then(|folder| folder.fold(node, op, inputs, &outputs)) {
+        } else if let Some(folded) = self
+            .folder
+            .as_mut()
+            .and_then(|folder| folder.fold(node, op, inputs, &outputs))
+        {
             outputs = folded;
         } else if merges {
             outputs[0] = self.equal_scalar(draft, outputs[0]);
         }
         if merges {
-            self.seen.insert(key, outputs.iter().map(|&output| output.id()).collect());
+            self.seen
+                .insert(key, outputs.iter().map(|&output| output.id()).collect());
         }
         outputs
     }
@@ -119,7 +165,10 @@ impl Simplifier<'_> {
         if value.dtype() != unspool_ir::DType::I64 || !matches!(content, Dim::Symbolic(_)) {
             return value;
         }
-        let itself = content.source().map(|(id, _)| id).filter(|&id| draft.content(draft.var(id)) == content);
+        let itself = content
+            .source()
+            .map(|(id, _)| id)
+            .filter(|&id| draft.content(draft.var(id)) == content);
         let earlier = itself.or_else(|| self.scalars.get(&content).copied());
         match earlier.filter(|&id| draft.is_visible(id) && draft.var(id).dtype() == value.dtype()) {
             Some(earlier) => draft.var(earlier),
@@ -131,20 +180,45 @@ impl Simplifier<'_> {
     }
 
     /// Copies a loop without the carried values that its body hands on unchanged.
-    fn repeat<'g>(&mut self, rewriter: &Rewriter<'g>, node: &'g Node, inputs: &[Var<'g>]) -> Vec<Var<'g>> {
+    fn repeat<'g>(
+        &mut self,
+        rewriter: &Rewriter<'g>,
+        node: &'g Node,
+        inputs: &[Var<'g>],
+    ) -> Vec<Var<'g>> {
         let (body, initial) = (&node.blocks[0], &inputs[2..]);
-        let changes = |at: usize| ![body.params[1 + at], node.inputs[2 + at]].contains(&body.results[1 + at]);
-        let changing = |all: &[Var<'g>]| (0..all.len()).filter(|&at| changes(at)).map(|at| all[at]).collect::<Vec<_>>();
+        let changes =
+            |at: usize| ![body.params[1 + at], node.inputs[2 + at]].contains(&body.results[1 + at]);
+        let changing = |all: &[Var<'g>]| {
+            (0..all.len())
+                .filter(|&at| changes(at))
+                .map(|at| all[at])
+                .collect::<Vec<_>>()
+        };
         let restore = |some: &[Var<'g>]| {
             let mut some = some.iter().copied();
-            let all = (0..initial.len()).filter_map(|at| if changes(at) { some.next() } else { Some(initial[at]) });
+            let all = (0..initial.len()).filter_map(|at| {
+                if changes(at) {
+                    some.next()
+                } else {
+                    Some(initial[at])
+                }
+            });
             let all: Vec<_> = all.collect();
             all.into_iter().chain(some).collect::<Vec<_>>()
         };
-        restore(&rewriter.draft.repeat(inputs[0], inputs[1], &changing(initial), |trip, carried| {
-            let trip = rewriter.inline_trip(self, body, trip, &restore(carried));
-            Trip { carried: changing(&trip.carried), ..trip }
-        }))
+        restore(&rewriter.draft.repeat(
+            inputs[0],
+            inputs[1],
+            &changing(initial),
+            |trip, carried| {
+                let trip = rewriter.inline_trip(self, body, trip, &restore(carried));
+                Trip {
+                    carried: changing(&trip.carried),
+                    ..trip
+                }
+            },
+        ))
     }
 }
 
@@ -160,16 +234,32 @@ fn merge_transposes<'g>(draft: &'g Draft, op: &mut Op, inputs: &mut Vec<Var<'g>>
 /// A vector's product, once batched, is a stack of one-row matrices. Their rows are better off as one matrix.
 fn merge_rows<'g>(draft: &'g Draft, op: &mut Op, inputs: &mut Vec<Var<'g>>) {
     if let Op::Squeeze(axis @ 1..) = *op
-        && let Some((product @ Op::MatMul { transpose_a: false, .. }, factors)) = draft.definition(inputs[0])
+        && let Some((
+            product @ Op::MatMul {
+                transpose_a: false, ..
+            },
+            factors,
+        )) = draft.definition(inputs[0])
         && let Some((Op::Unsqueeze(inserted), rows)) = draft.definition(factors[0])
-        && (inserted, factors[0].rank(), factors[1].rank(), factors.len()) == (axis, axis + 2, 2, 2)
+        && (
+            inserted,
+            factors[0].rank(),
+            factors[1].rank(),
+            factors.len(),
+        ) == (axis, axis + 2, 2, 2)
     {
         (*op, *inputs) = (product, vec![rows[0], factors[1]]);
     }
 }
 
 fn fold_transposes<'g>(draft: &'g Draft, op: &mut Op, inputs: &mut [Var<'g>]) {
-    let Op::MatMul { transpose_a, transpose_b } = op else { return };
+    let Op::MatMul {
+        transpose_a,
+        transpose_b,
+    } = op
+    else {
+        return;
+    };
     for (input, transposed) in inputs.iter_mut().zip([transpose_a, transpose_b]) {
         if let Some((Op::Transpose(order), source)) = draft.definition(*input)
             && let [outer @ .., row, column] = &order[..]
@@ -183,11 +273,18 @@ fn fold_transposes<'g>(draft: &'g Draft, op: &mut Op, inputs: &mut [Var<'g>]) {
 
 fn drop_expands<'g>(draft: &'g Draft, inputs: &mut [Var<'g>]) {
     for index in 0..inputs.len() {
-        let Some((Op::Expand, source)) = draft.definition(inputs[index]) else { continue };
+        let Some((Op::Expand, source)) = draft.definition(inputs[index]) else {
+            continue;
+        };
         let wanted = draft.shape(inputs[index]);
-        let shapes: Vec<_> =
-            (0..inputs.len()).map(|at| draft.shape(if at == index { source[0] } else { inputs[at] })).collect();
-        let covered = |(back, dim): (usize, &Dim)| shapes.iter().any(|shape| shape.iter().rev().nth(back) == Some(dim));
+        let shapes: Vec<_> = (0..inputs.len())
+            .map(|at| draft.shape(if at == index { source[0] } else { inputs[at] }))
+            .collect();
+        let covered = |(back, dim): (usize, &Dim)| {
+            shapes
+                .iter()
+                .any(|shape| shape.iter().rev().nth(back) == Some(dim))
+        };
         if wanted.iter().rev().enumerate().all(covered) {
             inputs[index] = source[0];
         }

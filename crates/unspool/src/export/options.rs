@@ -95,7 +95,8 @@ impl ExportOptions {
     /// Lets an axis of an input have any size, or labels an axis of an output. `name` is the name in the export.
     #[must_use]
     pub fn dynamic_axis(mut self, name: &str, axis: i64, label: &str) -> Self {
-        self.dynamic_axes.push((name.into(), axis, Some(label.into())));
+        self.dynamic_axes
+            .push((name.into(), axis, Some(label.into())));
         self
     }
 
@@ -103,7 +104,8 @@ impl ExportOptions {
     /// position, from 1, among all those asked for under this name.
     #[must_use]
     pub fn dynamic_axes(mut self, name: &str, axes: impl IntoIterator<Item = i64>) -> Self {
-        self.dynamic_axes.extend(axes.into_iter().map(|axis| (name.into(), axis, None)));
+        self.dynamic_axes
+            .extend(axes.into_iter().map(|axis| (name.into(), axis, None)));
         self
     }
 
@@ -123,13 +125,19 @@ impl ExportOptions {
     /// Whether each node's doc string is the Rust line, or the imported node, that it came from; no by default.
     #[must_use]
     pub fn source_lines(self, source_lines: bool) -> Self {
-        Self { source_lines, ..self }
+        Self {
+            source_lines,
+            ..self
+        }
     }
 
     /// Whether what follows from constants and fixed sizes is computed now; yes by default.
     #[must_use]
     pub fn fold_constants(self, fold_constants: bool) -> Self {
-        Self { fold_constants, ..self }
+        Self {
+            fold_constants,
+            ..self
+        }
     }
 
     /// Whether a state dict's export takes `lengths`; yes by default.
@@ -141,6 +149,9 @@ impl ExportOptions {
     /// Whether a state dict's export takes `h0` and, for an LSTM, `c0`; no by default.
     #[must_use]
     pub fn initial_state(self, initial_state: bool) -> Self {
-        Self { initial_state, ..self }
+        Self {
+            initial_state,
+            ..self
+        }
     }
 }

@@ -8,13 +8,24 @@ use super::ExportOptions;
 use crate::pipelines;
 
 pub(super) fn renamed<'a>(renames: &'a [(String, String)], name: &'a str) -> &'a str {
-    renames.iter().rfind(|(old, _)| old == name).map_or(name, |(_, new)| new)
+    renames
+        .iter()
+        .rfind(|(old, _)| old == name)
+        .map_or(name, |(_, new)| new)
 }
 
-pub(super) fn check_renames(renames: &[(String, String)], role: &str, exists: impl Fn(&str) -> bool) -> Result<()> {
+pub(super) fn check_renames(
+    renames: &[(String, String)],
+    role: &str,
+    exists: impl Fn(&str) -> bool,
+) -> Result<()> {
     for (old, new) in renames {
         ensure!(exists(old), Invalid, "there is no {role} '{old}' to rename");
-        ensure!(!new.is_empty(), Invalid, "the new name of the {role} '{old}' is empty");
+        ensure!(
+            !new.is_empty(),
+            Invalid,
+            "the new name of the {role} '{old}' is empty"
+        );
     }
     Ok(())
 }
@@ -27,22 +38,41 @@ fn labels(
     warnings: &mut Vec<String>,
 ) -> Result<BTreeMap<usize, String>> {
     let mut labels = BTreeMap::new();
-    for (position, (_, axis, label)) in options.dynamic_axes.iter().filter(|(own, ..)| own == name).enumerate() {
-        let out_of_range =
-            |_| error!(Invalid, "dynamic axis {axis} is out of range for '{name}', which has {rank} axes");
+    for (position, (_, axis, label)) in options
+        .dynamic_axes
+        .iter()
+        .filter(|(own, ..)| own == name)
+        .enumerate()
+    {
+        let out_of_range = |_| {
+            error!(
+                Invalid,
+                "dynamic axis {axis} is out of range for '{name}', which has {rank} axes"
+            )
+        };
         let resolved = unspool_cpu::resolve_index(*axis, rank).map_err(out_of_range)?;
         if labels.contains_key(&resolved) {
-            warnings.push(format!("dynamic axis {axis} of '{name}' is given more than once; the first one counts"));
+            warnings.push(format!(
+                "dynamic axis {axis} of '{name}' is given more than once; the first one counts"
+            ));
         }
-        labels
-            .entry(resolved)
-            .or_insert_with(|| label.clone().unwrap_or_else(|| format!("{name}_dynamic_axes_{}", position + 1)));
+        labels.entry(resolved).or_insert_with(|| {
+            label
+                .clone()
+                .unwrap_or_else(|| format!("{name}_dynamic_axes_{}", position + 1))
+        });
     }
     Ok(labels)
 }
 
-pub(super) fn inputs(graph: &Graph, options: &ExportOptions, warnings: &mut Vec<String>) -> Result<Vec<Input>> {
-    check_renames(&options.input_names, "input", |old| graph.inputs.iter().any(|input| input.name == old))?;
+pub(super) fn inputs(
+    graph: &Graph,
+    options: &ExportOptions,
+    warnings: &mut Vec<String>,
+) -> Result<Vec<Input>> {
+    check_renames(&options.input_names, "input", |old| {
+        graph.inputs.iter().any(|input| input.name == old)
+    })?;
     let mut inputs = graph.inputs.clone();
     for input in &mut inputs {
         input.name = renamed(&options.input_names, &input.name).into();
@@ -51,7 +81,10 @@ pub(super) fn inputs(graph: &Graph, options: &ExportOptions, warnings: &mut Vec<
         }
     }
     for (label, size) in &options.pinned {
-        let axes = inputs.iter_mut().flat_map(|input| &mut input.axes).filter(|axis| axis.label() == Some(label));
+        let axes = inputs
+            .iter_mut()
+            .flat_map(|input| &mut input.axes)
+            .filter(|axis| axis.label() == Some(label));
         ensure!(
             axes.map(|axis| *axis = Axis::Fixed(*size)).count() > 0,
             Invalid,
@@ -64,26 +97,45 @@ pub(super) fn inputs(graph: &Graph, options: &ExportOptions, warnings: &mut Vec<
 
 /// Fails if the model's types rule out other sizes for an axis that was fixed and no longer is.
 fn check_freedom(graph: &Graph, inputs: &[Input]) -> Result<()> {
-    let freed = inputs.iter().zip(&graph.inputs).enumerate().flat_map(|(index, (new, old))| {
-        let sizes = old.axes.iter().enumerate().filter(|(axis, _)| new.axes[*axis].size().is_none());
-        sizes.filter_map(move |(axis, old)| Some((index, axis, old.size()?)))
-    });
+    let freed = inputs
+        .iter()
+        .zip(&graph.inputs)
+        .enumerate()
+        .flat_map(|(index, (new, old))| {
+            let sizes = old
+                .axes
+                .iter()
+                .enumerate()
+                .filter(|(axis, _)| new.axes[*axis].size().is_none());
+            sizes.filter_map(move |(axis, old)| Some((index, axis, old.size()?)))
+        });
     let freed: Vec<_> = freed.collect();
     let largest = freed.iter().map(|freed| freed.2).max().unwrap_or(0);
-    for trial in freed.chunks(1).chain((freed.len() > 1).then_some(&freed[..])) {
+    for trial in freed
+        .chunks(1)
+        .chain((freed.len() > 1).then_some(&freed[..]))
+    {
         let attempt = |resize: &dyn Fn(usize) -> usize| {
             let mut resized = inputs.to_vec();
-            trial.iter().for_each(|&(index, axis, size)| resized[index].axes[axis] = Axis::Fixed(resize(size)));
+            trial.iter().for_each(|&(index, axis, size)| {
+                resized[index].axes[axis] = Axis::Fixed(resize(size))
+            });
             let mut resized = resized.into_iter();
             pipelines::rebind(graph, graph.labels, |draft, old| {
                 draft.input(resized.next().unwrap_or_else(|| old.clone()))
             })
         };
-        if let Err(cause) = attempt(&|size| size + largest.max(1)).or_else(|_| attempt(&|size| 2 * size.max(1))) {
-            let axes = Vec::from_iter(
-                trial.iter().map(|&(index, axis, size)| format!("axis {axis} of '{}' at {size}", inputs[index].name)),
+        if let Err(cause) =
+            attempt(&|size| size + largest.max(1)).or_else(|_| attempt(&|size| 2 * size.max(1)))
+        {
+            let axes = Vec::from_iter(trial.iter().map(|&(index, axis, size)| {
+                format!("axis {axis} of '{}' at {size}", inputs[index].name)
+            }));
+            bail!(
+                Invalid,
+                "the model fixes {}, so it cannot be dynamic. At another size: {cause}",
+                axes.join(" and ")
             );
-            bail!(Invalid, "the model fixes {}, so it cannot be dynamic. At another size: {cause}", axes.join(" and "));
         }
     }
     Ok(())
@@ -95,22 +147,44 @@ pub(super) fn output_axes(
     options: &ExportOptions,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<Vec<Axis>>> {
-    let names: HashSet<_> =
-        graph.inputs.iter().map(|input| &input.name).chain(graph.outputs.iter().map(|output| &output.name)).collect();
-    let unknown: std::collections::BTreeSet<_> =
-        options.dynamic_axes.iter().map(|(name, ..)| name).filter(|name| !names.contains(name)).collect();
-    warnings
-        .extend(unknown.iter().map(|name| format!("dynamic axes are given for '{name}', which is no input or output")));
+    let names: HashSet<_> = graph
+        .inputs
+        .iter()
+        .map(|input| &input.name)
+        .chain(graph.outputs.iter().map(|output| &output.name))
+        .collect();
+    let unknown: std::collections::BTreeSet<_> = options
+        .dynamic_axes
+        .iter()
+        .map(|(name, ..)| name)
+        .filter(|name| !names.contains(name))
+        .collect();
+    warnings.extend(
+        unknown.iter().map(|name| {
+            format!("dynamic axes are given for '{name}', which is no input or output")
+        }),
+    );
 
     // Labels only describe, so here they can be believed even where the graph itself may not rely on them.
     let trusting = pipelines::trusting(graph);
     let typed = trusting.as_ref().unwrap_or(graph);
     let input_axes: HashSet<_> = graph.inputs.iter().flat_map(|input| &input.axes).collect();
     let axes_of = |(output, &value): (&unspool_ir::Output, _)| {
-        let unknown_rank =
-            || vec![Axis::Any; output.declared.as_ref().map_or(typed.ty(value).ranks().ilog2() as usize, Vec::len)];
+        let unknown_rank = || {
+            vec![
+                Axis::Any;
+                output
+                    .declared
+                    .as_ref()
+                    .map_or(typed.ty(value).ranks().ilog2() as usize, Vec::len)
+            ]
+        };
         let mut axes = typed.axes(value).unwrap_or_else(unknown_rank);
-        let hints = output.declared.iter().filter(|declared| declared.len() == axes.len()).flatten();
+        let hints = output
+            .declared
+            .iter()
+            .filter(|declared| declared.len() == axes.len())
+            .flatten();
         for (index, hint) in hints
             .enumerate()
             .filter(|(_, hint)| hint.label().is_some() && !input_axes.contains(hint))
@@ -125,5 +199,10 @@ pub(super) fn output_axes(
             .for_each(|(axis, label)| axes[axis] = Axis::Named(label));
         Ok(axes)
     };
-    graph.outputs.iter().zip(&typed.body.results).map(axes_of).collect()
+    graph
+        .outputs
+        .iter()
+        .zip(&typed.body.results)
+        .map(axes_of)
+        .collect()
 }

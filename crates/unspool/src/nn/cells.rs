@@ -15,12 +15,23 @@ struct Gates {
 impl Gates {
     fn load(weights: &Weights, gates: usize) -> Result<Self> {
         let units = Parameter::load(weights, "weight_hh", &[None, None])?.size(1);
-        let (rows, has_bias) = (Some(gates * units), weights.has("bias_ih") || weights.has("bias_hh"));
+        let (rows, has_bias) = (
+            Some(gates * units),
+            weights.has("bias_ih") || weights.has("bias_hh"),
+        );
         let side = |side: &str, columns| -> Result<_> {
-            let bias = has_bias.then(|| Parameter::load(weights, &format!("bias_{side}"), &[rows])).transpose()?;
-            Ok(Linear { weight: Parameter::load(weights, &format!("weight_{side}"), &[rows, columns])?, bias })
+            let bias = has_bias
+                .then(|| Parameter::load(weights, &format!("bias_{side}"), &[rows]))
+                .transpose()?;
+            Ok(Linear {
+                weight: Parameter::load(weights, &format!("weight_{side}"), &[rows, columns])?,
+                bias,
+            })
         };
-        Ok(Self { input: side("ih", None)?, hidden: side("hh", Some(units))? })
+        Ok(Self {
+            input: side("ih", None)?,
+            hidden: side("hh", Some(units))?,
+        })
     }
 
     fn sums<'g>(&self, x: Var<'g>, h: Var<'g>) -> Var<'g> {
@@ -71,7 +82,8 @@ impl GruCell {
         let _here = Draft::of(x).here();
         let [given_reset, given_update, given_candidate] = self.0.input.forward(x).chunks(-1);
         let [past_reset, past_update, past_candidate] = self.0.hidden.forward(h).chunks(-1);
-        let candidate = (given_candidate + (given_reset + past_reset).sigmoid() * past_candidate).tanh();
+        let candidate =
+            (given_candidate + (given_reset + past_reset).sigmoid() * past_candidate).tanh();
         let update = (given_update + past_update).sigmoid();
         (1 - update) * candidate + update * h
     }

@@ -33,7 +33,10 @@ impl Linear {
     /// Reads the module's weights.
     pub fn load(weights: &Weights) -> Result<Self> {
         let weight = Parameter::load(weights, "weight", &[None, None])?;
-        Ok(Self { bias: Parameter::optional(weights, "bias", &[Some(weight.size(0))])?, weight })
+        Ok(Self {
+            bias: Parameter::optional(weights, "bias", &[Some(weight.size(0))])?,
+            weight,
+        })
     }
 
     /// Maps the last axis.
@@ -41,7 +44,9 @@ impl Linear {
     pub fn forward<'g>(&self, x: Var<'g>) -> Var<'g> {
         let _here = Draft::of(x).here();
         let product = x.matmul(self.weight.beside(x).transpose(0, 1));
-        self.bias.as_ref().map_or(product, |bias| product + bias.beside(x))
+        self.bias
+            .as_ref()
+            .map_or(product, |bias| product + bias.beside(x))
     }
 }
 
@@ -56,10 +61,22 @@ pub struct LayerNorm {
 impl LayerNorm {
     /// Reads the module's weights.
     pub fn load(weights: &Weights) -> Result<Self> {
-        let shape: Vec<_> = weights.get("weight")?.shape().iter().copied().map(Some).collect();
-        let (weight, bias) =
-            (Parameter::load(weights, "weight", &shape)?, Parameter::optional(weights, "bias", &shape)?);
-        Ok(Self { weight, bias, epsilon: 1e-5 })
+        let shape: Vec<_> = weights
+            .get("weight")?
+            .shape()
+            .iter()
+            .copied()
+            .map(Some)
+            .collect();
+        let (weight, bias) = (
+            Parameter::load(weights, "weight", &shape)?,
+            Parameter::optional(weights, "bias", &shape)?,
+        );
+        Ok(Self {
+            weight,
+            bias,
+            epsilon: 1e-5,
+        })
     }
 
     /// What is added to the variance; 1e-5 by default.
@@ -73,9 +90,17 @@ impl LayerNorm {
     pub fn forward<'g>(&self, x: Var<'g>) -> Var<'g> {
         let _here = Draft::of(x).here();
         let weight = self.weight.beside(x);
-        let lanes = x.flatten(-(weight.rank() as i64), -1).normalize(self.epsilon);
-        let scaled = if weight.rank() > 1 { lanes.reshape(x.sizes()) } else { lanes } * weight;
-        self.bias.as_ref().map_or(scaled, |bias| scaled + bias.beside(x))
+        let lanes = x
+            .flatten(-(weight.rank() as i64), -1)
+            .normalize(self.epsilon);
+        let scaled = if weight.rank() > 1 {
+            lanes.reshape(x.sizes())
+        } else {
+            lanes
+        } * weight;
+        self.bias
+            .as_ref()
+            .map_or(scaled, |bias| scaled + bias.beside(x))
     }
 }
 
@@ -95,8 +120,10 @@ impl BatchNorm {
     pub fn load(weights: &Weights) -> Result<Self> {
         let mean = Parameter::load(weights, "running_mean", &[None])?;
         let shape = &[Some(mean.size(0))];
-        let (weight, bias) =
-            (Parameter::optional(weights, "weight", shape)?, Parameter::optional(weights, "bias", shape)?);
+        let (weight, bias) = (
+            Parameter::optional(weights, "weight", shape)?,
+            Parameter::optional(weights, "bias", shape)?,
+        );
         Ok(Self {
             variance: Parameter::load(weights, "running_var", shape)?,
             mean,
@@ -117,7 +144,10 @@ impl BatchNorm {
     /// that is written for one example has no batch axis, and must say.
     #[must_use]
     pub fn channel_axis(self, axis: i64) -> Self {
-        Self { channel_axis: Some(axis), ..self }
+        Self {
+            channel_axis: Some(axis),
+            ..self
+        }
     }
 
     /// Normalises `[batch, channels, ...]`.
@@ -125,14 +155,26 @@ impl BatchNorm {
     pub fn forward<'g>(&self, x: Var<'g>) -> Var<'g> {
         let draft = Draft::of(x);
         let _here = draft.here();
-        let axis = self.channel_axis.unwrap_or(if matches!(draft.ty(x), Type::Packed(_)) { 2 } else { 1 });
+        let axis = self
+            .channel_axis
+            .unwrap_or(if matches!(draft.ty(x), Type::Packed(_)) {
+                2
+            } else {
+                1
+            });
         let channels = self.mean.size(0);
-        let x = draft.check(x, x.size(axis).equal(channels), &format!("expected {channels} channels on axis {axis}"));
+        let x = draft.check(
+            x,
+            x.size(axis).equal(channels),
+            &format!("expected {channels} channels on axis {axis}"),
+        );
         let from_channels_on = x.rank() - x.axis(axis);
         let spread = |parameter: &Parameter| parameter.beside(x).widen(from_channels_on);
-        let scale =
-            self.weight.as_ref().map_or(x.scalar_like(1), spread) / (spread(&self.variance) + self.epsilon).sqrt();
+        let scale = self.weight.as_ref().map_or(x.scalar_like(1), spread)
+            / (spread(&self.variance) + self.epsilon).sqrt();
         let scaled = (x - spread(&self.mean)) * scale;
-        self.bias.as_ref().map_or(scaled, |bias| scaled + spread(bias))
+        self.bias
+            .as_ref()
+            .map_or(scaled, |bias| scaled + spread(bias))
     }
 }

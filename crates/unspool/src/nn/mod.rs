@@ -48,18 +48,31 @@ impl Parameter {
         let (tensor, name) = (weights.get(name)?, weights.full_name(name));
         let (dtype, found) = (tensor.dtype(), tensor.shape());
         let fits = found.len() == shape.len()
-            && found.iter().zip(shape).all(|(&size, wanted)| wanted.unwrap_or(size.max(1)) == size);
+            && found
+                .iter()
+                .zip(shape)
+                .all(|(&size, wanted)| wanted.unwrap_or(size.max(1)) == size);
         ensure!(
             fits && dtype.is_float(),
             Invalid,
             "expected the weight '{name}' to be floats [{}], found {dtype}{found:?}",
-            { Vec::from_iter(shape.iter().map(|size| size.map_or("?".into(), |size| size.to_string()))).join(", ") }
+            {
+                Vec::from_iter(
+                    shape
+                        .iter()
+                        .map(|size| size.map_or("?".into(), |size| size.to_string())),
+                )
+                .join(", ")
+            }
         );
         Ok(Self { name, tensor })
     }
 
     fn optional(weights: &Weights, name: &str, shape: &[Option<usize>]) -> Result<Option<Self>> {
-        weights.has(name).then(|| Self::load(weights, name, shape)).transpose()
+        weights
+            .has(name)
+            .then(|| Self::load(weights, name, shape))
+            .transpose()
     }
 
     fn size(&self, axis: usize) -> usize {

@@ -1,6 +1,8 @@
 //! PyTorch's `RNN`, `GRU` and `LSTM` modules.
 
-use unspool_ir::{Activation, Cell, DType, Direction, Draft, RecurrentOperands, Result, Type, Var, bail, error};
+use unspool_ir::{
+    Activation, Cell, DType, Direction, Draft, RecurrentOperands, Result, Type, Var, bail, error,
+};
 
 use super::Parameter;
 use crate::Weights;
@@ -74,30 +76,46 @@ impl<'g> RecurrentOutput<'g> {
     #[track_caller]
     pub fn last_state(&self) -> Var<'g> {
         let _here = Draft::of(self.h_n).here();
-        let parts: Vec<_> = (-(self.directions as i64)..0).map(|index| self.h_n.gather(0, index)).collect();
+        let parts: Vec<_> = (-(self.directions as i64)..0)
+            .map(|index| self.h_n.gather(0, index))
+            .collect();
         self.h_n.builder().concat(-1, &parts)
     }
 }
 
 /// The layer that a name such as `bias_hh_l2_reverse` belongs to.
 pub(crate) fn layer_of(name: &str) -> Option<usize> {
-    let (kind, layer) = name.strip_suffix("_reverse").unwrap_or(name).rsplit_once("_l")?;
-    ["weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh"].contains(&kind).then(|| layer.parse().ok())?
+    let (kind, layer) = name
+        .strip_suffix("_reverse")
+        .unwrap_or(name)
+        .rsplit_once("_l")?;
+    ["weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh"]
+        .contains(&kind)
+        .then(|| layer.parse().ok())?
 }
 
 impl Recurrent {
     /// Reads the module's weights.
     pub fn load(weights: &Weights) -> Result<Self> {
-        let names: Vec<_> = weights.names().filter(|name| layer_of(name).is_some()).collect();
+        let names: Vec<_> = weights
+            .names()
+            .filter(|name| layer_of(name).is_some())
+            .collect();
         let has = |part: &str| names.iter().any(|name| name.contains(part));
         let suffixes = &["", "_reverse"][..1 + usize::from(has("_reverse"))];
         let first = Parameter::load(weights, "weight_hh_l0", &[None, None])?;
         let (rows, width) = (first.size(0), first.size(1));
         let cell = match (rows / width, rows % width) {
-            _ if has("weight_hr") && rows % 4 == 0 => Cell::Lstm { input_forget: false },
+            _ if has("weight_hr") && rows % 4 == 0 => Cell::Lstm {
+                input_forget: false,
+            },
             (1, 0) => Cell::Rnn,
-            (3, 0) => Cell::Gru { linear_before_reset: true },
-            (4, 0) => Cell::Lstm { input_forget: false },
+            (3, 0) => Cell::Gru {
+                linear_before_reset: true,
+            },
+            (4, 0) => Cell::Lstm {
+                input_forget: false,
+            },
             _ => bail!(
                 Invalid,
                 "expected '{}' to have 1, 3 or 4 rows for each column, found {rows} by {width}",
@@ -114,29 +132,60 @@ impl Recurrent {
                 )
             };
             Ok(Pass {
-                input: load("weight_ih", &[rows, if layer == 0 { features } else { width * suffixes.len() }])?,
+                input: load(
+                    "weight_ih",
+                    &[
+                        rows,
+                        if layer == 0 {
+                            features
+                        } else {
+                            width * suffixes.len()
+                        },
+                    ],
+                )?,
                 hidden: load("weight_hh", &[rows, width])?,
-                biases: if has("bias") { Some([load("bias_ih", &[rows])?, load("bias_hh", &[rows])?]) } else { None },
-                projection: has("weight_hr").then(|| load("weight_hr", &[width, rows / 4])).transpose()?,
+                biases: if has("bias") {
+                    Some([load("bias_ih", &[rows])?, load("bias_hh", &[rows])?])
+                } else {
+                    None
+                },
+                projection: has("weight_hr")
+                    .then(|| load("weight_hr", &[width, rows / 4]))
+                    .transpose()?,
             })
         };
-        let last = names.iter().filter_map(|name| layer_of(name)).max().unwrap_or(0);
+        let last = names
+            .iter()
+            .filter_map(|name| layer_of(name))
+            .max()
+            .unwrap_or(0);
         let layers = (0..=last)
             .map(|layer| suffixes.iter().map(|suffix| pass(layer, suffix)).collect())
             .collect::<Result<_>>()?;
-        Ok(Self { cell, layers, batch_first: false, nonlinearity: Nonlinearity::Tanh })
+        Ok(Self {
+            cell,
+            layers,
+            batch_first: false,
+            nonlinearity: Nonlinearity::Tanh,
+        })
     }
 
     /// Whether a padded batch is `[batch, time, features]`. By default, and when packed, time is first.
     #[must_use]
     pub fn batch_first(self, batch_first: bool) -> Self {
-        Self { batch_first, ..self }
+        Self {
+            batch_first,
+            ..self
+        }
     }
 
     /// The function of a plain RNN; tanh by default. Any other is a mistake for a GRU or an LSTM.
     #[must_use]
     pub fn nonlinearity(self, nonlinearity: Nonlinearity) -> Self {
-        Self { nonlinearity, ..self }
+        Self {
+            nonlinearity,
+            ..self
+        }
     }
 
     /// The features of each step of the input.
@@ -146,8 +195,14 @@ impl Recurrent {
 
     /// The first and last sizes of `h`, and of `c` if there is one.
     pub(crate) fn state_sizes(&self) -> Vec<(usize, usize)> {
-        let (count, hidden) = (self.layers.len() * self.layers[0].len(), &self.layers[0][0].hidden);
-        [(count, hidden.size(1))].into_iter().chain(self.cell.is_lstm().then(|| (count, hidden.size(0) / 4))).collect()
+        let (count, hidden) = (
+            self.layers.len() * self.layers[0].len(),
+            &self.layers[0][0].hidden,
+        );
+        [(count, hidden.size(1))]
+            .into_iter()
+            .chain(self.cell.is_lstm().then(|| (count, hidden.size(0) / 4)))
+            .collect()
     }
 
     /// Runs from a zero state over one sequence `[time, features]`, a padded batch, or a packed one.
@@ -167,22 +222,48 @@ impl Recurrent {
     ) -> RecurrentOutput<'g> {
         let (draft, g, directions) = (Draft::of(x), x.builder(), self.layers[0].len());
         let _here = draft.here();
-        let mut layer =
-            unspool_ir::Recurrent::new(self.cell, if directions == 2 { Direction::Both } else { Direction::Forward });
-        layer.batch_first = self.batch_first && x.rank() == 3 && !matches!(draft.ty(x), Type::Packed(_));
+        let mut layer = unspool_ir::Recurrent::new(
+            self.cell,
+            if directions == 2 {
+                Direction::Both
+            } else {
+                Direction::Forward
+            },
+        );
+        layer.batch_first =
+            self.batch_first && x.rank() == 3 && !matches!(draft.ty(x), Type::Packed(_));
         match (self.nonlinearity, self.cell) {
             (Nonlinearity::Tanh, _) => {}
             (Nonlinearity::Relu, Cell::Rnn) => layer.activations.fill(Activation::Relu),
             (_, cell) => {
-                _ = draft.fail(error!(Invalid, "only a plain RNN has a nonlinearity, and this is a {}", cell.name()))
+                _ = draft.fail(error!(
+                    Invalid,
+                    "only a plain RNN has a nonlinearity, and this is a {}",
+                    cell.name()
+                ))
             }
         }
-        let batched = |value: Var<'g>| if x.rank() == 2 { value.unsqueeze(1) } else { value };
-        let unbatched = |value: Var<'g>| if x.rank() == 2 { value.squeeze(1) } else { value };
+        let batched = |value: Var<'g>| {
+            if x.rank() == 2 {
+                value.unsqueeze(1)
+            } else {
+                value
+            }
+        };
+        let unbatched = |value: Var<'g>| {
+            if x.rank() == 2 {
+                value.squeeze(1)
+            } else {
+                value
+            }
+        };
         let count = self.layers.len() * directions;
-        let message = format!("expected an initial state with {count} (layers times directions) on its first axis");
-        let initial = [initial.h, initial.c]
-            .map(|state| state.map(|state| batched(draft.check(state, state.size(0).equal(count), &message))));
+        let message = format!(
+            "expected an initial state with {count} (layers times directions) on its first axis"
+        );
+        let initial = [initial.h, initial.c].map(|state| {
+            state.map(|state| batched(draft.check(state, state.size(0).equal(count), &message)))
+        });
 
         let (mut y, mut finals) = (batched(x), [vec![], vec![]]);
         for (index, passes) in self.layers.iter().enumerate() {
@@ -190,11 +271,17 @@ impl Recurrent {
                 Some(g.stack(0, &passes.iter().map(part).collect::<Option<Vec<_>>>()?))
             };
             let gates = |weight: &Parameter| self.in_onnx_order(weight.beside(x));
-            let [h0, c0] =
-                initial.map(|state| state.map(|state| state.slice(0, index * directions, (index + 1) * directions)));
-            let matrices = [stacked(&|pass| Some(gates(&pass.input))), stacked(&|pass| Some(gates(&pass.hidden)))];
+            let [h0, c0] = initial.map(|state| {
+                state.map(|state| state.slice(0, index * directions, (index + 1) * directions))
+            });
+            let matrices = [
+                stacked(&|pass| Some(gates(&pass.input))),
+                stacked(&|pass| Some(gates(&pass.hidden))),
+            ];
             let operands = RecurrentOperands {
-                bias: stacked(&|pass| Some(g.concat(0, &pass.biases.as_ref()?.each_ref().map(gates)))),
+                bias: stacked(&|pass| {
+                    Some(g.concat(0, &pass.biases.as_ref()?.each_ref().map(gates)))
+                }),
                 projection: stacked(&|pass| Some(pass.projection.as_ref()?.beside(x))),
                 lengths: lengths.map(|lengths| lengths.cast(DType::I64)),
                 h0,
@@ -202,8 +289,15 @@ impl Recurrent {
                 ..RecurrentOperands::new(y, matrices[0].unwrap_or(x), matrices[1].unwrap_or(x))
             };
             let outputs = draft.recurrent(&layer, operands);
-            y = if directions == 1 { outputs[0].squeeze(2) } else { outputs[0].flatten(2, 3) };
-            finals.iter_mut().zip(&outputs[1..]).for_each(|(all, &own)| all.push(own));
+            y = if directions == 1 {
+                outputs[0].squeeze(2)
+            } else {
+                outputs[0].flatten(2, 3)
+            };
+            finals
+                .iter_mut()
+                .zip(&outputs[1..])
+                .for_each(|(all, &own)| all.push(own));
         }
         let last = |parts: &[Var<'g>]| unbatched(g.concat(0, parts));
         RecurrentOutput {
@@ -221,6 +315,9 @@ impl Recurrent {
             Cell::Gru { .. } => vec![1, 0, 2],
             Cell::Lstm { .. } => vec![0, 3, 1, 2],
         };
-        weight.unflatten(0, [order.len() as i64, -1]).gather(0, weight.builder().tensor(order)).flatten(0, 1)
+        weight
+            .unflatten(0, [order.len() as i64, -1])
+            .gather(0, weight.builder().tensor(order))
+            .flatten(0, 1)
     }
 }

@@ -55,7 +55,10 @@ macro_rules! window_options {
 #[track_caller]
 fn apply<'g>(op: Op, axes: usize, x: Var<'g>, weights: &[Var<'g>]) -> Var<'g> {
     let (draft, is_alone) = (Draft::of(x), x.rank() == axes + 1);
-    let y = draft.apply(op, &[&[if is_alone { x.unsqueeze(0) } else { x }], weights].concat());
+    let y = draft.apply(
+        op,
+        &[&[if is_alone { x.unsqueeze(0) } else { x }], weights].concat(),
+    );
     if is_alone { y.squeeze(0) } else { y }
 }
 
@@ -82,20 +85,40 @@ impl<const N: usize> Conv<N> {
     /// Applies the filters.
     #[track_caller]
     pub fn forward<'g>(&self, x: Var<'g>) -> Var<'g> {
-        let weights: Vec<_> = [&self.weight].into_iter().chain(&self.bias).map(|weight| weight.beside(x)).collect();
-        apply(Op::Conv { window: Box::new(self.window.clone()), groups: self.groups }, N, x, &weights)
+        let weights: Vec<_> = [&self.weight]
+            .into_iter()
+            .chain(&self.bias)
+            .map(|weight| weight.beside(x))
+            .collect();
+        apply(
+            Op::Conv {
+                window: Box::new(self.window.clone()),
+                groups: self.groups,
+            },
+            N,
+            x,
+            &weights,
+        )
     }
 }
 
 impl<const N: usize> Pool<N> {
     /// The largest element of each window. The stride is the kernel's size by default.
     pub fn max(kernel: [usize; N]) -> Self {
-        Self { kind: Pooling::Max, kernel, window: Window::dense(N) }.stride(kernel)
+        Self {
+            kind: Pooling::Max,
+            kernel,
+            window: Window::dense(N),
+        }
+        .stride(kernel)
     }
 
     /// The mean of each window, in which padding counts as zeros. The stride is the kernel's size by default.
     pub fn average(kernel: [usize; N]) -> Self {
-        Self { kind: Pooling::Mean, ..Self::max(kernel) }
+        Self {
+            kind: Pooling::Mean,
+            ..Self::max(kernel)
+        }
     }
 
     window_options!();
@@ -104,7 +127,11 @@ impl<const N: usize> Pool<N> {
     #[track_caller]
     pub fn forward<'g>(&self, x: Var<'g>) -> Var<'g> {
         apply(
-            Op::Pool { kind: self.kind, kernel: self.kernel.into(), window: Box::new(self.window.clone()) },
+            Op::Pool {
+                kind: self.kind,
+                kernel: self.kernel.into(),
+                window: Box::new(self.window.clone()),
+            },
             N,
             x,
             &[],

@@ -17,9 +17,17 @@ enum Role {
 
 /// The recurrent layers that run over time, or an error that names the first node to look across chunks otherwise.
 pub(super) fn layers_over_time(graph: &Graph) -> Result<Vec<*const Node>> {
-    let mut times = graph.body.params.iter().flat_map(|&input| graph.shape(input)).filter(|dim| dim.fixed().is_none());
+    let mut times = graph
+        .body
+        .params
+        .iter()
+        .flat_map(|&input| graph.shape(input))
+        .filter(|dim| dim.fixed().is_none());
     let Some(time) = times.next() else {
-        bail!(Invalid, "the model has no time axis: no input has a size that is not fixed")
+        bail!(
+            Invalid,
+            "the model has no time axis: no input has a size that is not fixed"
+        )
     };
     ensure!(
         times.all(|other| other == time),
@@ -27,11 +35,18 @@ pub(super) fn layers_over_time(graph: &Graph) -> Result<Vec<*const Node>> {
         "several axes could be time; name the state with StreamOptions::state"
     );
     let axis_of = |value: ValueId| graph.shape(value).iter().position(|dim| dim == time);
-    let mut roles: HashMap<_, _> =
-        graph.body.params.iter().filter_map(|&input| Some((input, Role::Steps(axis_of(input)?)))).collect();
+    let mut roles: HashMap<_, _> = graph
+        .body
+        .params
+        .iter()
+        .filter_map(|&input| Some((input, Role::Steps(axis_of(input)?))))
+        .collect();
     let mut layers = Vec::new();
     for node in &graph.body.nodes {
-        let operands: Vec<_> = node.reads().map(|value| roles.get(&value).copied()).collect();
+        let operands: Vec<_> = node
+            .reads()
+            .map(|value| roles.get(&value).copied())
+            .collect();
         let Some(role) = role(graph, time, node, &operands).map_err(|reason| {
             unspool_ir::error!(
                 Unsupported,
@@ -42,23 +57,45 @@ pub(super) fn layers_over_time(graph: &Graph) -> Result<Vec<*const Node>> {
             continue;
         };
         roles.extend(node.outputs.iter().map(|&output| (output, role)));
-        if matches!(&node.op, Op::Recurrent(layer) if role == Role::Steps(layer.time_and_batch_axes().0)) {
-            roles.extend(node.outputs[1..].iter().map(|&state| (state, Role::Summary)));
+        if matches!(&node.op, Op::Recurrent(layer) if role == Role::Steps(layer.time_and_batch_axes().0))
+        {
+            roles.extend(
+                node.outputs[1..]
+                    .iter()
+                    .map(|&state| (state, Role::Summary)),
+            );
             layers.push(std::sync::Arc::as_ptr(node));
         }
     }
     Ok(layers)
 }
 
-fn role(graph: &Graph, time: &Dim, node: &Node, operands: &[Option<Role>]) -> Result<Option<Role>, &'static str> {
-    let takes_sizes = matches!(node.op, Op::Reshape | Op::Expand | Op::Check(_) | Op::Slice(_));
+fn role(
+    graph: &Graph,
+    time: &Dim,
+    node: &Node,
+    operands: &[Option<Role>],
+) -> Result<Option<Role>, &'static str> {
+    let takes_sizes = matches!(
+        node.op,
+        Op::Reshape | Op::Expand | Op::Check(_) | Op::Slice(_)
+    );
     let is_full_lengths = |value: ValueId| {
         let mut node = graph.definition(value);
-        while let Some(Node { op: Op::Cast(_), inputs, .. }) = node {
+        while let Some(Node {
+            op: Op::Cast(_),
+            inputs,
+            ..
+        }) = node
+        {
             node = graph.definition(inputs[0]);
         }
         node.is_some_and(|node| {
-            node.op == Op::Expand && graph.ty(node.inputs[0]).tensor().is_some_and(|size| size.value == *time)
+            node.op == Op::Expand
+                && graph
+                    .ty(node.inputs[0])
+                    .tensor()
+                    .is_some_and(|size| size.value == *time)
         })
     };
     let is_size = |at: usize| match &node.op {
@@ -68,8 +105,10 @@ fn role(graph: &Graph, time: &Dim, node: &Node, operands: &[Option<Role>]) -> Re
             .is_some_and(|lengths| lengths == node.inputs[at] && is_full_lengths(lengths)),
         _ => takes_sizes && at > 0 && operands[at] == Some(Role::Length),
     };
-    let data: Vec<_> =
-        (0..operands.len()).filter(|&at| !is_size(at)).filter_map(|at| Some((at, operands[at]?))).collect();
+    let data: Vec<_> = (0..operands.len())
+        .filter(|&at| !is_size(at))
+        .filter_map(|at| Some((at, operands[at]?)))
+        .collect();
     let result = graph.shape(node.outputs[0]);
     let mut varying = (0..result.len()).filter(|&axis| result[axis].contains(time));
     let output_axis = varying.next();
@@ -87,28 +126,47 @@ fn role(graph: &Graph, time: &Dim, node: &Node, operands: &[Option<Role>]) -> Re
         {
             return Ok(None);
         }
-        _ if !data.is_empty() && output_axis.is_none() && all(Role::Summary) => return Ok(Some(Role::Summary)),
-        _ if !data.is_empty() && output_axis.is_none() && all(Role::Length) && node.blocks.is_empty() => {
+        _ if !data.is_empty() && output_axis.is_none() && all(Role::Summary) => {
+            return Ok(Some(Role::Summary));
+        }
+        _ if !data.is_empty()
+            && output_axis.is_none()
+            && all(Role::Length)
+            && node.blocks.is_empty() =>
+        {
             return Ok(Some(Role::Length));
         }
-        _ if !node.blocks.is_empty() => return Err("it is a loop or a branch that sees the whole chunk"),
+        _ if !node.blocks.is_empty() => {
+            return Err("it is a loop or a branch that sees the whole chunk");
+        }
         _ => {}
     }
-    let Some(axis) = output_axis.filter(|&axis| result[axis] == *time && varying.next().is_none()) else {
+    let Some(axis) = output_axis.filter(|&axis| result[axis] == *time && varying.next().is_none())
+    else {
         return Err("it reduces or resizes the time axis");
     };
     for &(at, role) in &data {
-        let Role::Steps(own) = role else { return Err("it gives every step something of the whole chunk") };
+        let Role::Steps(own) = role else {
+            return Err("it gives every step something of the whole chunk");
+        };
         let shape = graph.shape(node.inputs[at]);
         let mixes_steps = match &node.op {
-            Op::Lanes(along, _) | Op::Slice(along) | Op::Concat(along) | Op::Scatter(along, _) => *along == own,
+            Op::Lanes(along, _) | Op::Slice(along) | Op::Concat(along) | Op::Scatter(along, _) => {
+                *along == own
+            }
             Op::Gather(along) | Op::GatherAlong(along) => at == 0 && *along == own,
             Op::Reshape => Dim::product(&shape[..own]) != Dim::product(&result[..axis]),
-            Op::Conv { window, .. } | Op::Pool { window, .. } => at > 0 || own >= 2 && window.pads[own - 2] != (0, 0),
-            Op::MatMul { transpose_a, transpose_b } => {
-                own + 1 + usize::from([*transpose_a, !*transpose_b][at.min(1)]) == shape.len()
+            Op::Conv { window, .. } | Op::Pool { window, .. } => {
+                at > 0 || own >= 2 && window.pads[own - 2] != (0, 0)
             }
-            Op::Recurrent(layer) if own == layer.time_and_batch_axes().0 && layer.direction != Direction::Forward => {
+            Op::MatMul {
+                transpose_a,
+                transpose_b,
+            } => own + 1 + usize::from([*transpose_a, !*transpose_b][at.min(1)]) == shape.len(),
+            Op::Recurrent(layer)
+                if own == layer.time_and_batch_axes().0
+                    && layer.direction != Direction::Forward =>
+            {
                 return Err("it reads its sequence in reverse");
             }
             Op::Recurrent(_) => at > 0,

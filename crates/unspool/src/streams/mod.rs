@@ -35,8 +35,14 @@ impl StreamOptions {
     /// Feeds an output to an input of the next call. If the input has a batch axis, say which. A stream starts
     /// with zeros, or with the input's default.
     #[must_use]
-    pub fn state(mut self, output: &str, input: &str, batch_axis: impl Into<Option<usize>>) -> Self {
-        self.state.push((output.into(), input.into(), batch_axis.into()));
+    pub fn state(
+        mut self,
+        output: &str,
+        input: &str,
+        batch_axis: impl Into<Option<usize>>,
+    ) -> Self {
+        self.state
+            .push((output.into(), input.into(), batch_axis.into()));
         self
     }
 
@@ -133,10 +139,18 @@ impl Streams {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let row = self.free_rows.pop().unwrap_or(self.slots.len() + 1);
         if row >= self.tables.rows() {
-            self.tables = self.engine.call(|call| self.tables.grown(call, (2 * row).max(16)))?;
+            self.tables = self
+                .engine
+                .call(|call| self.tables.grown(call, (2 * row).max(16)))?;
         }
         let stream = Stream(NEXT.fetch_add(1, Ordering::Relaxed));
-        self.slots.insert(stream, Slot { row, is_fresh: true });
+        self.slots.insert(
+            stream,
+            Slot {
+                row,
+                is_fresh: true,
+            },
+        );
         Ok(stream)
     }
 
@@ -149,7 +163,8 @@ impl Streams {
 
     /// The row that holds a stream's present state, and the one for its next.
     fn rows(&mut self, stream: Stream) -> Result<(usize, usize)> {
-        self.slot(stream).map(|slot| (if slot.is_fresh { INITIAL_ROW } else { slot.row }, slot.row))
+        self.slot(stream)
+            .map(|slot| (if slot.is_fresh { INITIAL_ROW } else { slot.row }, slot.row))
     }
 
     /// Puts a stream back at its start.
@@ -168,8 +183,18 @@ impl Streams {
     /// Copies a stream's state to the host.
     pub fn save(&mut self, stream: Stream) -> Result<NamedTensors> {
         let row = self.rows(stream)?.0;
-        let tensors = self.engine.call(|call| self.tables.read(call, &[row]).and_then(|rows| call.read(&rows)))?;
-        Ok(self.one.state.iter().zip(tensors).map(|(state, row)| (&state.input, example(&row, 0, None))).collect())
+        let tensors = self.engine.call(|call| {
+            self.tables
+                .read(call, &[row])
+                .and_then(|rows| call.read(&rows))
+        })?;
+        Ok(self
+            .one
+            .state
+            .iter()
+            .zip(tensors)
+            .map(|(state, row)| (&state.input, example(&row, 0, None)))
+            .collect())
     }
 
     /// Replaces a stream's state by one that was saved, from any stream of the same model on any device.
@@ -177,7 +202,8 @@ impl Streams {
         let row = self.rows(stream)?.1;
         let values = host_inputs(self.state_ports(), state.iter())?;
         let values = values.iter().map(as_row).collect::<Result<Vec<_>>>()?;
-        self.engine.call(|call| self.tables.write(call, &[row], &values))?;
+        self.engine
+            .call(|call| self.tables.write(call, &[row], &values))?;
         self.slot(stream).map(|slot| slot.is_fresh = false)
     }
 
@@ -188,10 +214,17 @@ impl Streams {
         chunks: impl IntoIterator<Item = (Stream, impl IntoIterator<Item = (N, T)>)>,
         outputs: &[&str],
     ) -> Result<Vec<NamedTensors>> {
-        outputs.iter().try_for_each(|name| inputs::position(self.outputs(), "output", name).map(drop))?;
-        let (mut streams, mut rows, mut given) = (HashSet::new(), (Vec::new(), Vec::new()), Vec::new());
+        outputs
+            .iter()
+            .try_for_each(|name| inputs::position(self.outputs(), "output", name).map(drop))?;
+        let (mut streams, mut rows, mut given) =
+            (HashSet::new(), (Vec::new(), Vec::new()), Vec::new());
         for (stream, chunk) in chunks {
-            ensure!(streams.insert(stream), Invalid, "{stream:?} has two chunks in one call");
+            ensure!(
+                streams.insert(stream),
+                Invalid,
+                "{stream:?} has two chunks in one call"
+            );
             rows.extend([self.rows(stream)?]);
             given.push(
                 host_inputs(self.inputs(), chunk.into_iter())
@@ -202,7 +235,9 @@ impl Streams {
             return Ok(vec![]);
         }
         let (model, data, lengths) = self.join(&given)?;
-        let compiled = self.engine.compiled(&model, vec![true; model.inputs().len()], Labels::Trusted)?;
+        let compiled =
+            self.engine
+                .compiled(&model, vec![true; model.inputs().len()], Labels::Trusted)?;
         let positions = |name: &&str| {
             let at = model.outputs().iter().position(|port| port.name == *name);
             [at, at.and_then(|at| model.shapes_of(&model.outputs()[at]))]
@@ -212,20 +247,33 @@ impl Streams {
             let state = self.tables.read(call, &rows.0)?;
             let results = call.run(&compiled, &[data, state, lengths].concat())?;
             // The state is only written once the device has said that nothing failed.
-            let read = call.read(&Vec::from_iter(wanted.iter().flatten().map(|&at| results[at].clone())))?;
-            self.tables.write(call, &rows.1, &results[results.len() - self.one.state.len()..])?;
+            let read = call.read(&Vec::from_iter(
+                wanted.iter().flatten().map(|&at| results[at].clone()),
+            ))?;
+            self.tables.write(
+                call,
+                &rows.1,
+                &results[results.len() - self.one.state.len()..],
+            )?;
             Ok(read)
         })?;
-        streams.iter().for_each(|stream| _ = self.slots.get_mut(stream).map(|slot| slot.is_fresh = false));
+        streams
+            .iter()
+            .for_each(|stream| _ = self.slots.get_mut(stream).map(|slot| slot.is_fresh = false));
         let mut read = read.iter();
-        let read: Vec<_> = wanted.iter().map(|at| at.and_then(|_| read.next())).collect();
+        let read: Vec<_> = wanted
+            .iter()
+            .map(|at| at.and_then(|_| read.next()))
+            .collect();
         let part = |index| {
             outputs
                 .iter()
                 .zip(read.chunks(2))
                 .filter_map(move |(name, pair)| Some((*name, example(pair[0]?, index, pair[1]))))
         };
-        Ok((0..given.len()).map(|index| part(index).collect()).collect())
+        Ok((0..given.len())
+            .map(|index| part(index).collect())
+            .collect())
     }
 
     /// The model for these chunks, their padded inputs, and the lengths of the axes on which they differ.
@@ -233,7 +281,10 @@ impl Streams {
         let mut lengths = BTreeMap::new();
         for (index, port) in self.inputs().iter().enumerate() {
             for (axis, label) in port.axes.iter().flatten().map(Axis::label).enumerate() {
-                let sizes: Vec<_> = chunks.iter().map(|chunk| chunk[index].shape()[axis] as i64).collect();
+                let sizes: Vec<_> = chunks
+                    .iter()
+                    .map(|chunk| chunk[index].shape()[axis] as i64)
+                    .collect();
                 lengths.extend(
                     label
                         .filter(|_| sizes.iter().any(|&size| size != sizes[0]))
@@ -243,17 +294,30 @@ impl Streams {
         }
         let ragged: BTreeSet<_> = lengths.keys().cloned().collect();
         if !self.batched.contains_key(&ragged) {
-            let model =
-                self.one.model.batch(ragged.iter().fold(Batching::new(), |batching, label| batching.ragged(label)))?;
+            let model = self.one.model.batch(
+                ragged
+                    .iter()
+                    .fold(Batching::new(), |batching, label| batching.ragged(label)),
+            )?;
             self.batched.insert(ragged.clone(), model);
         }
-        let column =
-            |index| stack(&Vec::from_iter(chunks.iter().map(|chunk: &Vec<Tensor>| &chunk[index])), 0).map(Value::Host);
-        let data = (0..self.inputs().len()).map(column).collect::<Result<_>>()?;
+        let column = |index| {
+            stack(
+                &Vec::from_iter(chunks.iter().map(|chunk: &Vec<Tensor>| &chunk[index])),
+                0,
+            )
+            .map(Value::Host)
+        };
+        let data = (0..self.inputs().len())
+            .map(column)
+            .collect::<Result<_>>()?;
         Ok((
             self.batched[&ragged].clone(),
             data,
-            lengths.into_values().map(|sizes| Value::Host(sizes.into())).collect(),
+            lengths
+                .into_values()
+                .map(|sizes| Value::Host(sizes.into()))
+                .collect(),
         ))
     }
 
@@ -268,8 +332,17 @@ fn host_inputs<N: AsRef<str>>(
     ports: &[Port],
     given: impl Iterator<Item = (N, impl Borrow<Tensor>)>,
 ) -> Result<Vec<Tensor>> {
-    let values = inputs::resolve(ports, &Device::cpu(), given.map(|(name, tensor)| (name, tensor.borrow().into())))?;
-    let tensors: Vec<_> = values.iter().flatten().filter_map(Value::as_host).cloned().collect();
+    let values = inputs::resolve(
+        ports,
+        &Device::cpu(),
+        given.map(|(name, tensor)| (name, tensor.borrow().into())),
+    )?;
+    let tensors: Vec<_> = values
+        .iter()
+        .flatten()
+        .filter_map(Value::as_host)
+        .cloned()
+        .collect();
     inputs::check_labels(ports.iter().zip(tensors.iter().map(Tensor::shape))).map(|()| tensors)
 }
 

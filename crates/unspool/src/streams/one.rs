@@ -1,8 +1,8 @@
 //! A model as it is for one stream: with a batch of 1, its shared inputs bound, and all its state in the open.
 
 use unspool_ir::{
-    Axis, Constant, DType, Dim, Draft, Graph, Input, Labels, Node, Op, Origin, Output, Pass, RecurrentOperands, Result,
-    Rewriter, Tensor, Type, ValueId, Var, bail, ensure, error,
+    Axis, Constant, DType, Dim, Draft, Graph, Input, Labels, Node, Op, Origin, Output, Pass,
+    RecurrentOperands, Result, Rewriter, Tensor, Type, ValueId, Var, bail, ensure, error,
 };
 use unspool_passes::Rule;
 
@@ -29,20 +29,35 @@ struct WithoutPacking {
 }
 
 impl Pass for WithoutPacking {
-    fn node<'g>(&mut self, rewriter: &Rewriter<'g>, node: &'g Node, inputs: &[Var<'g>]) -> Vec<Var<'g>> {
+    fn node<'g>(
+        &mut self,
+        rewriter: &Rewriter<'g>,
+        node: &'g Node,
+        inputs: &[Var<'g>],
+    ) -> Vec<Var<'g>> {
         let (draft, Some((lengths, time))) = (rewriter.draft, &self.full) else {
             return rewriter.copy(self, node, inputs);
         };
         let is_full = |value: ValueId| {
-            let cast = rewriter.source.definition(value).filter(|node| matches!(node.op, Op::Cast(_)));
+            let cast = rewriter
+                .source
+                .definition(value)
+                .filter(|node| matches!(node.op, Op::Cast(_)));
             cast.map_or(value, |cast| cast.inputs[0]) == *lengths
         };
         match &node.op {
-            Op::Pack if is_full(node.inputs[1]) && draft.dim(inputs[0], 0) == *time => vec![inputs[0]],
+            Op::Pack if is_full(node.inputs[1]) && draft.dim(inputs[0], 0) == *time => {
+                vec![inputs[0]]
+            }
             Op::Unpack if !matches!(draft.ty(inputs[0]), Type::Packed(_)) => {
                 let (x, lengths) = (inputs[0], rewriter.get(*lengths).cast(DType::I64));
-                match inputs.get(2).filter(|&&total| draft.content(total) != *time) {
-                    Some(&total) => draft.apply_many(Op::Unpack, &[x.pack_padded(lengths), inputs[1], total]),
+                match inputs
+                    .get(2)
+                    .filter(|&&total| draft.content(total) != *time)
+                {
+                    Some(&total) => {
+                        draft.apply_many(Op::Unpack, &[x.pack_padded(lengths), inputs[1], total])
+                    }
                     None => vec![x, lengths],
                 }
             }
@@ -58,15 +73,20 @@ fn narrowed(model: &Model, source: &Graph, options: &StreamOptions) -> Result<Gr
     for (_, input, axis) in &options.state {
         let axes = &mut declared[inputs::position(model.inputs(), "input", input)?].axes;
         let Some(axis) = *axis else { continue };
-        let batch = axes
-            .get_mut(axis)
-            .ok_or_else(|| error!(Invalid, "the input '{input}' has no axis {axis} for the batch"))?;
+        let batch = axes.get_mut(axis).ok_or_else(|| {
+            error!(
+                Invalid,
+                "the input '{input}' has no axis {axis} for the batch"
+            )
+        })?;
         ensure!(
             batch.size().is_none_or(|size| size == 1),
             Invalid,
             "axis {axis} of the input '{input}' is fixed at {batch}, not 1"
         );
-        batch_labels.extend(Some(std::mem::replace(batch, Axis::Fixed(1))).filter(|axis| axis.label().is_some()));
+        batch_labels.extend(
+            Some(std::mem::replace(batch, Axis::Fixed(1))).filter(|axis| axis.label().is_some()),
+        );
     }
     for input in &mut declared {
         for (index, axis) in input.axes.iter_mut().enumerate() {
@@ -77,11 +97,12 @@ fn narrowed(model: &Model, source: &Graph, options: &StreamOptions) -> Result<Gr
             }
         }
     }
-    let mut bound = Vec::from_iter(
-        declared
-            .iter()
-            .map(|input| input.default.clone().filter(|_| options.state.iter().all(|state| state.1 != input.name))),
-    );
+    let mut bound = Vec::from_iter(declared.iter().map(|input| {
+        input
+            .default
+            .clone()
+            .filter(|_| options.state.iter().all(|state| state.1 != input.name))
+    }));
     for (name, tensor) in &options.shared {
         let index = inputs::position(model.inputs(), "input", name)?;
         let tensor = inputs::converted(&model.inputs()[index], tensor)?;
@@ -90,24 +111,32 @@ fn narrowed(model: &Model, source: &Graph, options: &StreamOptions) -> Result<Gr
     }
 
     let draft = Draft::new(Labels::Trusted);
-    let is_lengths =
-        |index: usize| source.inputs[index].name == "lengths" && source.inputs[index].axes == [Axis::from("batch")];
+    let is_lengths = |index: usize| {
+        source.inputs[index].name == "lengths" && source.inputs[index].axes == [Axis::from("batch")]
+    };
     let mut values: Vec<_> = (0..declared.len())
         .map(|index| match &bound[index] {
-            Some(tensor) => {
-                draft.parameter(Constant { name: Some(declared[index].name.as_str().into()), tensor: tensor.clone() })
-            }
+            Some(tensor) => draft.parameter(Constant {
+                name: Some(declared[index].name.as_str().into()),
+                tensor: tensor.clone(),
+            }),
             None if is_lengths(index) => draft.int(0),
             None => draft.input(declared[index].clone()),
         })
         .collect();
     let mut full = None;
-    if let Some(index) = (0..declared.len()).find(|&index| is_lengths(index) && bound[index].is_none()) {
-        let time = declared
-            .iter()
-            .zip(&values)
-            .find_map(|(input, value)| Some(value.size(input.axes.iter().position(|axis| axis.size().is_none())?)));
-        let time = time.ok_or_else(|| error!(Invalid, "the model takes 'lengths', but no input has a time axis"))?;
+    if let Some(index) =
+        (0..declared.len()).find(|&index| is_lengths(index) && bound[index].is_none())
+    {
+        let time = declared.iter().zip(&values).find_map(|(input, value)| {
+            Some(value.size(input.axes.iter().position(|axis| axis.size().is_none())?))
+        });
+        let time = time.ok_or_else(|| {
+            error!(
+                Invalid,
+                "the model takes 'lengths', but no input has a time axis"
+            )
+        })?;
         values[index] = time.expand([1]).cast(declared[index].dtype);
         full = Some((source.body.params[index], draft.content(time)));
     }
@@ -123,10 +152,16 @@ struct Expose {
 }
 
 impl Pass for Expose {
-    fn node<'g>(&mut self, rewriter: &Rewriter<'g>, node: &'g Node, inputs: &[Var<'g>]) -> Vec<Var<'g>> {
-        let (Op::Recurrent(layer), Some(number)) =
-            (&node.op, self.layers.iter().position(|&own| std::ptr::eq(own, node)))
-        else {
+    fn node<'g>(
+        &mut self,
+        rewriter: &Rewriter<'g>,
+        node: &'g Node,
+        inputs: &[Var<'g>],
+    ) -> Vec<Var<'g>> {
+        let (Op::Recurrent(layer), Some(number)) = (
+            &node.op,
+            self.layers.iter().position(|&own| std::ptr::eq(own, node)),
+        ) else {
             return rewriter.copy(self, node, inputs);
         };
         let (draft, given) = (rewriter.draft, layer.operands(inputs));
@@ -136,21 +171,36 @@ impl Pass for Expose {
                 || Tensor::zeros(ty.dtype, ty.sizes()?).ok(),
                 |own| Some(draft.as_constant(own)?.tensor),
             )?;
-            Some(StateTensor { input: format!("layer{number}.{name}"), initial: tensor })
+            Some(StateTensor {
+                input: format!("layer{number}.{name}"),
+                initial: tensor,
+            })
         };
-        let Some(state) =
-            node.outputs[1..].iter().zip([("h", given.h0), ("c", given.c0)]).map(initial).collect::<Option<Vec<_>>>()
+        let Some(state) = node.outputs[1..]
+            .iter()
+            .zip([("h", given.h0), ("c", given.c0)])
+            .map(initial)
+            .collect::<Option<Vec<_>>>()
         else {
-            return vec![
-                draft.fail(error!(
-                    Unsupported,
-                    "its initial state is not a constant; name it with StreamOptions::state"
-                )),
-            ];
+            return vec![draft.fail(error!(
+                Unsupported,
+                "its initial state is not a constant; name it with StreamOptions::state"
+            ))];
         };
         let mut first = state.iter().map(|state| state.declare(draft));
-        let outputs = draft.recurrent(layer, RecurrentOperands { h0: first.next(), c0: first.next(), ..given });
-        self.state.extend(state.into_iter().zip(outputs[1..].iter().map(|&next| next.id())));
+        let outputs = draft.recurrent(
+            layer,
+            RecurrentOperands {
+                h0: first.next(),
+                c0: first.next(),
+                ..given
+            },
+        );
+        self.state.extend(
+            state
+                .into_iter()
+                .zip(outputs[1..].iter().map(|&next| next.id())),
+        );
         outputs
     }
 }
@@ -176,47 +226,91 @@ impl OneStream {
         let draft = Draft::new(Labels::Trusted);
         let _origin = draft.at(Some(Origin::Internal));
         let named = |input: &Input| options.state.iter().find(|state| state.1 == input.name);
-        let chunk: Vec<_> =
-            graph.inputs.iter().map(|input| named(input).is_none().then(|| draft.input(input.clone()))).collect();
+        let chunk: Vec<_> = graph
+            .inputs
+            .iter()
+            .map(|input| named(input).is_none().then(|| draft.input(input.clone())))
+            .collect();
         let (mut values, mut fed) = (Vec::new(), Vec::new());
         for (input, chunk) in graph.inputs.iter().zip(chunk) {
             let Some((output, ..)) = named(input) else {
                 values.extend(chunk);
                 continue;
             };
-            let Some(shape) = input.axes.iter().map(Axis::size).collect::<Option<Vec<_>>>() else {
-                bail!(Invalid, "the state '{}' must have fixed sizes on all axes but the batch's", input.name)
+            let Some(shape) = input
+                .axes
+                .iter()
+                .map(Axis::size)
+                .collect::<Option<Vec<_>>>()
+            else {
+                bail!(
+                    Invalid,
+                    "the state '{}' must have fixed sizes on all axes but the batch's",
+                    input.name
+                )
             };
             let state = StateTensor {
                 input: input.name.clone(),
-                initial: input.default.clone().map_or_else(|| Tensor::zeros(input.dtype, shape), Ok)?,
+                initial: input
+                    .default
+                    .clone()
+                    .map_or_else(|| Tensor::zeros(input.dtype, shape), Ok)?,
             };
             values.push(state.declare(&draft));
             fed.push((state, inputs::position(model.outputs(), "output", output)?));
         }
-        let mut expose =
-            Expose { layers: if fed.is_empty() { causal::layers_over_time(&graph)? } else { vec![] }, state: vec![] };
+        let mut expose = Expose {
+            layers: if fed.is_empty() {
+                causal::layers_over_time(&graph)?
+            } else {
+                vec![]
+            },
+            state: vec![],
+        };
         let results = Rewriter::new(&graph, &draft).inline(&mut expose, &graph.body, &values);
-        graph.outputs.iter().zip(&results).for_each(|(output, &value)| draft.output(output.clone(), value));
+        graph
+            .outputs
+            .iter()
+            .zip(&results)
+            .for_each(|(output, &value)| draft.output(output.clone(), value));
 
-        let exposed = expose.state.into_iter().map(|(state, next)| (state, draft.var(next)));
+        let exposed = expose
+            .state
+            .into_iter()
+            .map(|(state, next)| (state, draft.var(next)));
         let mut state = Vec::new();
-        for (own, next) in fed.into_iter().map(|(state, output)| (state, results[output])).chain(exposed) {
-            let _origin = draft.at(Some(Origin::Named(format!("the next value of the state '{}'", own.input).into())));
+        for (own, next) in fed
+            .into_iter()
+            .map(|(state, output)| (state, results[output]))
+            .chain(exposed)
+        {
+            let _origin = draft.at(Some(Origin::Named(
+                format!("the next value of the state '{}'", own.input).into(),
+            )));
             let next = draft.apply(Op::AssumeRank(own.initial.shape().len()), &[next]);
             let fits = own
                 .initial
                 .shape()
                 .iter()
                 .enumerate()
-                .fold(draft.flag(true), |all, (axis, &size)| all & next.size(axis).equal(size));
-            let next = draft.check(next, fits, &format!("expected the shape {:?}", own.initial.shape()));
+                .fold(draft.flag(true), |all, (axis, &size)| {
+                    all & next.size(axis).equal(size)
+                });
+            let next = draft.check(
+                next,
+                fits,
+                &format!("expected the shape {:?}", own.initial.shape()),
+            );
             draft.output(
                 Output::new(format!("next {}", own.input)),
-                next.cast(own.initial.dtype()).reshape(own.initial.shape().to_vec()),
+                next.cast(own.initial.dtype())
+                    .reshape(own.initial.shape().to_vec()),
             );
             state.push(own);
         }
-        Ok(Self { model: Inner::new(draft.finish()?)?.into(), state })
+        Ok(Self {
+            model: Inner::new(draft.finish()?)?.into(),
+            state,
+        })
     }
 }

@@ -17,7 +17,9 @@ fn indices(rows: &[usize]) -> Tensor {
 
 /// A tensor as a table of one row.
 pub(super) fn as_row(tensor: &Tensor) -> Result<Value> {
-    tensor.reshape([&[1], tensor.shape()].concat()).map(Value::Host)
+    tensor
+        .reshape([&[1], tensor.shape()].concat())
+        .map(Value::Host)
 }
 
 impl Tables {
@@ -46,11 +48,16 @@ impl Tables {
     pub fn read(&self, call: &mut Call, rows: &[usize]) -> Result<Vec<Value>> {
         let rows = indices(rows);
         let read = |table: &Value| match (table, &mut call.recorder) {
-            (Value::Device(table), Some(recorder)) => {
-                recorder.upload(&rows).and_then(|rows| recorder.gather(None, 0, table, &rows)).map(Value::Device)
-            }
+            (Value::Device(table), Some(recorder)) => recorder
+                .upload(&rows)
+                .and_then(|rows| recorder.gather(None, 0, table, &rows))
+                .map(Value::Device),
             _ => Ok(Value::Host(
-                evaluate(&Op::Gather(0), &[&call.read(std::slice::from_ref(table))?[0], &rows])?.remove(0),
+                evaluate(
+                    &Op::Gather(0),
+                    &[&call.read(std::slice::from_ref(table))?[0], &rows],
+                )?
+                .remove(0),
             )),
         };
         self.0.iter().map(read).collect()

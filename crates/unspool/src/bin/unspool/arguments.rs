@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::{Args, Parser, ValueEnum};
 use unspool::nn::Nonlinearity;
-use unspool::{Device, ExportOptions, Model, NamedTensors, SessionOptions, StateDictOptions, WeightsAs, arrays};
+use unspool::{
+    Device, ExportOptions, Model, NamedTensors, SessionOptions, StateDictOptions, WeightsAs, arrays,
+};
 
 use crate::terminal::note;
 
@@ -99,8 +101,13 @@ impl ModelFile {
             Function::Tanh => Nonlinearity::Tanh,
             Function::Relu => Nonlinearity::Relu,
         };
-        let options = StateDictOptions::new().batch_first(self.batch_first).nonlinearity(nonlinearity);
-        Ok(Model::load_with(&self.path, &self.prefix.iter().fold(options, StateDictOptions::prefix))?)
+        let options = StateDictOptions::new()
+            .batch_first(self.batch_first)
+            .nonlinearity(nonlinearity);
+        Ok(Model::load_with(
+            &self.path,
+            &self.prefix.iter().fold(options, StateDictOptions::prefix),
+        )?)
     }
 }
 
@@ -118,7 +125,9 @@ impl Inputs {
             match given.split_once('=').filter(|_| !Path::new(given).exists()) {
                 Some((name, path)) => all.push((name.to_string(), arrays::read_npy(path)?)),
                 None if given.ends_with(".npy") => {
-                    anyhow::bail!("{given} holds one array, which needs a name: --input NAME={given}")
+                    anyhow::bail!(
+                        "{given} holds one array, which needs a name: --input NAME={given}"
+                    )
                 }
                 None => all.extend(arrays::read_npz(given)?),
             }
@@ -162,14 +171,17 @@ impl Running {
     }
 
     pub fn options(&self) -> SessionOptions {
-        self.max_trips
-            .into_iter()
-            .fold(SessionOptions::new().half_weights(self.half_weights), SessionOptions::max_trips)
+        self.max_trips.into_iter().fold(
+            SessionOptions::new().half_weights(self.half_weights),
+            SessionOptions::max_trips,
+        )
     }
 }
 
 fn pair(text: &str) -> Result<(String, String), String> {
-    text.split_once('=').map(|(old, new)| (old.into(), new.into())).ok_or("expected OLD=NEW".into())
+    text.split_once('=')
+        .map(|(old, new)| (old.into(), new.into()))
+        .ok_or("expected OLD=NEW".into())
 }
 
 pub fn sized(text: &str) -> Result<(String, usize), String> {
@@ -180,7 +192,9 @@ pub fn sized(text: &str) -> Result<(String, usize), String> {
 
 /// A name may hold colons, as those from TensorFlow do.
 fn dynamic_axis(text: &str) -> Result<(String, i64, Option<String>), String> {
-    let (place, label) = text.split_once('=').map_or((text, None), |(place, label)| (place, Some(label.into())));
+    let (place, label) = text
+        .split_once('=')
+        .map_or((text, None), |(place, label)| (place, Some(label.into())));
     place
         .rsplit_once(':')
         .and_then(|(name, axis)| Some((name.into(), axis.parse().ok()?, label)))
@@ -251,19 +265,52 @@ impl Export {
             Weights::Inputs => WeightsAs::Inputs,
             Weights::InputsWithDefaults => WeightsAs::InputsWithDefaults,
         };
-        let mut options = ExportOptions::new().opset(self.opset).weights(weights).source_lines(self.source_lines);
-        options = options.fold_constants(!self.no_fold).lengths(!self.no_lengths).initial_state(self.initial_state);
-        options = self.dim.iter().fold(options, |options, (label, size)| options.dim(label, *size));
-        options = self.rename_input.iter().fold(options, |options, (old, new)| options.rename_input(old, new));
-        options = self.rename_output.iter().fold(options, |options, (old, new)| options.rename_output(old, new));
-        options = self.rename_parameter.iter().fold(options, |options, (old, new)| options.rename_parameter(old, new));
-        options = self.dynamic_axis.iter().fold(options, |options, (name, axis, label)| match label {
-            Some(label) => options.dynamic_axis(name, *axis, label),
-            None => options.dynamic_axes(name, [*axis]),
-        });
+        let mut options = ExportOptions::new()
+            .opset(self.opset)
+            .weights(weights)
+            .source_lines(self.source_lines);
+        options = options
+            .fold_constants(!self.no_fold)
+            .lengths(!self.no_lengths)
+            .initial_state(self.initial_state);
+        options = self
+            .dim
+            .iter()
+            .fold(options, |options, (label, size)| options.dim(label, *size));
+        options = self
+            .rename_input
+            .iter()
+            .fold(options, |options, (old, new)| {
+                options.rename_input(old, new)
+            });
+        options = self
+            .rename_output
+            .iter()
+            .fold(options, |options, (old, new)| {
+                options.rename_output(old, new)
+            });
+        options = self
+            .rename_parameter
+            .iter()
+            .fold(options, |options, (old, new)| {
+                options.rename_parameter(old, new)
+            });
+        options =
+            self.dynamic_axis
+                .iter()
+                .fold(options, |options, (name, axis, label)| match label {
+                    Some(label) => options.dynamic_axis(name, *axis, label),
+                    None => options.dynamic_axes(name, [*axis]),
+                });
         let export = model.to_onnx(&options)?;
-        export.warnings().iter().for_each(|warning| log::warn!("{warning}"));
-        self.output.as_ref().map(|path| export.save(path)).transpose()?;
+        export
+            .warnings()
+            .iter()
+            .for_each(|warning| log::warn!("{warning}"));
+        self.output
+            .as_ref()
+            .map(|path| export.save(path))
+            .transpose()?;
         if self.print {
             write!(out, "{export}")?;
         }

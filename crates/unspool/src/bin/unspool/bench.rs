@@ -33,24 +33,41 @@ pub struct Arguments {
 }
 
 /// A warm session, and its median and least time in milliseconds.
-fn time(arguments: &Arguments, model: &Model, device: &Device, inputs: &NamedTensors) -> Result<(Session, f64, f64)> {
+fn time(
+    arguments: &Arguments,
+    model: &Model,
+    device: &Device,
+    inputs: &NamedTensors,
+) -> Result<(Session, f64, f64)> {
     let mut session = Session::with_options(model, device, &arguments.running.options())?;
     let call = |_| {
         let start = Instant::now();
-        session.run(inputs.iter()).map(|_| start.elapsed().as_secs_f64() * 1e3)
+        session
+            .run(inputs.iter())
+            .map(|_| start.elapsed().as_secs_f64() * 1e3)
     };
-    let mut times = (0..=arguments.runs).map(call).collect::<Result<Vec<_>, _>>()?.split_off(1);
+    let mut times = (0..=arguments.runs)
+        .map(call)
+        .collect::<Result<Vec<_>, _>>()?
+        .split_off(1);
     times.sort_by(f64::total_cmp);
     Ok((session, times[times.len() / 2], times[0]))
 }
 
 pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     let (model, device) = (arguments.model.load()?, arguments.running.device()?);
-    ensure!(device.is_gpu() || !arguments.tune, "only the GPU path has kernels to tune; add --device gpu");
+    ensure!(
+        device.is_gpu() || !arguments.tune,
+        "only the GPU path has kernels to tune; add --device gpu"
+    );
     let inputs = arguments.inputs.get(&model)?;
     let (mut session, median_ms, min_ms) = time(arguments, &model, &device, &inputs)?;
     let counters = session.counters();
-    let kernels = if arguments.profile { session.profile(inputs.iter())? } else { vec![] };
+    let kernels = if arguments.profile {
+        session.profile(inputs.iter())?
+    } else {
+        vec![]
+    };
     let tunings = device.tunings().into_iter().filter(|_| arguments.tune);
     let tuned = tunings
         .map(|(name, device)| Ok((name, time(arguments, &model, &device, &inputs)?.1)))
@@ -68,18 +85,44 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
         });
         return Ok(writeln!(out, "{report}")?);
     }
-    writeln!(out, "median {median_ms:.3} ms, least {min_ms:.3} ms, over {} calls", arguments.runs)?;
-    let unspool::Counters { dispatches, submits, readbacks, peak_bytes, .. } = counters;
+    writeln!(
+        out,
+        "median {median_ms:.3} ms, least {min_ms:.3} ms, over {} calls",
+        arguments.runs
+    )?;
+    let unspool::Counters {
+        dispatches,
+        submits,
+        readbacks,
+        peak_bytes,
+        ..
+    } = counters;
     writeln!(
         out,
         "each call: {dispatches} dispatches, {submits} submits, {readbacks} readbacks, {peak_bytes} bytes at the peak"
     )?;
     for kernel in &kernels {
-        writeln!(out, "{:10.3} ms {:6} x {}", milliseconds(kernel), kernel.dispatches, kernel.kernel)?;
+        writeln!(
+            out,
+            "{:10.3} ms {:6} x {}",
+            milliseconds(kernel),
+            kernel.dispatches,
+            kernel.kernel
+        )?;
     }
-    tuned.iter().try_for_each(|(name, median_ms)| writeln!(out, "{median_ms:10.3} ms  {name}"))?;
-    if let Some((best, default)) = tuned.iter().min_by(|a, b| a.1.total_cmp(&b.1)).zip(tuned.first()) {
-        writeln!(out, "best: {} ({:.3} ms); default: {} ({:.3} ms)", best.0, best.1, default.0, default.1)?;
+    tuned
+        .iter()
+        .try_for_each(|(name, median_ms)| writeln!(out, "{median_ms:10.3} ms  {name}"))?;
+    if let Some((best, default)) = tuned
+        .iter()
+        .min_by(|a, b| a.1.total_cmp(&b.1))
+        .zip(tuned.first())
+    {
+        writeln!(
+            out,
+            "best: {} ({:.3} ms); default: {} ({:.3} ms)",
+            best.0, best.1, default.0, default.1
+        )?;
     }
     Ok(())
 }

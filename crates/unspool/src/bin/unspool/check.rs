@@ -7,7 +7,8 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use unspool::{
-    DType, Device, ErrorKind, ExportOptions, Model, NamedTensors, OnnxRuntime, Port, Session, Tensor, arrays,
+    DType, Device, ErrorKind, ExportOptions, Model, NamedTensors, OnnxRuntime, Port, Session,
+    Tensor, arrays,
 };
 
 use crate::arguments::ModelFile;
@@ -31,10 +32,25 @@ pub struct Arguments {
 type Case = (String, NamedTensors, Option<NamedTensors>);
 
 /// The files `input_0.pb`, `input_1.pb`, ... of a data set. One without a name is for the port at its position.
-fn numbered<'a>(folder: &Path, stem: &str, ports: impl Iterator<Item = &'a Port>) -> Result<NamedTensors> {
-    let paths = (0..).map(|index| folder.join(format!("{stem}_{index}.pb"))).take_while(|path| path.exists());
+fn numbered<'a>(
+    folder: &Path,
+    stem: &str,
+    ports: impl Iterator<Item = &'a Port>,
+) -> Result<NamedTensors> {
+    let paths = (0..)
+        .map(|index| folder.join(format!("{stem}_{index}.pb")))
+        .take_while(|path| path.exists());
     let read = |(path, port): (_, &Port)| {
-        arrays::read_onnx_tensor(path).map(|(name, x)| (if name.is_empty() { port.name.clone() } else { name }, x))
+        arrays::read_onnx_tensor(path).map(|(name, x)| {
+            (
+                if name.is_empty() {
+                    port.name.clone()
+                } else {
+                    name
+                },
+                x,
+            )
+        })
     };
     Ok(paths.zip(ports).map(read).collect::<Result<_, _>>()?)
 }
@@ -42,14 +58,28 @@ fn numbered<'a>(folder: &Path, stem: &str, ports: impl Iterator<Item = &'a Port>
 fn test_cases(folder: &Path, model: &Model) -> Result<Vec<Case>> {
     let mut cases = Vec::new();
     for entry in folder.read_dir()? {
-        let (name, path) = entry.map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()))?;
+        let (name, path) = entry.map(|entry| {
+            (
+                entry.file_name().to_string_lossy().into_owned(),
+                entry.path(),
+            )
+        })?;
         if name.starts_with("test_data_set") {
-            let (required, optional): (Vec<_>, Vec<_>) = model.inputs().iter().partition(|port| !port.optional);
+            let (required, optional): (Vec<_>, Vec<_>) =
+                model.inputs().iter().partition(|port| !port.optional);
             let inputs = numbered(&path, "input", required.into_iter().chain(optional))?;
-            cases.push((name, inputs, Some(numbered(&path, "output", model.outputs().iter())?)));
+            cases.push((
+                name,
+                inputs,
+                Some(numbered(&path, "output", model.outputs().iter())?),
+            ));
         }
     }
-    ensure!(!cases.is_empty(), "{} has no test_data_set_N folder", folder.display());
+    ensure!(
+        !cases.is_empty(),
+        "{} has no test_data_set_N folder",
+        folder.display()
+    );
     cases.sort_by(|a, b| a.0.cmp(&b.0));
     Ok(cases)
 }
@@ -65,11 +95,18 @@ fn in_onnxruntime(
     if is_state_dict {
         let states = [("h0", "h_n"), ("c0", "c_n")];
         let has_state = states.iter().any(|(first, _)| inputs.get(first).is_some());
-        let missing = states.iter().filter(|(first, _)| has_state && inputs.get(first).is_none());
+        let missing = states
+            .iter()
+            .filter(|(first, _)| has_state && inputs.get(first).is_none());
         let zeros = missing.filter_map(|(first, last)| {
-            Some((first.to_string(), Tensor::zeros(DType::F32, outputs.get(last)?.shape()).ok()?))
+            Some((
+                first.to_string(),
+                Tensor::zeros(DType::F32, outputs.get(last)?.shape()).ok()?,
+            ))
         });
-        options = options.lengths(inputs.get("lengths").is_some()).initial_state(has_state);
+        options = options
+            .lengths(inputs.get("lengths").is_some())
+            .initial_state(has_state);
         inputs = inputs.clone().into_iter().chain(zeros).collect();
     }
     OnnxRuntime::find()?;
@@ -79,18 +116,30 @@ fn in_onnxruntime(
 pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<ExitCode> {
     // ONNX Runtime reads this from its environment, and safe code can only set that for a new process.
     if std::env::var_os(NO_TELEMETRY).is_none() {
-        let status =
-            Command::new(std::env::current_exe()?).args(std::env::args_os().skip(1)).env(NO_TELEMETRY, "1").status()?;
-        return Ok(ExitCode::from(status.code().with_context(|| format!("the check ended with {status}"))? as u8));
+        let status = Command::new(std::env::current_exe()?)
+            .args(std::env::args_os().skip(1))
+            .env(NO_TELEMETRY, "1")
+            .status()?;
+        return Ok(ExitCode::from(
+            status
+                .code()
+                .with_context(|| format!("the check ended with {status}"))? as u8,
+        ));
     }
     let path = &arguments.model.path;
-    let model = if path.is_dir() { Model::load(path.join("model.onnx"))? } else { arguments.model.load()? };
+    let model = if path.is_dir() {
+        Model::load(path.join("model.onnx"))?
+    } else {
+        arguments.model.load()?
+    };
     let cases = match path.is_dir() && arguments.inputs.given.files.is_empty() {
         true => test_cases(path, &model)?,
         false => vec![(String::new(), arguments.inputs.get(&model)?, None)],
     };
     let gpu = Device::gpu().inspect(|gpu| note(format_args!("device: {gpu}")));
-    let is_state_dict = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("safetensors"));
+    let is_state_dict = path
+        .extension()
+        .is_some_and(|extension| extension.eq_ignore_ascii_case("safetensors"));
     let mut passed = true;
     for (title, inputs, expected) in cases {
         let cpu = Session::new(&model, &Device::cpu())?.run(inputs.iter())?;
@@ -107,13 +156,20 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<ExitCode> {
             }
         }
         if columns.is_empty() {
-            columns.push(("reference", Session::new(&model, &Device::reference())?.run(inputs.iter())?));
+            columns.push((
+                "reference",
+                Session::new(&model, &Device::reference())?.run(inputs.iter())?,
+            ));
         }
         columns.push(("CPU", cpu));
         passed &= table(out, &title, &model, &columns, arguments.tolerance)?;
     }
     writeln!(out, "{}", if passed { "ok" } else { "FAILED" })?;
-    Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if passed {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
 }
 
 /// Prints the largest difference of each output for each pair of columns, and says whether all pass.
@@ -125,23 +181,41 @@ fn table(
     tolerance: Option<f64>,
 ) -> Result<bool> {
     let pairs: Vec<_> = (0..columns.len())
-        .flat_map(|first| columns[first + 1..].iter().map(move |second| (&columns[first], second)))
+        .flat_map(|first| {
+            columns[first + 1..]
+                .iter()
+                .map(move |second| (&columns[first], second))
+        })
         .collect();
-    let headings: Vec<_> = pairs.iter().map(|(a, b)| format!("{} / {}", a.0, b.0)).collect();
-    let width = model.outputs().iter().map(|port| port.name.len()).fold(title.len(), usize::max);
+    let headings: Vec<_> = pairs
+        .iter()
+        .map(|(a, b)| format!("{} / {}", a.0, b.0))
+        .collect();
+    let width = model
+        .outputs()
+        .iter()
+        .map(|port| port.name.len())
+        .fold(title.len(), usize::max);
     writeln!(out, "{title:width$}   {}", headings.join("   "))?;
     let mut passed = true;
     for port in model.outputs() {
         let tolerance = tolerance.unwrap_or(if port.dtype == DType::F16 { 4e-3 } else { 1e-4 });
         write!(out, "{:width$}", port.name.escape_debug().to_string())?;
         for ((a, b), heading) in pairs.iter().zip(&headings) {
-            let difference =
-                b.1.largest_difference(&a.1.clone().into_iter().filter(|(name, _)| *name == port.name).collect());
+            let difference = b.1.largest_difference(
+                &a.1.clone()
+                    .into_iter()
+                    .filter(|(name, _)| *name == port.name)
+                    .collect(),
+            );
             passed &= difference <= tolerance;
             write!(
                 out,
                 "   {:>1$}",
-                format!("{}{difference:.1e}", if difference <= tolerance { "" } else { "! " }),
+                format!(
+                    "{}{difference:.1e}",
+                    if difference <= tolerance { "" } else { "! " }
+                ),
                 heading.len()
             )?;
         }

@@ -22,9 +22,9 @@ fn main() -> ExitCode {
     match run(Command::parse(), &mut std::io::stdout()) {
         Ok(code) => code,
         Err(error)
-            if error
-                .downcast_ref()
-                .is_some_and(|error: &std::io::Error| error.kind() == std::io::ErrorKind::BrokenPipe) =>
+            if error.downcast_ref().is_some_and(|error: &std::io::Error| {
+                error.kind() == std::io::ErrorKind::BrokenPipe
+            }) =>
         {
             ExitCode::SUCCESS
         }
@@ -39,19 +39,41 @@ fn run(command: Command, out: &mut impl Write) -> Result<ExitCode> {
     match command {
         Command::Demo { output } => demo::run(output, out)?,
         Command::Devices => {
-            Device::adapters().iter().try_for_each(|adapter| writeln!(out, "{adapter}"))?;
+            Device::adapters()
+                .iter()
+                .try_for_each(|adapter| writeln!(out, "{adapter}"))?;
             writeln!(out, "{}\n\nauto takes: {}", Device::cpu(), Device::auto()?)?;
         }
-        Command::Run { model, inputs, output, running } => {
+        Command::Run {
+            model,
+            inputs,
+            output,
+            running,
+        } => {
             let (model, inputs, progress) = (model.load()?, inputs.read()?, Progress::new());
-            let mut session = Session::with_options(&model, &running.device()?, &progress.attach(running.options()))?;
+            let mut session = Session::with_options(
+                &model,
+                &running.device()?,
+                &progress.attach(running.options()),
+            )?;
             let outputs = progress.during(|| session.run(inputs))?;
             arrays::write_npz(output, outputs.iter())?;
         }
         Command::Export { model, export } => export.write(&model.load()?, out)?,
-        Command::Batch { model, ragged, shared, export } => {
-            let batching = ragged.iter().fold(unspool::Batching::new(), |batching, label| batching.ragged(label));
-            let batching = shared.iter().fold(batching, |batching, input| batching.shared(input));
+        Command::Batch {
+            model,
+            ragged,
+            shared,
+            export,
+        } => {
+            let batching = ragged
+                .iter()
+                .fold(unspool::Batching::new(), |batching, label| {
+                    batching.ragged(label)
+                });
+            let batching = shared
+                .iter()
+                .fold(batching, |batching, input| batching.shared(input));
             export.write(&model.load()?.batch(batching)?, out)?;
         }
         Command::Inspect { model, graph, dot } => {
@@ -70,24 +92,58 @@ fn run(command: Command, out: &mut impl Write) -> Result<ExitCode> {
 
 fn inspect(model: &Model, out: &mut impl Write) -> Result<()> {
     let mut section = |title: &str, lines: Vec<String>| {
-        writeln!(out, "{title}{}", if lines.is_empty() { ": none" } else { ":" })?;
+        writeln!(
+            out,
+            "{title}{}",
+            if lines.is_empty() { ": none" } else { ":" }
+        )?;
         lines.iter().try_for_each(|line| writeln!(out, "  {line}"))
     };
-    section("inputs", model.inputs().iter().map(ToString::to_string).collect())?;
-    section("outputs", model.outputs().iter().map(ToString::to_string).collect())?;
-    let axes = model
-        .inputs()
-        .iter()
-        .flat_map(|port| port.axes.iter().flatten().enumerate().map(move |(index, axis)| (port, index, axis)));
+    section(
+        "inputs",
+        model.inputs().iter().map(ToString::to_string).collect(),
+    )?;
+    section(
+        "outputs",
+        model.outputs().iter().map(ToString::to_string).collect(),
+    )?;
+    let axes = model.inputs().iter().flat_map(|port| {
+        port.axes
+            .iter()
+            .flatten()
+            .enumerate()
+            .map(move |(index, axis)| (port, index, axis))
+    });
     let dynamic = axes
         .filter(|(.., axis)| axis.size().is_none())
         .map(|(port, index, axis)| format!("{}:{index}={axis}", port.name));
-    section("dynamic axes", dynamic.map(|line| line.escape_debug().to_string()).collect())?;
+    section(
+        "dynamic axes",
+        dynamic
+            .map(|line| line.escape_debug().to_string())
+            .collect(),
+    )?;
     let parameters = model.parameters();
-    let title = format!("parameters ({} numbers)", parameters.iter().map(|(_, tensor)| tensor.len()).sum::<usize>());
+    let title = format!(
+        "parameters ({} numbers)",
+        parameters
+            .iter()
+            .map(|(_, tensor)| tensor.len())
+            .sum::<usize>()
+    );
     section(
         &title,
-        parameters.iter().map(|(name, x)| format!("{}: {}{:?}", name.escape_debug(), x.dtype(), x.shape())).collect(),
+        parameters
+            .iter()
+            .map(|(name, x)| format!("{}: {}{:?}", name.escape_debug(), x.dtype(), x.shape()))
+            .collect(),
     )?;
-    Ok(section("operators", model.operators().iter().map(|(name, count)| format!("{name}: {count}")).collect())?)
+    Ok(section(
+        "operators",
+        model
+            .operators()
+            .iter()
+            .map(|(name, count)| format!("{name}: {count}"))
+            .collect(),
+    )?)
 }

@@ -38,8 +38,8 @@ pub struct Progress(ProgressBar);
 
 impl Progress {
     pub fn new() -> Self {
-        let style =
-            ProgressStyle::with_template("{spinner} running for {elapsed}{msg}").expect("the template is valid");
+        let style = ProgressStyle::with_template("{spinner} running for {elapsed}{msg}")
+            .expect("the template is valid");
         Self(ProgressBar::new_spinner().with_style(style))
     }
 
@@ -52,7 +52,8 @@ impl Progress {
         let (running, ended) = mpsc::channel::<()>();
         let bar = self.0.clone();
         let ticker = std::thread::spawn(move || {
-            while ended.recv_timeout(Duration::from_secs(1)) == Err(mpsc::RecvTimeoutError::Timeout) {
+            while ended.recv_timeout(Duration::from_secs(1)) == Err(mpsc::RecvTimeoutError::Timeout)
+            {
                 bar.tick();
             }
             bar.finish_and_clear();
