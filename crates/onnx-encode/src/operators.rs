@@ -165,12 +165,14 @@ impl Writer<'_> {
         if !self.graph.shape(condition).is_empty() {
             failures = self.add_with("ReduceSum", &[&failures], vec![("keepdims", Int(0))]);
         }
-        let only = self.with_axis("Unsqueeze", x, 0);
-        let checked = self.add_with("Gather", &[&only, &failures], vec![]);
-        if let Some(node) = self.producer(&checked, "Gather") {
+        // A gather that moves no element may not look at its index, and `x` may be empty.
+        let only_zero = self.constant(vec![0_i64].into());
+        let zero = self.add_with("Gather", &[&only_zero, &failures], vec![]);
+        if let Some(node) = self.producer(&zero, "Gather") {
             node.name = format!("{}: {message}", node.name);
         }
-        checked
+        let only_x = self.with_axis("Unsqueeze", x, 0);
+        self.add("Gather", &[&only_x, &zero])
     }
 
     fn entry(&mut self, scalar: ValueId) -> Entry {
@@ -352,7 +354,12 @@ impl Writer<'_> {
     }
 
     fn select(&mut self, condition: &str, yes: &str, no: &str, dtype: DType) -> String {
-        if dtype != DType::Bool {
+        // ONNX Runtime has no Where for int16, and only lately for int8.
+        if matches!(dtype, DType::I8 | DType::I16) {
+            let [yes, no] = [yes, no].map(|choice| self.cast(choice, DType::I32));
+            let chosen = self.add("Where", &[condition, &yes, &no]);
+            return self.cast(&chosen, dtype);
+        } else if dtype != DType::Bool {
             return self.add("Where", &[condition, yes, no]);
         }
         // ONNX Runtime has no boolean Where.
