@@ -18,7 +18,6 @@ fn ordered(a: f32, b: f32) -> bool { return max(magnitude_bits(a), magnitude_bit
 fn add_float(a: f32, b: f32) -> f32 { return a + b; }
 fn sub_float(a: f32, b: f32) -> f32 { return a - b; }
 fn mul_float(a: f32, b: f32) -> f32 { return a * b; }
-fn div_float(a: f32, b: f32) -> f32 { return a / b; }
 fn min_float(a: f32, b: f32) -> f32 { return keep_nan(keep_nan(min(a, b), a), b); }
 fn max_float(a: f32, b: f32) -> f32 { return keep_nan(keep_nan(max(a, b), a), b); }
 fn equal_float(a: f32, b: f32) -> Bool { return Bool(ordered(a, b) & (a == b)); }
@@ -37,6 +36,35 @@ fn round_float(x: f32) -> f32 { return round(x); }
 fn sqrt_float(x: f32) -> f32 { return select(sqrt(x), nan(), x < 0.0); }
 fn exp_float(x: f32) -> f32 { return keep_nan(select(select(exp(x), infinity(), x > 88.73), 0.0, x < -104.0), x); }
 fn sigmoid_float(x: f32) -> f32 { return keep_nan(select(1.0 / (1.0 + exp(-max(x, -87.0))), 0.0, x < -87.0), x); }
+
+// WGSL lets a division be off by 2.5 units in the last place.
+fn rough_reciprocal(x: f32) -> f32 { return 1.0 / x; }
+fn exponent_bits(x: f32) -> u32 { return magnitude_bits(x) >> 23u; }
+fn is_normal(x: f32) -> bool { return exponent_bits(x) - 1u < 254u; }
+fn mantissa(x: f32) -> u32 { return (bitcast<u32>(x) & 0x7fffffu) | 0x800000u; }
+
+// Correctly rounded, so that `floor(41.0 / 41.0)` is 1 where the hardware multiplies by a
+// reciprocal. The estimate is mended by its remainder, in integers, which fast math leaves alone.
+fn div_float(a: f32, b: f32) -> f32 {
+    let divisor = mantissa(b);
+    let doubled = u32(mantissa(a) < divisor);
+    let dividend = mantissa(a) << doubled;
+    let inverse = rough_reciprocal(f32(divisor));
+    let estimate = u32(f32(dividend) * inverse * 8388608.0);
+    // Both terms wrap, but their difference is small.
+    let first_rest = bitcast<i32>((dividend << 23u) - estimate * divisor);
+    let correction = i32(round(f32(first_rest) * inverse));
+    let twice_rest = 2 * (first_rest - correction * i32(divisor));
+    let rounding = i32(twice_rest > i32(divisor)) - i32(twice_rest < -i32(divisor));
+    let quotient = u32(i32(estimate) + correction + rounding);
+
+    let exponent = i32(exponent_bits(a)) - i32(exponent_bits(b)) + 127 - i32(doubled);
+    let bits = select((u32(exponent - 1) << 23u) + quotient, 0x7f800000u, exponent > 254);
+    let exact = from_bits(bits | ((bitcast<u32>(a) ^ bitcast<u32>(b)) & 0x80000000u));
+    // The reciprocal of a huge number may be 0, which would make NaN of an infinity.
+    let special = a / select(b, with_sign(1.0, b), !is_finite(a) & is_finite(b));
+    return select(special, exact, is_normal(a) & is_normal(b) & (exponent > 0));
+}
 
 fn log_float(x: f32) -> f32 {
     let positive = select(log(x), x, !is_finite(x));
@@ -62,13 +90,52 @@ fn erf_float(x: f32) -> f32 {
     return keep_nan(with_sign(1.0 - series * exp_float(-x * x), x), x);
 }
 
-// The built-ins are only accurate from -pi to pi. The three parts of 2 pi keep the subtraction exact.
-fn principal_angle(x: f32) -> f32 {
-    let turns = round(x * 0.15915494309);
-    return fma(turns, -3.0199160e-7, fma(turns, -1.9350052e-3, fma(turns, -6.28125, x)));
+// An angle as whole quarter turns and a rest of at most an eighth of a turn.
+struct Angle {
+    quarters: u32,
+    rest: f32,
 }
-fn sin_float(x: f32) -> f32 { return select(nan(), sin(principal_angle(x)), is_finite(x)); }
-fn cos_float(x: f32) -> f32 { return select(nan(), cos(principal_angle(x)), is_finite(x)); }
+
+// Payne and Hanek's reduction of `abs(x)`, which is accurate for every finite angle. The mantissa
+// is multiplied by those 96 bits of 1 / (2 pi) that give neither whole turns nor too little.
+fn reduced_angle(x: f32) -> Angle {
+    let skipped = max(exponent_bits(x), 118u) - 118u;
+    var words = vec4(0u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u);
+    words = select(words, vec4(words.yzw, 0x7d4d3770u), skipped >= 32u);
+    words = select(words, vec4(words.yzw, 0x36d8a566u), skipped >= 64u);
+    words = select(words, vec4(words.yzw, 0x4f10e410u), skipped >= 96u);
+    words = select(words, vec4(words.yzw, 0x7f9458eau), skipped >= 128u);
+    let shift = vec3(skipped % 32u);
+    let window = (words.xyz << shift) | ((words.yzw >> vec3(1u)) >> (31u - shift));
+
+    // The fraction of a turn, in units of 2^-64.
+    let factor = Int(mantissa(x), 0u);
+    let carry = mul_int(factor, Int(window.z, 0u)).y;
+    let fraction = add_int(mul_int(factor, window.yx), Int(carry, 0u));
+    let quarters = (fraction.y + 0x20000000u) >> 30u;
+    let rest = int_to_float(fraction - Int(0u, quarters << 30u)) * 3.4061215800865545e-19;
+    let is_small = abs(x) < 0.75;
+    return Angle(select(quarters, 0u, is_small), select(rest, abs(x), is_small));
+}
+
+// By Taylor's series, because the built-ins promise only 11 bits.
+fn sine(quarters: u32, rest: f32) -> f32 {
+    let s = rest * rest;
+    let odd = rest + rest * s * (-1.0 / 6.0 + s * (1.0 / 120.0 + s * (-1.0 / 5040.0 + s * (1.0 / 362880.0))));
+    let even = 1.0 + s * (-0.5 + s * (1.0 / 24.0 + s * (-1.0 / 720.0 + s * (1.0 / 40320.0))));
+    let size = select(odd, even, (quarters & 1u) == 1u);
+    return select(size, -size, (quarters & 2u) == 2u);
+}
+
+fn sin_float(x: f32) -> f32 {
+    let angle = reduced_angle(x);
+    return select(nan(), sine(angle.quarters + 2u * u32(is_negative(x)), angle.rest), is_finite(x));
+}
+
+fn cos_float(x: f32) -> f32 {
+    let angle = reduced_angle(x);
+    return select(nan(), sine(angle.quarters + 1u, angle.rest), is_finite(x));
+}
 
 fn pow_float(base: f32, power: f32) -> f32 {
     if power == 0.0 && !is_nan(power) || base == 1.0 && !is_nan(base) {
@@ -83,7 +150,7 @@ fn pow_float(base: f32, power: f32) -> f32 {
             result = select(result, result * square, (bits & 1u) == 1u);
             square *= square;
         }
-        return select(result, 1.0 / result, power < 0.0);
+        return select(result, div_float(1.0, result), power < 0.0);
     }
     let size = select(exp_float(power * log_float(abs(base))), 1.0, abs(base) == 1.0);
     let signed = select(size, with_sign(size, base), whole && floor(power * 0.5) != power * 0.5);
@@ -118,6 +185,6 @@ fn mod_float(a: f32, b: f32) -> f32 {
 fn round_to_half(x: f32) -> f32 {
     let bits = magnitude_bits(x);
     let normal = from_bits((bits + 0xfffu + ((bits >> 13u) & 1u)) & 0xffffe000u);
-    let rounded = select(normal, round(abs(x) * 16777216.0) / 16777216.0, bits < 0x38800000u);
+    let rounded = select(normal, round(abs(x) * 16777216.0) * 0x1p-24f, bits < 0x38800000u);
     return keep_nan(with_sign(select(rounded, infinity(), bits >= 0x477ff000u), x), x);
 }

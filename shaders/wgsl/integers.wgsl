@@ -79,7 +79,7 @@ fn int_to_float(a: Int) -> f32 {
 
 // Truncates, saturates, and takes NaN to 0.
 fn float_to_int(x: f32) -> Int {
-    let high = floor(abs(x) / 4294967296.0);
+    let high = floor(abs(x) * 0x1p-32f);
     let exact = negated_if(Int(u32(abs(x) - high * 4294967296.0), u32(high)), is_negative(x));
     let extreme = select(Int(0xffffffffu, 0x7fffffffu), Int(0u, 0x80000000u), is_negative(x));
     return select(select(exact, extreme, magnitude_bits(x) >= 0x5f000000u), Int(0u), is_nan(x));

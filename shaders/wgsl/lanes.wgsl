@@ -92,7 +92,7 @@ fn main(
     {% call each() %}total = {{ combine }}_{{ T }}(total, value);{% endcall +%}
     total = team_{{ combine }}(local, total);
     if leads {
-        y[at1] = {{ "total / f32(p.divisor)" if T == "float" and combine == "add" else "total" }};
+        y[at1] = {{ "div_float(total, f32(p.divisor))" if T == "float" and combine == "add" else "total" }};
     }
 {% elif function == "Dot" %}
     var total = start;
@@ -118,7 +118,7 @@ fn main(
 {% elif function == "Normalize" %}
     var sum = 0.0;
     {% call each() %}sum += value;{% endcall +%}
-    let mean = team_add(local, sum) / f32(p.length);
+    let mean = div_float(team_add(local, sum), f32(p.length));
     sum = 0.0;
     {% call each() %}sum += (value - mean) * (value - mean);{% endcall +%}
     let scale = 1.0 / sqrt(team_add(local, sum) / f32(p.length) + start);

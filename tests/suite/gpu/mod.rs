@@ -1,5 +1,6 @@
 //! The GPU conformance suite: every kernel variant against the float64 reference.
 
+mod arithmetic;
 mod counters;
 mod layers;
 mod operators;
