@@ -6,6 +6,7 @@
 //! This crate is internal to Unspool: only what the `unspool` crate re-exports is stable.
 
 mod params;
+mod samples;
 
 use std::sync::LazyLock;
 
@@ -15,6 +16,7 @@ use minijinja::{Environment, Value, context};
 use serde::Serialize;
 
 pub use params::{LanesParams, MapParams, Params, ProductParams};
+pub use samples::samples;
 
 /// Bytes of a kernel's uniform block, at most.
 pub const PARAMS_BYTES: u64 = 2304;

@@ -138,7 +138,7 @@ fn cos_float(x: f32) -> f32 {
 }
 
 fn pow_float(base: f32, power: f32) -> f32 {
-    if power == 0.0 && !is_nan(power) || base == 1.0 && !is_nan(base) {
+    if (power == 0.0 && !is_nan(power)) || (base == 1.0 && !is_nan(base)) {
         return 1.0;
     }
     let whole = floor(power) == power;
@@ -154,7 +154,7 @@ fn pow_float(base: f32, power: f32) -> f32 {
     }
     let size = select(exp_float(power * log_float(abs(base))), 1.0, abs(base) == 1.0);
     let signed = select(size, with_sign(size, base), whole && floor(power * 0.5) != power * 0.5);
-    return select(signed, nan(), !ordered(base, power) || base < 0.0 && is_finite(base) && !whole);
+    return select(signed, nan(), !ordered(base, power) || (base < 0.0 && is_finite(base) && !whole));
 }
 
 // C's fmod, exactly: long division of the mantissas.

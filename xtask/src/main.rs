@@ -4,6 +4,7 @@
 mod bundle;
 mod packages;
 mod setup;
+mod wgsl;
 
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -34,6 +35,8 @@ enum Task {
     Packages,
     /// Check `cargo install --git`, and a path and a git dependency, outside this checkout
     Installs,
+    /// Compile every kind of kernel with Tint, Chrome's WGSL compiler
+    Wgsl,
 }
 
 /// The models that the examples and their tests use.
@@ -145,5 +148,6 @@ fn main() -> Result<()> {
         Task::Bundle => bundle::write(),
         Task::Packages => packages::check_packaged_crates(),
         Task::Installs => packages::check_installs(),
+        Task::Wgsl => wgsl::check(),
     }
 }

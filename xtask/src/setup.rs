@@ -39,7 +39,7 @@ pub fn vulkan_driver(unspool: &str) -> Result<()> {
 }
 
 /// Makes a folder with `fill`, unless it was made before from the same `recipe`.
-fn cached(folder: &Path, recipe: &str, fill: impl FnOnce() -> Result<()>) -> Result<()> {
+pub fn cached(folder: &Path, recipe: &str, fill: impl FnOnce() -> Result<()>) -> Result<()> {
     let stamp = folder.join("made-from.txt");
     if std::fs::read_to_string(&stamp).is_ok_and(|earlier| earlier == recipe) {
         return Ok(());

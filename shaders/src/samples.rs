@@ -1,0 +1,135 @@
+//! Kernels that between them take every branch of the templates, for compilers to check.
+
+use crate::Class::{Bool, Float, Int};
+use crate::{Cell, Expression, Kernel, LaneFunction, Product, Stage, Staging, Tile};
+
+fn expression(first: &str) -> Expression {
+    let lines = vec![format!(
+        "let v0 = pow_float({first}, s0); if x1 == 0u {{ fail(div_int(s1, s1)); }}"
+    )];
+    Expression {
+        loads: vec![Float, Bool],
+        scalars: vec![Float, Int],
+        lines,
+        stores: vec![(Float, "v0".into())],
+        can_fail: true,
+    }
+}
+
+/// At least one kernel of every kind.
+pub fn samples() -> Vec<Kernel> {
+    let mut all = vec![Kernel::Elementwise {
+        expression: expression("x0"),
+    }];
+    for class in [Float, Int, Bool] {
+        let uses = [
+            (false, None),
+            (true, None),
+            (true, Some("add")),
+            (true, Some("min")),
+        ];
+        all.extend(uses.map(|(scatters, combine)| Kernel::Indexed {
+            class,
+            scatters,
+            combine,
+        }));
+    }
+    let functions = [
+        LaneFunction::Reduce,
+        LaneFunction::Dot,
+        LaneFunction::CumSum,
+        LaneFunction::Pick,
+    ];
+    all.extend(functions.map(|function| Kernel::Lanes {
+        class: Int,
+        function,
+        combine: "mul",
+        tabled: false,
+    }));
+    for function in functions.into_iter().chain([
+        LaneFunction::Softmax,
+        LaneFunction::LogSoftmax,
+        LaneFunction::Normalize,
+    ]) {
+        let windows = matches!(function, LaneFunction::Reduce | LaneFunction::Dot);
+        all.extend([false, windows].map(|tabled| Kernel::Lanes {
+            class: Float,
+            function,
+            combine: "add",
+            tabled,
+        }));
+    }
+
+    let mut products = Vec::from([false, true].map(|tabled| Product {
+        components: "xyzw",
+        half_weights: tabled,
+        tabled,
+        cell: None,
+        expression: expression("product"),
+    }));
+    products.extend(["x", "xyz"].map(|components| Product {
+        components,
+        ..Product::default()
+    }));
+    for stage in [
+        Stage::Rnn,
+        Stage::Gru,
+        Stage::GruGates,
+        Stage::GruCandidate,
+        Stage::Lstm,
+        Stage::LstmUnprojected,
+        Stage::Projection,
+    ] {
+        let (activations, unusual) = (
+            vec![vec!["tanh_float(x)".into(), "relu_float(x)".into()]; 3],
+            stage != Stage::Lstm,
+        );
+        let cell = Some(Cell {
+            stage,
+            activations,
+            clip: unusual.then(|| "2.0".into()),
+            peepholes: unusual,
+            input_forget: unusual,
+        });
+        let product = Product {
+            components: stage.components(),
+            half_weights: unusual,
+            cell,
+            ..Product::default()
+        };
+        if matches!(stage, Stage::Rnn | Stage::Gru | Stage::Lstm) {
+            all.extend(
+                [(1, 1), (33, 1), (33, 4)].map(|(hidden, split)| Kernel::Persistent {
+                    product: product.clone(),
+                    hidden,
+                    split,
+                }),
+            );
+        }
+        products.push(product);
+    }
+    let tiles = [
+        (1, 1, Staging::Direct),
+        (4, 8, Staging::Direct),
+        (8, 1, Staging::Subgroup),
+        (8, 1, Staging::Workgroup),
+        (4, 4, Staging::Workgroup),
+    ];
+    for (product, (rows, split, staging)) in products
+        .iter()
+        .flat_map(|product| tiles.map(|tile| (product, tile)))
+    {
+        all.push(Kernel::Product {
+            product: product.clone(),
+            tile: Tile {
+                rows,
+                width: 16,
+                split,
+                staging,
+            },
+            subgroup: 4,
+            wide_loads: rows == 1,
+        });
+    }
+    all
+}

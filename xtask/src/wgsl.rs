@@ -1,0 +1,49 @@
+//! Compiles every kind of kernel with Tint, because naga accepts WGSL that the standard does not.
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use unspool_shaders::{Kernel, Staging, samples};
+
+use crate::run;
+use crate::setup::cached;
+
+/// Dawn, Chrome's WebGPU, for Node.js.
+const DAWN: &str = "webgpu@0.6.2";
+
+/// A kernel as a browser would be given it.
+fn standard_source(mut kernel: Kernel) -> String {
+    let mut directives = "";
+    if let Kernel::Product {
+        tile, wide_loads, ..
+    } = &mut kernel
+    {
+        // 64-bit integers are wgpu's own extension, which only software drivers are given.
+        *wide_loads = false;
+        // The standard requires this directive, and naga refuses it.
+        if tile.staging == Staging::Subgroup {
+            directives = "enable subgroups;\n";
+        }
+    }
+    format!("{directives}{}", kernel.source())
+}
+
+pub fn check() -> Result<()> {
+    let folder = Path::new("target/tint");
+    cached(folder, DAWN, || {
+        eprintln!("Installing {DAWN} under target/tint.");
+        let options = ["install", "--silent", "--ignore-scripts", DAWN, "--prefix"];
+        run(Command::new("npm").args(options).arg(folder)).context("Tint needs Node.js and npm")
+    })?;
+    let modules = samples().into_iter().map(
+        |kernel| serde_json::json!({ "label": kernel.label(), "code": standard_source(kernel) }),
+    );
+    let modules = serde_json::Value::from_iter(modules);
+    std::fs::write(folder.join("kernels.json"), modules.to_string())?;
+    // Node.js looks for packages beside the script.
+    std::fs::copy("xtask/tint.mjs", folder.join("tint.mjs"))?;
+    run(Command::new("node")
+        .args(["tint.mjs", "kernels.json"])
+        .current_dir(folder))
+}
