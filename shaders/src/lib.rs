@@ -27,6 +27,9 @@ pub const LANES_THREADS: usize = 256;
 /// Groups of four weights in a panel, and the rows of a panel before its matrix. See `weights.wgsl`.
 pub const PANEL: (usize, usize) = (8, 2);
 
+/// A module that adds one to the word at its only binding.
+pub const TALLY: &str = include_str!("../wgsl/tally.wgsl");
+
 /// How an element is held on the device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub enum Class {
@@ -241,6 +244,15 @@ impl Kernel {
                 ..
             } => [vec![false, false, true, false], of(expression)].concat(),
             Self::Product { .. } | Self::Persistent { .. } => vec![false, false, true, true, true],
+        }
+    }
+
+    /// How many operators it applies to each of its results, apart from any product.
+    pub fn operators(&self) -> usize {
+        match self {
+            Self::Elementwise { expression } => expression.lines.len(),
+            Self::Product { product, .. } => product.expression.lines.len(),
+            Self::Indexed { .. } | Self::Lanes { .. } | Self::Persistent { .. } => 0,
         }
     }
 

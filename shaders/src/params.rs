@@ -77,6 +77,7 @@ params! {
         depth,
         columns,
         /// This dispatch's part of the weights.
+        first_row,
         first_matrix,
         first_group,
         groups,

@@ -83,7 +83,7 @@ fn main(
     let part = {{ "local / " ~ tile.width ~ "u" if tile.split > 1 else "0u" }};
     let group = id.x * {{ tile.width }}u + local % {{ tile.width }}u;
     let matrix = p.first_matrix + id.z;
-    let first_row = id.y * {{ R }}u;
+    let first_row = p.first_row + id.y * {{ R }}u;
     // Spare threads repeat the last group and row, because they must still take part in the staging.
     let start = group_start(id.z, min(group, p.groups - 1u));
 {% for r in range(R) %}

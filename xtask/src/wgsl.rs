@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use unspool_shaders::{Kernel, Staging, samples};
+use unspool_shaders::{Kernel, Staging, TALLY, samples};
 
 use crate::run;
 use crate::setup::cached;
@@ -39,7 +39,8 @@ pub fn check() -> Result<()> {
     let modules = samples().into_iter().map(
         |kernel| serde_json::json!({ "label": kernel.label(), "code": standard_source(kernel) }),
     );
-    let modules = serde_json::Value::from_iter(modules);
+    let tally = serde_json::json!({ "label": "tally", "code": TALLY });
+    let modules = serde_json::Value::from_iter(modules.chain([tally]));
     std::fs::write(folder.join("kernels.json"), modules.to_string())?;
     // Node.js looks for packages beside the script.
     std::fs::copy("xtask/tint.mjs", folder.join("tint.mjs"))?;

@@ -1,12 +1,15 @@
 //! Choosing an adapter, and what all the programs on it share: the queue, its limits and the compiled kernels.
 
 use std::collections::HashMap;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
 
-use unspool_ir::{Error, Result, error};
-use unspool_shaders::{Kernel, PARAMS_BYTES};
-use wgpu::{DeviceType, Features};
+use unspool_ir::{Error, Result, ensure, error};
+use unspool_shaders::{Kernel, PARAMS_BYTES, TALLY};
+use wgpu::{BufferUsages, DeviceType, Features};
+
+use crate::cost::{Budget, SLICE};
+use crate::polling;
 
 /// Restrictions that let tests reach the paths that other devices take.
 #[derive(Clone, Copy, Debug, Default)]
@@ -15,6 +18,10 @@ pub struct GpuOptions {
     pub baseline: bool,
     /// Pretends that a storage binding holds only this many bytes.
     pub max_binding_bytes: Option<u64>,
+    /// Cuts dispatches and submits to this estimated time instead of the usual one.
+    pub slice: Option<Duration>,
+    /// Leaves the commands out of the submit with this number, from 1, as a watchdog would.
+    pub aborted_submit: Option<u64>,
 }
 
 /// An open device.
@@ -25,6 +32,24 @@ pub struct Gpu {
     /// The adapter.
     pub info: wgpu::AdapterInfo,
     pipelines: Mutex<HashMap<Kernel, Arc<Pipeline>>>,
+    pub(crate) options: GpuOptions,
+    pub(crate) submitted: Mutex<Submitted>,
+    tally: OnceLock<Tally>,
+}
+
+/// What all sessions together have given the queue.
+#[derive(Default)]
+pub(crate) struct Submitted {
+    pub submits: u64,
+    /// It wraps, as the device's count does.
+    pub passes: u32,
+}
+
+/// The device's count of the compute passes that it has finished, and the kernel that adds one.
+pub(crate) struct Tally {
+    pub counter: wgpu::Buffer,
+    pub pipeline: wgpu::ComputePipeline,
+    pub bind_group: wgpu::BindGroup,
 }
 
 /// A compiled kernel.
@@ -32,6 +57,8 @@ pub(crate) struct Pipeline {
     pub raw: wgpu::ComputePipeline,
     pub layout: wgpu::BindGroupLayout,
     pub label: String,
+    /// Of its expression, if it has one.
+    pub operators: usize,
 }
 
 /// Nothing that these locks guard is left half changed by a panic.
@@ -70,9 +97,66 @@ pub(crate) fn lost(cause: impl std::fmt::Display) -> Error {
     error!(Device, "the GPU was lost or has failed: {cause}")
 }
 
+/// Refuses the limits of an adapter on which some kernel could not run.
+pub fn check_limits(adapter: &str, limits: &wgpu::Limits) -> Result<()> {
+    let needs: [(&str, u64, u64); 8] = [
+        (
+            "threads in a workgroup",
+            limits.max_compute_invocations_per_workgroup.into(),
+            256,
+        ),
+        (
+            "threads along a workgroup",
+            limits.max_compute_workgroup_size_x.into(),
+            256,
+        ),
+        (
+            "workgroups along a dispatch",
+            limits.max_compute_workgroups_per_dimension.into(),
+            65_535,
+        ),
+        (
+            "bytes of workgroup memory",
+            limits.max_compute_workgroup_storage_size.into(),
+            16_352,
+        ),
+        (
+            "storage buffers",
+            limits.max_storage_buffers_per_shader_stage.into(),
+            8,
+        ),
+        (
+            "bytes in a storage binding",
+            limits.max_storage_buffer_binding_size,
+            1 << 20,
+        ),
+        (
+            "dynamic uniform buffers",
+            limits
+                .max_dynamic_uniform_buffers_per_pipeline_layout
+                .into(),
+            1,
+        ),
+        (
+            "bytes in a uniform binding",
+            limits.max_uniform_buffer_binding_size,
+            PARAMS_BYTES,
+        ),
+    ];
+    for (what, allowed, needed) in needs {
+        ensure!(
+            allowed >= needed,
+            Device,
+            "cannot use {adapter}: it allows {allowed} {what}, and the kernels need {needed}"
+        );
+    }
+    Ok(())
+}
+
 impl Gpu {
     /// Opens an adapter.
     pub fn open(adapter: &wgpu::Adapter, options: GpuOptions) -> Result<Self> {
+        check_limits(&adapter.get_info().name, &adapter.limits())?;
         let mut descriptor = wgpu::DeviceDescriptor::default();
         if !options.baseline {
             descriptor.required_features = adapter.features()
@@ -83,6 +167,7 @@ impl Gpu {
         let (device, queue) = opened
             .map_err(|cause| error!(Device, "cannot open {}: {cause}", adapter.get_info().name))?;
         let mut gpu = Self::adopt(device, queue);
+        gpu.options = options;
         let limit = &mut gpu.limits.max_storage_buffer_binding_size;
         *limit = options.max_binding_bytes.unwrap_or(*limit).min(*limit);
         Ok(gpu)
@@ -100,6 +185,9 @@ impl Gpu {
             device,
             queue,
             pipelines: Mutex::default(),
+            options: GpuOptions::default(),
+            submitted: Mutex::default(),
+            tally: OnceLock::new(),
         }
     }
 
@@ -149,24 +237,52 @@ impl Gpu {
         }
     }
 
-    pub(crate) fn submit(&self, encoder: wgpu::CommandEncoder) -> Result<wgpu::SubmissionIndex> {
-        self.queue
-            .submit([encoder.finish()])
-            .ok_or_else(|| lost("it took no more work"))
+    pub(crate) fn budget(&self) -> Budget {
+        let slice = self.options.slice.unwrap_or(SLICE);
+        if self.is_software() {
+            Budget::software(slice)
+        } else {
+            Budget::hardware(slice)
+        }
+    }
+
+    /// A zeroed buffer.
+    pub(crate) fn buffer(&self, size: u64, usage: BufferUsages) -> Result<wgpu::Buffer> {
+        let descriptor = wgpu::BufferDescriptor {
+            label: None,
+            size,
+            usage,
+            mapped_at_creation: false,
+        };
+        self.guarded(|| Ok(self.device.create_buffer(&descriptor)))
     }
 
     pub(crate) fn wait(&self, submission: wgpu::SubmissionIndex) -> Result<()> {
-        let poll = || {
-            self.device.poll(wgpu::PollType::Wait {
-                submission_index: Some(submission),
-                timeout: None,
+        polling::wait(&self.device, submission).map_err(lost)
+    }
+
+    pub(crate) fn tally(&self) -> Result<&Tally> {
+        if let Some(tally) = self.tally.get() {
+            return Ok(tally);
+        }
+        let counter = self.buffer(4, BufferUsages::STORAGE | BufferUsages::COPY_SRC)?;
+        let tally = self.guarded(|| {
+            let pipeline = self.compile_source("tally", TALLY, None);
+            let bind_group = self.device.create_bind_group(&wgpu::BindGroupDescriptor {
+                label: None,
+                layout: &pipeline.get_bind_group_layout(0),
+                entries: &[wgpu::BindGroupEntry {
+                    binding: 0,
+                    resource: counter.as_entire_binding(),
+                }],
+            });
+            Ok(Tally {
+                counter,
+                pipeline,
+                bind_group,
             })
-        };
-        // wgpu has no error value for a device that is lost during the wait.
-        catch_unwind(AssertUnwindSafe(poll))
-            .map_err(|_| lost("it stopped answering"))?
-            .map(drop)
-            .map_err(lost)
+        })?;
+        Ok(self.tally.get_or_init(|| tally))
     }
 
     pub(crate) fn pipeline(&self, kernel: &Kernel) -> Result<Arc<Pipeline>> {
@@ -202,35 +318,50 @@ impl Gpu {
             },
             count: None,
         };
-        let (device, label, entries) = (
-            &self.device,
-            kernel.label(),
-            kinds.zip(0..).map(entry).collect::<Vec<_>>(),
-        );
-        let layout = device.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
-            label: None,
-            entries: &entries,
-        });
-        let source = wgpu::ShaderSource::Wgsl(kernel.source().into());
-        let raw = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-            label: Some(&label),
-            layout: Some(
-                &device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
-                    bind_group_layouts: &[Some(&layout)],
-                    ..Default::default()
-                }),
-            ),
-            module: &device.create_shader_module(wgpu::ShaderModuleDescriptor {
-                label: Some(&label),
-                source,
-            }),
-            entry_point: Some("main"),
-            compilation_options: wgpu::PipelineCompilationOptions {
-                zero_initialize_workgroup_memory: false,
+        let layout = self
+            .device
+            .create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
+                label: None,
+                entries: &kinds.zip(0..).map(entry).collect::<Vec<_>>(),
+            });
+        let whole_layout = self
+            .device
+            .create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
+                bind_group_layouts: &[Some(&layout)],
                 ..Default::default()
-            },
-            cache: None,
-        });
-        Pipeline { raw, layout, label }
+            });
+        let label = kernel.label();
+        Pipeline {
+            raw: self.compile_source(&label, &kernel.source(), Some(&whole_layout)),
+            layout,
+            label,
+            operators: kernel.operators(),
+        }
+    }
+
+    fn compile_source(
+        &self,
+        label: &str,
+        source: &str,
+        layout: Option<&wgpu::PipelineLayout>,
+    ) -> wgpu::ComputePipeline {
+        let module = self
+            .device
+            .create_shader_module(wgpu::ShaderModuleDescriptor {
+                label: Some(label),
+                source: wgpu::ShaderSource::Wgsl(source.into()),
+            });
+        self.device
+            .create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
+                label: Some(label),
+                layout,
+                module: &module,
+                entry_point: Some("main"),
+                compilation_options: wgpu::PipelineCompilationOptions {
+                    zero_initialize_workgroup_memory: false,
+                    ..Default::default()
+                },
+                cache: None,
+            })
     }
 }

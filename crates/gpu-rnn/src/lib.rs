@@ -6,6 +6,7 @@
 //!
 //! This crate is internal to Unspool: only what the `unspool` crate re-exports is stable.
 
+mod cost;
 mod device;
 mod fusion;
 mod kernels;
@@ -13,12 +14,14 @@ mod loops;
 mod memory;
 mod placement;
 mod plan;
+mod polling;
 mod readback;
 mod recorder;
 mod run;
+mod submission;
 mod tuning;
 
-pub use device::{Gpu, GpuOptions, adapters};
+pub use device::{Gpu, GpuOptions, adapters, check_limits};
 pub use memory::DeviceTensor;
 pub use recorder::{Counts, Recorder};
 pub use run::{Program, Value};

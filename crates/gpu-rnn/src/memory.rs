@@ -34,13 +34,7 @@ impl Allocation {
             "a tensor of {bytes} bytes exceeds this GPU's limit of {limit} for one buffer"
         );
         let usage = Usages::STORAGE | Usages::UNIFORM | Usages::COPY_SRC | Usages::COPY_DST;
-        let descriptor = wgpu::BufferDescriptor {
-            label: None,
-            size: bytes.max(1).next_multiple_of(16),
-            usage,
-            mapped_at_creation: false,
-        };
-        let buffer = gpu.guarded(|| Ok(gpu.device.create_buffer(&descriptor)))?;
+        let buffer = gpu.buffer(bytes.max(1).next_multiple_of(16), usage)?;
         Ok(Self {
             buffer,
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),

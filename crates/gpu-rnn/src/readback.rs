@@ -1,15 +1,16 @@
 //! What comes back from the device: tensors, the error word, and timestamps.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::time::Duration;
 
 use unspool_cpu::index_error;
 use unspool_ir::{Error, Node, Op, Result, Tensor, ensure, error};
 
-use crate::device::{Pipeline, lost};
+use crate::device::Pipeline;
 use crate::memory::{Allocation, element_bytes, tensor_of};
-use crate::recorder::{Binding, Command, MAX_DISPATCHES};
+use crate::recorder::{Binding, MAX_PASSES};
+use crate::submission::{PROOF_BYTES, Submission, mappable};
 use crate::{DeviceTensor, Gpu, Recorder};
 
 const STATUS_BYTES: u64 = 16;
@@ -66,62 +67,23 @@ impl Faults {
     }
 }
 
-fn mappable(gpu: &Gpu, size: u64) -> wgpu::Buffer {
-    let usage = wgpu::BufferUsages::MAP_READ | wgpu::BufferUsages::COPY_DST;
-    gpu.device.create_buffer(&wgpu::BufferDescriptor {
-        label: None,
-        size,
-        usage,
-        mapped_at_creation: false,
-    })
-}
-
-/// Waits for a submit, and reads the start of a buffer that it wrote.
-fn read_mapped<T>(
-    gpu: &Gpu,
-    submission: wgpu::SubmissionIndex,
-    buffer: &wgpu::Buffer,
-    bytes: u64,
-    read: impl FnOnce(&[u8]) -> T,
-) -> Result<T> {
-    let (sender, receiver) = mpsc::channel();
-    buffer.map_async(wgpu::MapMode::Read, ..bytes, move |result| {
-        _ = sender.send(result)
-    });
-    // Another thread's wait may be the one that runs the callback.
-    let mapped = loop {
-        gpu.wait(submission.clone())?;
-        match receiver.recv_timeout(Duration::from_millis(1)) {
-            Err(mpsc::RecvTimeoutError::Timeout) => {}
-            answer => break answer,
-        }
-    };
-    mapped.map_err(lost)?.map_err(lost)?;
-    let result = read(&buffer.get_mapped_range(..bytes).map_err(lost)?);
-    buffer.unmap();
-    Ok(result)
-}
-
 /// Tensors, and the number and meaning of the first failure.
 type Downloaded = (Vec<Tensor>, Option<(usize, Error)>);
 
 impl Recorder {
     /// Notes that the next dispatch may fail. Gives what it must report, and where.
-    pub(crate) fn may_fail(&mut self, fault: Fault) -> (usize, Binding) {
+    pub(crate) fn may_fail(&mut self, fault: Fault) -> Result<(usize, Binding)> {
         let memory = self.faults.status.clone();
         if self.faults.pending.is_empty() {
-            self.commands
-                .push(Command::Clear(memory.buffer.clone(), STATUS_BYTES));
+            self.clear_buffer(&memory.buffer, STATUS_BYTES)?;
         }
         self.faults.pending.push(fault);
-        (
-            self.faults.pending.len() - 1,
-            Binding {
-                memory,
-                offset: 0,
-                size: STATUS_BYTES,
-            },
-        )
+        let status = Binding {
+            memory,
+            offset: 0,
+            size: STATUS_BYTES,
+        };
+        Ok((self.faults.pending.len() - 1, status))
     }
 
     /// Copies tensors to the host, and fails if a kernel has. With nothing to copy or to check, it does not wait.
@@ -137,7 +99,8 @@ impl Recorder {
             tensors.iter().map(size).sum::<u64>(),
             !self.faults.pending.is_empty(),
         );
-        let (total, limit) = (STATUS_BYTES + payload, self.gpu.limits.max_buffer_size);
+        let total = STATUS_BYTES + payload + PROOF_BYTES;
+        let limit = self.gpu.limits.max_buffer_size;
         if payload == 0 && !checks {
             return Ok((
                 tensors
@@ -162,36 +125,28 @@ impl Recorder {
             .staging
             .take()
             .filter(|buffer| (total..=(1 << 20) + 8 * total).contains(&buffer.size()));
-        let staging = kept.unwrap_or_else(|| {
-            mappable(
-                &self.gpu,
-                (total + total / 4).next_multiple_of(16).min(limit),
-            )
-        });
+        let roomy = (total + total / 4).next_multiple_of(16).min(limit);
+        let staging = kept.map_or_else(|| mappable(&self.gpu, roomy), Ok)?;
+        // All dispatches come first, so that the copies share a command buffer with the proof.
+        let filled = tensors.iter().filter(|tensor| size(tensor) > 0);
+        let dense = filled
+            .map(|tensor| self.dense(tensor))
+            .collect::<Result<Vec<_>>>()?;
         let mut end = STATUS_BYTES;
-        for tensor in tensors.iter().filter(|tensor| size(tensor) > 0) {
-            let dense = self.dense(tensor)?;
-            let start = dense.layout.offset as u64 * element_bytes(dense.dtype);
-            self.commands.push(Command::Copy(
-                dense.memory.buffer.clone(),
-                start,
-                staging.clone(),
-                end,
+        for tensor in &dense {
+            let start = tensor.layout.offset as u64 * element_bytes(tensor.dtype);
+            self.copy_buffer(
+                (&tensor.memory.buffer, start),
+                (&staging, end),
                 size(tensor),
-            ));
+            )?;
             end += size(tensor);
         }
         if checks {
-            self.commands.push(Command::Copy(
-                self.faults.status.buffer.clone(),
-                0,
-                staging.clone(),
-                0,
-                STATUS_BYTES,
-            ));
+            let status = self.faults.status.clone();
+            self.copy_buffer((&status.buffer, 0), (&staging, 0), STATUS_BYTES)?;
         }
-        let submission = self.submit()?;
-        let downloaded = read_mapped(&self.gpu, submission, &staging, total, |bytes| {
+        let unpack = |bytes: &[u8]| {
             let (status, mut rest) = bytes.split_at(STATUS_BYTES as usize);
             let next = |tensor: &DeviceTensor| {
                 tensor_of(
@@ -200,16 +155,16 @@ impl Recorder {
                     rest.split_off(..size(tensor) as usize).unwrap_or_default(),
                 )
             };
-            (
-                tensors.iter().map(next).collect(),
-                self.faults.explain(status),
-            )
-        })?;
+            (tensors.iter().map(next).collect(), status.to_vec())
+        };
+        let (read, status) =
+            self.submit_with(|submission| submission.submit_and_read(&staging, end, unpack))?;
+        let failure = self.faults.explain(&status);
         self.staging = Some(staging);
         self.faults.forget();
         self.counts.readbacks += 1;
         self.counts.downloaded_bytes += payload;
-        Ok(downloaded)
+        Ok((read, failure))
     }
 
     /// Times every dispatch from now on, which makes calls slower.
@@ -220,12 +175,14 @@ impl Recorder {
             Unsupported,
             "this GPU has no timestamps"
         );
-        let count = 2 * MAX_DISPATCHES as u32;
-        let queries = device.create_query_set(&wgpu::QuerySetDescriptor {
+        let descriptor = wgpu::QuerySetDescriptor {
             label: None,
             ty: wgpu::QueryType::Timestamp,
-            count,
-        });
+            count: 2 * MAX_PASSES as u32,
+        };
+        let queries = self
+            .gpu
+            .guarded(|| Ok(device.create_query_set(&descriptor)))?;
         self.profile = Some(Profile {
             queries,
             totals: BTreeMap::new(),
@@ -263,29 +220,18 @@ impl Profile {
         if dispatched.is_empty() {
             return Ok(());
         }
-        let (size, usage) = (
-            16 * dispatched.len() as u64,
-            wgpu::BufferUsages::QUERY_RESOLVE | wgpu::BufferUsages::COPY_SRC,
-        );
-        let resolved = gpu.device.create_buffer(&wgpu::BufferDescriptor {
-            label: None,
+        let size = 16 * dispatched.len() as u64;
+        let resolved = gpu.buffer(
             size,
-            usage,
-            mapped_at_creation: false,
-        });
-        let (staging, mut encoder) = (
-            mappable(gpu, size),
-            gpu.device.create_command_encoder(&Default::default()),
-        );
+            wgpu::BufferUsages::QUERY_RESOLVE | wgpu::BufferUsages::COPY_SRC,
+        )?;
+        let staging = mappable(gpu, size + PROOF_BYTES)?;
+        let mut submission = Submission::new(gpu)?;
+        let encoder = submission.encoder();
         encoder.resolve_query_set(&self.queries, 0..2 * dispatched.len() as u32, &resolved, 0);
         encoder.copy_buffer_to_buffer(&resolved, 0, &staging, 0, size);
-        let ticks: Vec<[u64; 2]> = read_mapped(
-            gpu,
-            gpu.submit(encoder)?,
-            &staging,
-            size,
-            bytemuck::pod_collect_to_vec,
-        )?;
+        let ticks: Vec<[u64; 2]> =
+            submission.submit_and_read(&staging, size, bytemuck::pod_collect_to_vec)?;
         for (pipeline, [start, end]) in dispatched.iter().zip(ticks) {
             let (count, time) = self.totals.entry(pipeline.label.clone()).or_default();
             *count += 1;

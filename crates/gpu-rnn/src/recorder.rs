@@ -1,6 +1,7 @@
 //! One session's stream of commands: uploads, dispatches, and the submits that it is cut into.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use smallvec::SmallVec;
@@ -9,15 +10,20 @@ use unspool_ir::limits::{MAX_TENSOR_BYTES, checked_len};
 use unspool_ir::{DType, Result, Tensor};
 use unspool_shaders::PARAMS_BYTES;
 
+use crate::cost::Cost;
 use crate::device::{Pipeline, lock};
 use crate::memory::{Allocation, Pool, element_bytes, words_of};
 use crate::readback::{Faults, Profile};
+use crate::submission::Submission;
 use crate::{DeviceTensor, Gpu, Tuning};
 
 /// Parameters, tables and small tensors share buffers of this many words.
 const ARENA_WORDS: usize = 1 << 16;
-/// Dispatches in one submit. It bounds the memory of a long loop, and is what one set of timestamps holds.
-pub(crate) const MAX_DISPATCHES: usize = 2048;
+/// Commands in one submit. It bounds the memory of a long loop, and the time of tiny dispatches.
+const MAX_COMMANDS: usize = 2048;
+/// Compute passes in one submit. Each takes up to three command buffers, two submits are in flight
+/// while a third is encoded, and Metal allows 4,096.
+pub(crate) const MAX_PASSES: usize = 256;
 const MAX_BIND_GROUPS: usize = 4096;
 
 /// What one call did.
@@ -41,11 +47,20 @@ pub(crate) struct Binding {
     pub size: u64,
 }
 
-pub(crate) enum Command {
+enum Command {
     Dispatch(Arc<Pipeline>, wgpu::BindGroup, u32, [u32; 3]),
-    Clear(wgpu::Buffer, u64),
+    Clear(wgpu::Buffer, Range<u64>),
     /// From a buffer and an offset, to a buffer and an offset, this many bytes.
     Copy(wgpu::Buffer, u64, wgpu::Buffer, u64, u64),
+}
+
+/// The commands of the next submit.
+#[derive(Default)]
+struct Pending {
+    commands: Vec<Command>,
+    /// Their estimated nanoseconds on the device.
+    time: f64,
+    passes: usize,
 }
 
 /// Words on their way to one buffer.
@@ -64,7 +79,7 @@ pub struct Recorder {
     pub(crate) gpu: Arc<Gpu>,
     pub(crate) tuning: Arc<Tuning>,
     pub(crate) pool: Arc<Mutex<Pool>>,
-    pub(crate) commands: Vec<Command>,
+    pending: Pending,
     pub(crate) faults: Faults,
     pub(crate) staging: Option<wgpu::Buffer>,
     pub(crate) profile: Option<Profile>,
@@ -73,7 +88,6 @@ pub struct Recorder {
     pub(crate) unused: Arc<Allocation>,
     arena: Option<Arena>,
     bind_groups: HashMap<BindKey, wgpu::BindGroup>,
-    work: u64,
     in_flight: Option<wgpu::SubmissionIndex>,
     /// Of the present or latest call.
     pub counts: Counts,
@@ -92,12 +106,11 @@ impl Recorder {
             gpu,
             tuning,
             pool: Arc::default(),
-            commands: Vec::new(),
+            pending: Pending::default(),
             staging: None,
             profile: None,
             arena: None,
             bind_groups: HashMap::new(),
-            work: 0,
             in_flight: None,
             counts: Counts::default(),
             on_progress: None,
@@ -114,7 +127,7 @@ impl Recorder {
         lock(&pool).peak_bytes = live_bytes;
         let result = self.gpu.clone().guarded(|| {
             let result = work(self)?;
-            if !self.commands.is_empty()
+            if !self.pending.commands.is_empty()
                 || self
                     .arena
                     .as_ref()
@@ -124,10 +137,10 @@ impl Recorder {
             }
             Ok(result)
         });
-        self.commands.clear();
+        self.pending = Pending::default();
         self.faults.forget();
         // A new arena for each call gives each call the same buffers, and so the same bind groups.
-        (self.arena, self.work) = (None, 0);
+        self.arena = None;
         let pool = &mut *lock(&pool);
         pool.submit += 1;
         self.counts.peak_bytes = pool.peak_bytes;
@@ -152,10 +165,61 @@ impl Recorder {
     }
 
     /// Zeroes a tensor that has just been allocated.
-    pub(crate) fn clear(&mut self, tensor: &DeviceTensor) {
+    pub(crate) fn clear(&mut self, tensor: &DeviceTensor) -> Result<()> {
         let bytes = tensor.layout.count() as u64 * element_bytes(tensor.dtype);
-        self.commands
-            .extend((bytes > 0).then(|| Command::Clear(tensor.memory.buffer.clone(), bytes)));
+        self.clear_buffer(&tensor.memory.buffer, bytes)
+    }
+
+    pub(crate) fn clear_buffer(&mut self, buffer: &wgpu::Buffer, bytes: u64) -> Result<()> {
+        self.transfer(bytes, |part| Command::Clear(buffer.clone(), part))
+    }
+
+    /// Copies `bytes` between two places, each a buffer and an offset.
+    pub(crate) fn copy_buffer(
+        &mut self,
+        (from, start): (&wgpu::Buffer, u64),
+        (to, at): (&wgpu::Buffer, u64),
+        bytes: u64,
+    ) -> Result<()> {
+        self.transfer(bytes, |part| {
+            Command::Copy(
+                from.clone(),
+                start + part.start,
+                to.clone(),
+                at + part.start,
+                part.end - part.start,
+            )
+        })
+    }
+
+    /// Records a command for each part of `bytes` that fits the budget.
+    fn transfer(&mut self, bytes: u64, command: impl Fn(Range<u64>) -> Command) -> Result<()> {
+        const BLOCK: u64 = 256;
+        let most = BLOCK * self.gpu.budget().most_side_by_side(Cost::transfer(BLOCK)) as u64;
+        for start in (0..bytes.div_ceil(most)).map(|part| part * most) {
+            let end = bytes.min(start + most);
+            self.make_room(Cost::transfer(end - start))?;
+            self.pending.commands.push(command(start..end));
+        }
+        Ok(())
+    }
+
+    /// Accounts for the next command, after a submit if it would not fit in this one. Apart from
+    /// readbacks, this is the only place where a call is cut.
+    fn make_room(&mut self, cost: Cost) -> Result<()> {
+        let budget = self.gpu.budget();
+        let time = budget.time(cost);
+        let is_full = self.pending.commands.len() >= MAX_COMMANDS
+            || self.pending.passes >= MAX_PASSES
+            || self.pending.time + time > budget.slice;
+        if is_full && !self.pending.commands.is_empty() {
+            self.submit_and_go_on()?;
+            if let Some(report) = &self.on_progress {
+                report(self.counts.dispatches);
+            }
+        }
+        self.pending.time += time;
+        Ok(())
     }
 
     /// A copy of a host tensor, which kernels must only read.
@@ -230,21 +294,16 @@ impl Recorder {
         }
     }
 
-    /// Records a dispatch that does about `work` multiplications.
+    /// Records a dispatch, which its kernel has cut to fit the budget.
     pub(crate) fn dispatch(
         &mut self,
         pipeline: &Arc<Pipeline>,
         params: &[u32],
         bindings: &[Binding],
         groups: [usize; 3],
-        work: usize,
+        cost: Cost,
     ) -> Result<()> {
-        if self.commands.len() >= MAX_DISPATCHES || self.work >= self.tuning.submit_work {
-            self.submit_and_go_on()?;
-            self.on_progress
-                .as_ref()
-                .inspect(|report| report(self.counts.dispatches));
-        }
+        self.make_room(cost)?;
         let (memory, start) = self.place(
             params,
             self.gpu.limits.min_uniform_buffer_offset_alignment as usize / 4,
@@ -294,65 +353,72 @@ impl Recorder {
                     entries,
                 })
         });
-        self.commands.push(Command::Dispatch(
+        let follows_dispatch = matches!(self.pending.commands.last(), Some(Command::Dispatch(..)));
+        self.pending.passes += usize::from(!follows_dispatch || self.profile.is_some());
+        self.pending.commands.push(Command::Dispatch(
             pipeline.clone(),
             bind_group.clone(),
             4 * start as u32,
             groups.map(|count| count as u32),
         ));
-        self.work += work as u64;
         self.counts.dispatches += 1;
         Ok(())
     }
 
     /// Submits, and lets the host run at most one submit ahead of the device.
     fn submit_and_go_on(&mut self) -> Result<()> {
-        let submission = self.submit()?;
+        let index = self.submit_with(|submission| submission.submit())?;
         self.in_flight
-            .replace(submission)
+            .replace(index)
             .map_or(Ok(()), |earlier| self.gpu.wait(earlier))
     }
 
-    pub(crate) fn submit(&mut self) -> Result<wgpu::SubmissionIndex> {
+    /// Encodes the pending commands, for `send` to submit.
+    pub(crate) fn submit_with<T>(
+        &mut self,
+        send: impl FnOnce(Submission) -> Result<T>,
+    ) -> Result<T> {
         self.write_arena();
-        let mut encoder = self.gpu.device.create_command_encoder(&Default::default());
-        let (mut pass, mut timed) = (None, Vec::new());
-        for command in self.commands.drain(..) {
-            if self.profile.is_some() || !matches!(command, Command::Dispatch(..)) {
-                pass = None;
-            }
+        let mut submission = Submission::new(&self.gpu)?;
+        let mut timed = Vec::new();
+        self.pending.time = 0.0;
+        self.pending.passes = 0;
+        for command in self.pending.commands.drain(..) {
             match command {
-                Command::Clear(buffer, bytes) => encoder.clear_buffer(&buffer, 0, Some(bytes)),
-                Command::Copy(from, start, to, at, bytes) => {
-                    encoder.copy_buffer_to_buffer(&from, start, &to, at, bytes)
-                }
+                Command::Clear(buffer, part) => submission.encoder().clear_buffer(
+                    &buffer,
+                    part.start,
+                    Some(part.end - part.start),
+                ),
+                Command::Copy(from, start, to, at, bytes) => submission
+                    .encoder()
+                    .copy_buffer_to_buffer(&from, start, &to, at, bytes),
                 Command::Dispatch(pipeline, bind_group, offset, [x, y, z]) => {
-                    let timestamp_writes = self
-                        .profile
-                        .as_ref()
-                        .map(|profile| profile.writes(timed.len()));
+                    let encode = |pass: &mut wgpu::ComputePass| {
+                        pass.set_pipeline(&pipeline.raw);
+                        pass.set_bind_group(0, &bind_group, &[offset]);
+                        pass.dispatch_workgroups(x, y, z);
+                    };
+                    let Some(profile) = &self.profile else {
+                        encode(submission.pass());
+                        continue;
+                    };
+                    // A timed pass holds nothing else, so only its submit is tallied.
                     let descriptor = wgpu::ComputePassDescriptor {
                         label: None,
-                        timestamp_writes,
+                        timestamp_writes: Some(profile.writes(timed.len())),
                     };
-                    let pass = pass.get_or_insert_with(|| {
-                        encoder.begin_compute_pass(&descriptor).forget_lifetime()
-                    });
-                    pass.set_pipeline(&pipeline.raw);
-                    pass.set_bind_group(0, &bind_group, &[offset]);
-                    pass.dispatch_workgroups(x, y, z);
-                    timed.extend(self.profile.is_some().then_some(pipeline));
+                    encode(&mut submission.encoder().begin_compute_pass(&descriptor));
+                    timed.push(pipeline);
                 }
             }
         }
-        drop(pass);
-        let submission = self.gpu.submit(encoder)?;
+        let sent = send(submission)?;
         lock(&self.pool).submit += 1;
-        self.work = 0;
         self.counts.submits += 1;
-        self.profile
-            .as_mut()
-            .map_or(Ok(()), |profile| profile.collect(&self.gpu, &timed))?;
-        Ok(submission)
+        if let Some(profile) = &mut self.profile {
+            profile.collect(&self.gpu, &timed)?;
+        }
+        Ok(sent)
     }
 }

@@ -27,8 +27,6 @@ pub struct Tuning {
     pub lane_share: usize,
     /// The most elements that a thread of an elementwise kernel takes.
     pub max_turns: usize,
-    /// Multiplications in one submit, which keeps it far below a desktop's watchdog.
-    pub submit_work: u64,
 }
 
 /// The largest hidden size whose weights fit the registers of one workgroup.
@@ -62,7 +60,6 @@ impl Tuning {
             persistent_share: 128,
             lane_share: 1024,
             max_turns: 16,
-            submit_work: 20_000_000_000,
         }
     }
 
@@ -83,7 +80,6 @@ impl Tuning {
             persistent_share: 16,
             lane_share: 8,
             max_turns: 1,
-            submit_work: 50_000_000_000,
         }
     }
 

@@ -36,14 +36,15 @@ fn describe(info: &wgpu::AdapterInfo) -> String {
 }
 
 impl Device {
-    /// The best hardware GPU that opens, or else the CPU path.
+    /// The best hardware GPU that opens and whose limits fit the kernels, or else the CPU path.
+    /// Each one that is passed over is logged as a warning.
     pub fn auto() -> Result<Self> {
         let hardware = adapters()
             .into_iter()
             .filter(|adapter| adapter.get_info().device_type != wgpu::DeviceType::Cpu);
         let mut opened = hardware.filter_map(|adapter| {
             Gpu::open(&adapter, GpuOptions::default())
-                .inspect_err(|error| log::warn!("{error}"))
+                .inspect_err(|error| log::warn!("{error}; trying the next device"))
                 .ok()
         });
         Ok(opened.next().map_or_else(Self::cpu, Self::from_gpu))

@@ -115,10 +115,7 @@ fn a_counted_loop_reads_back_once_and_its_memory_is_flat() {
             ]),
         )
     });
-    assert_eq!(
-        (long.readbacks, long.submits, long.dispatches),
-        (1, 1, 1000)
-    );
+    assert_eq!((long.readbacks, long.dispatches), (1, 1000));
     assert!(
         long.peak_bytes <= short.peak_bytes + (256 << 10),
         "{short:?} {long:?}"

@@ -2,9 +2,11 @@
 
 mod arithmetic;
 mod counters;
+mod faults;
 mod layers;
 mod operators;
 mod shaders;
+mod slices;
 
 use std::sync::LazyLock;
 
@@ -21,7 +23,7 @@ fn variants() -> &'static [(String, Device)] {
         all.retain(|(name, _)| !name.ends_with("the threads"));
         let baseline = Device::gpu_with(GpuOptions {
             baseline: true,
-            max_binding_bytes: None,
+            ..GpuOptions::default()
         })
         .unwrap();
         all.extend(
@@ -36,6 +38,7 @@ fn variants() -> &'static [(String, Device)] {
             Device::gpu_with(GpuOptions {
                 baseline: true,
                 max_binding_bytes: Some(8192),
+                ..GpuOptions::default()
             })
             .unwrap(),
         ));

@@ -7,17 +7,16 @@ use unspool_ir::{DType, Node, Result, Shape, Tensor, broadcast_sizes, error};
 use unspool_shaders::{Class, Expression, Kernel, MAP_THREADS, MapParams, Params};
 
 use super::views::{View, grid, write_views};
+use crate::cost::Cost;
 use crate::device::Pipeline;
 use crate::fusion::{Group, GroupKernel, wrapped};
-use crate::memory::{class, words_of};
+use crate::memory::{class, element_bytes, words_of};
 use crate::readback::Fault;
 use crate::run::Run;
 use crate::{DeviceTensor, Recorder, Value};
 
 /// Threads in one dispatch.
 pub(super) const MAX_THREADS: usize = 1 << 26;
-/// What moving an element costs, in multiplications.
-pub(super) const ELEMENT_WORK: usize = 32;
 
 /// The parameters of a kernel, and then the scalar operands of its expression.
 pub(super) fn params_with_scalars(params: impl Params, scalars: &[Tensor]) -> Vec<u32> {
@@ -83,10 +82,19 @@ impl Recorder {
         views: Vec<View>,
         fault: Option<Fault>,
     ) -> Result<()> {
-        for mut views in self.pieces(views, MAX_THREADS, false)? {
+        let element = Cost::element(
+            pipeline.operators,
+            views.iter().map(View::element_bytes).sum(),
+        );
+        let most = MAX_THREADS.min(self.gpu.budget().most_side_by_side(element));
+        for mut views in self.pieces(views, most, false)? {
             let mut bindings = self.bind(&mut views);
             let (turns, strides) = take_turns(&mut views, self.tuning.max_turns);
-            let (fault, status) = fault.clone().map(|fault| self.may_fail(fault)).unzip();
+            let (fault, status) = fault
+                .clone()
+                .map(|fault| self.may_fail(fault))
+                .transpose()?
+                .unzip();
             bindings.extend(status);
             let count = views[0].layout.count();
             let mut words = params_with_scalars(
@@ -104,7 +112,7 @@ impl Recorder {
                 &words,
                 &bindings,
                 grid(count, MAP_THREADS),
-                count * turns * ELEMENT_WORK,
+                element.side_by_side(count * turns),
             )?;
         }
         Ok(())
@@ -186,7 +194,10 @@ impl Recorder {
             stores: vec![(Class::Int, "s0 + Int(index + turn * p.count, 0u)".into())],
             ..Expression::default()
         };
-        for views in self.pieces(vec![View::whole(&result)], MAX_THREADS, true)? {
+        // Each dispatch needs its own first number, so `map` must find nothing left to cut.
+        let element = Cost::element(0, element_bytes(DType::I64));
+        let most = MAX_THREADS.min(self.gpu.budget().most_side_by_side(element));
+        for views in self.pieces(vec![View::whole(&result)], most, true)? {
             self.map_with(
                 expression.clone(),
                 &[Tensor::scalar(views[0].layout.offset as i64)],

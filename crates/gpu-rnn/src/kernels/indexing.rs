@@ -6,9 +6,10 @@ use unspool_cpu::Layout;
 use unspool_ir::{Node, Reduction, Result};
 use unspool_shaders::{Kernel, MAP_THREADS, MapParams};
 
-use super::elementwise::{ELEMENT_WORK, MAX_THREADS, params_with_scalars};
+use super::elementwise::{MAX_THREADS, params_with_scalars};
 use super::lanes::stem;
 use super::views::{View, grid, write_views};
+use crate::cost::Cost;
 use crate::memory::{class, element_bytes};
 use crate::readback::Fault;
 use crate::{DeviceTensor, Recorder};
@@ -63,6 +64,16 @@ impl Recorder {
                 .min(within_half(&operands[1]))
                 .min(within_half(&operands[2])),
         );
+        let budget = self.gpu.budget();
+        let element = Cost::element(
+            1,
+            operands
+                .iter()
+                .map(|(tensor, _)| element_bytes(tensor.dtype))
+                .sum(),
+        );
+        let most = MAX_THREADS.min(budget.most_side_by_side(element));
+        let max_turns = max_turns.min(most);
         for first_turn in (0..turns).step_by(max_turns) {
             for window_start in (0..size.max(1)).step_by(max_window) {
                 let (window_size, turns) = (
@@ -82,10 +93,10 @@ impl Recorder {
                             .with_inner(last)
                             .0
                     });
-                for mut views in self.pieces(views.collect(), MAX_THREADS / turns, false)? {
+                for mut views in self.pieces(views.collect(), most / turns, false)? {
                     let (count, mut bindings) = (views[0].layout.count(), self.bind(&mut views));
                     let (fault, status) = match node {
-                        Some(node) => self.may_fail(Fault::Index(node.clone(), size)),
+                        Some(node) => self.may_fail(Fault::Index(node.clone(), size))?,
                         None => (0, self.window(&self.unused, 0, 0)),
                     };
                     bindings.push(status);
@@ -107,7 +118,7 @@ impl Recorder {
                         &words,
                         &bindings,
                         grid(count, MAP_THREADS),
-                        count * turns * ELEMENT_WORK,
+                        element.side_by_side(count * turns),
                     )?;
                 }
             }

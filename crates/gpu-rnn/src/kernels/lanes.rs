@@ -4,9 +4,10 @@ use unspool_cpu::Layout;
 use unspool_ir::{DType, Lanes, Pooling, Reduction, Result, Shape, Tensor, Window};
 use unspool_shaders::{Kernel, LANES_THREADS, LaneFunction, LanesParams};
 
-use super::elementwise::{ELEMENT_WORK, MAX_THREADS, params_with_scalars};
+use super::elementwise::{MAX_THREADS, params_with_scalars};
 use super::views::{View, grid, offsets, write_views};
-use crate::memory::{class, words_of};
+use crate::cost::Cost;
+use crate::memory::{class, element_bytes, words_of};
 use crate::{DeviceTensor, Recorder};
 
 /// Trips of all of one thread's loops, safely below one driver's cap.
@@ -95,14 +96,24 @@ impl Recorder {
             .min(LANES_THREADS);
         let table = tabled.then(|| self.tables(&offsets(lane))).transpose()?;
         params.offsets = table.as_ref().map_or(0, |table| table.1);
-        let (turns, max_turns) = (
-            params.end_turn,
-            (MAX_LOOP_TRIPS / (params.length / params.team / 8 + 16)).max(1),
-        );
-        for mut views in self.pieces(views, MAX_THREADS / params.length.max(params.team), false)? {
+        // A pick makes two comparisons of each element, and a product reads two factors.
+        let sweeps = match function {
+            LaneFunction::Reduce => 1,
+            LaneFunction::Dot | LaneFunction::CumSum | LaneFunction::Pick => 2,
+            LaneFunction::Softmax | LaneFunction::LogSoftmax | LaneFunction::Normalize => 3,
+        };
+        let budget = self.gpu.budget();
+        let turn = Cost::lane(params.length, params.team, sweeps, element_bytes(dtype));
+        let max_lanes =
+            (MAX_THREADS / params.length.max(params.team)).min(budget.most_side_by_side(turn));
+        let turns = params.end_turn;
+        let turns_below_cap = (MAX_LOOP_TRIPS / (params.length / params.team / 8 + 16)).max(1);
+        for mut views in self.pieces(views, max_lanes, false)? {
             let mut bindings = self.bind(&mut views);
             bindings.extend(table.iter().map(|table| table.0.clone()));
             params.count = views[0].layout.count();
+            let turn = turn.side_by_side(params.count);
+            let max_turns = turns_below_cap.min(budget.most_repeats(turn));
             for first_turn in (0..turns).step_by(max_turns) {
                 let end_turn = turns.min(first_turn + max_turns);
                 let mut words = params_with_scalars(
@@ -114,13 +125,12 @@ impl Recorder {
                     &[],
                 );
                 write_views(&mut words, &views, None);
-                let work = params.count * params.length * (end_turn - first_turn) * ELEMENT_WORK;
                 self.dispatch(
                     &pipeline,
                     &words,
                     &bindings,
                     grid(params.count * params.team, LANES_THREADS),
-                    work,
+                    turn.repeated(end_turn - first_turn),
                 )?;
             }
         }
@@ -269,7 +279,7 @@ impl Recorder {
             .for_each(|(size, (before, after))| *size += before + after);
         let result = self.allocate_in_order(x.dtype, &shape, &axis_last(shape.len(), 1))?;
         match padding {
-            0.0 => self.clear(&result),
+            0.0 => self.clear(&result)?,
             _ => self
                 .upload(&Tensor::scalar(padding))
                 .and_then(|padding| self.copy(&padding, &result))?,

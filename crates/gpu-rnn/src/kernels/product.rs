@@ -12,6 +12,7 @@ use super::elementwise::{Operands, params_with_scalars};
 use super::lanes::by_group;
 use super::views::{MAX_GROUPS, View, offsets, write_views};
 use super::weights::{Arrangement, BIAS_ROW, MATRIX_ROW, Part, Weights};
+use crate::cost::Cost;
 use crate::device::{Pipeline, lock};
 use crate::fusion::{Axes, Group};
 use crate::recorder::Binding;
@@ -116,7 +117,8 @@ impl Recorder {
             .collect()
     }
 
-    /// Dispatches a product, in parts if its weights exceed a binding. `words` completes the parameters.
+    /// Dispatches a product, in parts if its weights exceed a binding or its work the budget.
+    /// `words` completes the parameters.
     pub(super) fn launch(
         &mut self,
         launch: Launch,
@@ -151,12 +153,22 @@ impl Recorder {
             "a layer {} wide exceeds this GPU's limits",
             depths.len()
         );
-        let max_groups =
-            (((room - one_panel) / params.panel_stride + 1) * PANEL.0).min(MAX_GROUPS * PANEL.0);
+        let epilogue = Cost::element(pipeline.operators, 4 * bindings.len() as u64);
+        let workgroup = Cost::tile(tile, depths.len(), weights.group_bytes, epilogue);
+        // The budget goes to whole rows first, then to whole matrices.
+        let max_workgroups = self.gpu.budget().most_side_by_side(workgroup);
+        let max_groups = (((room - one_panel) / params.panel_stride + 1) * PANEL.0)
+            .min(MAX_GROUPS * PANEL.0)
+            .min(max_workgroups.saturating_mul(tile.width));
+        let across = weights.groups.min(max_groups).div_ceil(tile.width);
+        let max_row_tiles = max_workgroups / across;
+        let row_tiles = params.rows.div_ceil(tile.rows);
         let max_matrices = if max_groups < weights.groups {
             1
         } else {
-            (room / params.matrix_stride).max(1)
+            (room / params.matrix_stride)
+                .min(max_row_tiles / row_tiles)
+                .max(1)
         };
         for first in matrices.clone().step_by(max_matrices) {
             for first_group in (0..weights.groups).step_by(max_groups) {
@@ -176,26 +188,24 @@ impl Recorder {
                     span as u64 * weights.group_bytes,
                 );
                 let start = start - (window.offset / weights.group_bytes) as usize;
-                let own = ProductParams {
-                    first_matrix: first - matrices.start,
-                    first_group,
-                    groups,
-                    weights: start,
-                    ..params
-                };
-                let grid = [
-                    groups.div_ceil(tile.width),
-                    params.rows.div_ceil(tile.rows),
-                    count,
-                ];
-                let work = count * params.rows * groups * 4 * params.depth;
-                self.dispatch(
-                    &pipeline,
-                    &words(own),
-                    &[&[window], bindings].concat(),
-                    grid,
-                    work,
-                )?;
+                let bindings = [&[window], bindings].concat();
+                for first_tile in (0..row_tiles).step_by(max_row_tiles) {
+                    let own = ProductParams {
+                        first_row: first_tile * tile.rows,
+                        first_matrix: first - matrices.start,
+                        first_group,
+                        groups,
+                        weights: start,
+                        ..params
+                    };
+                    let grid = [
+                        groups.div_ceil(tile.width),
+                        max_row_tiles.min(row_tiles - first_tile),
+                        count,
+                    ];
+                    let cost = workgroup.side_by_side(grid.iter().product());
+                    self.dispatch(&pipeline, &words(own), &bindings, grid, cost)?;
+                }
             }
         }
         Ok(())
@@ -439,9 +449,8 @@ impl Recorder {
         let rows_per_matrix: usize = left.layout.shape[*stack_axes..].iter().product();
         let passes = self.depth_passes(weights);
         let by_memory = (self.gpu.max_span() / 32) as usize / weights.padded_groups();
-        let by_work = self.tuning.submit_work as usize / (column_count * weights.depth.max(1));
         let views = [vec![View::numbering(&left.layout.shape), left], epilogue].concat();
-        for mut views in self.pieces(views, MAX_GROUPS.min(by_memory).min(by_work), true)? {
+        for mut views in self.pieces(views, MAX_GROUPS.min(by_memory), true)? {
             let (first, count, mut bindings) = (
                 views[0].layout.offset,
                 views[0].layout.count(),
@@ -484,6 +493,7 @@ impl Recorder {
                 .fault
                 .clone()
                 .map(|fault| self.may_fail(fault))
+                .transpose()?
                 .unzip();
             bindings.extend(status);
             let words = |params| {

@@ -16,13 +16,14 @@ use super::lanes::by_group;
 use super::product::{Launch, Tiles};
 use super::views::{MAX_GROUPS, View};
 use super::weights::{Arrangement, BIAS_ROW, MATRIX_ROW, PEEPHOLE_ROW, Part, Weights};
+use crate::cost::Cost;
 use crate::device::Pipeline;
 use crate::run::Run;
 use crate::{DeviceTensor, Recorder};
 
 /// Input sums held at once.
 const MAX_SUMS_BYTES: u64 = 64 << 20;
-/// Steps in one dispatch of the persistent kernel: far below one driver's cap on loops, and any watchdog.
+/// Steps in one dispatch of the persistent kernel: far below one driver's cap on loops.
 const MAX_PERSISTENT_STEPS: usize = 4096;
 
 fn literal(number: Real) -> String {
@@ -115,7 +116,7 @@ impl Run<'_> {
             .iter()
             .any(|&length| length < shape[time_axis] as i64)
         {
-            self.recorder.clear(&y);
+            self.recorder.clear(&y)?;
         }
         let last = self
             .recorder
@@ -334,7 +335,7 @@ impl Recorder {
                         .map(|length| (length - start as i64).clamp(0, steps as i64));
                     let part =
                         self.allocate(y.dtype, &[steps, sequences, directions, layer.width])?;
-                    self.clear(&part);
+                    self.clear(&part)?;
                     state = self
                         .run_layer(
                             layer,
@@ -387,7 +388,7 @@ impl Recorder {
         };
         let last = [part(2 * h_size, layer.width), part(3 * h_size, layer.units)];
         if batch.state[0].is_none() || layer.has_cell && batch.state[1].is_none() {
-            self.clear(&state);
+            self.clear(&state)?;
         }
         let first_and_last = state.viewed(part(0, layer.width).layout.with_axis(
             0,
@@ -402,11 +403,8 @@ impl Recorder {
         }
 
         let row_bytes = (directions * layer.input.1.padded_groups() * 16) as u64;
-        let by_work =
-            self.tuning.submit_work / (row_bytes / 4 * (batch.x.shape()[2] + layer.width) as u64);
-        let max_rows = (MAX_SUMS_BYTES.min(self.gpu.max_span() / 2) / row_bytes)
-            .min(by_work)
-            .min(MAX_GROUPS as u64);
+        let max_rows =
+            (MAX_SUMS_BYTES.min(self.gpu.max_span() / 2) / row_bytes).min(MAX_GROUPS as u64);
         let params = ProductParams {
             batch: count,
             width: layer.width,
@@ -530,13 +528,18 @@ impl Recorder {
             (params.panel_stride, params.matrix_stride) =
                 (weights.panel_stride(), weights.matrix_stride());
             let bindings = [&[self.window(&weights.memory, 0, 0)], &bindings[..]].concat();
-            for step in steps.clone().step_by(MAX_PERSISTENT_STEPS) {
+            let one = Cost::persistent_step(layer.units);
+            let widest = one.side_by_side(sequences * directions);
+            let max_steps = MAX_PERSISTENT_STEPS.min(self.gpu.budget().most_repeats(widest));
+            for step in steps.clone().step_by(max_steps) {
                 let (end_step, offsets) = (
-                    steps.end.min(step + MAX_PERSISTENT_STEPS),
+                    steps.end.min(step + max_steps),
                     base + first_sums + step - steps.start,
                 );
                 let grid = [packing.live(step), 1, directions];
-                let work = (end_step - step) * grid[0] * directions * 4 * layer.units * layer.units;
+                let cost = one
+                    .side_by_side(grid[0] * directions)
+                    .repeated(end_step - step);
                 self.dispatch(
                     pipeline,
                     &words(ProductParams {
@@ -547,7 +550,7 @@ impl Recorder {
                     }),
                     &bindings,
                     grid,
-                    work,
+                    cost,
                 )?;
             }
             return Ok(());

@@ -53,12 +53,14 @@ impl View {
         (self, inner)
     }
 
+    pub fn element_bytes(&self) -> u64 {
+        self.memory.as_ref().map_or(0, |memory| memory.1)
+    }
+
     /// The first byte in use, and how many follow it.
     fn span(&self) -> (u64, u64) {
-        let ((low, high), bytes) = (
-            self.layout.extent(),
-            self.memory.as_ref().map_or(0, |memory| memory.1),
-        );
+        let (low, high) = self.layout.extent();
+        let bytes = self.element_bytes();
         (
             low.saturating_sub(self.reach.0) as u64 * bytes,
             (high - low + self.reach.0 + self.reach.1) as u64 * bytes,

@@ -154,7 +154,7 @@ impl Run<'_> {
         };
         if !self.are_constants(parts.iter().map(|part| part.value)) {
             let packed = self.recorder.allocate(DType::F32, &shape)?;
-            self.recorder.clear(&packed);
+            self.recorder.clear(&packed)?;
             for part in parts {
                 let source = self.device(part.value)?;
                 for (from, to) in arrangement.copies(part, &source.layout) {

@@ -1,0 +1,95 @@
+//! Every kernel cuts its work to a budget of time, and the parts add up to the whole.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use fastrand::Rng;
+use unspool::{DType, Device, Model, NamedTensors, Session, StateDictOptions, Var};
+use unspool_gpu_rnn::GpuOptions;
+
+use crate::support::recurrent::weights;
+use crate::support::{assert_close, floats, gpu, ints, named, random, run};
+
+/// On a device with a tiny budget the result is the same, from more dispatches and submits.
+#[track_caller]
+fn check_is_cut(what: &str, model: &Model, inputs: &NamedTensors) {
+    static HURRIED: LazyLock<Device> = LazyLock::new(|| {
+        // A GPU's budget holds forty times the work.
+        let is_software = gpu().to_string().contains("software driver");
+        let slice = Some(Duration::from_nanos(if is_software { 20_000 } else { 500 }));
+        Device::gpu_with(GpuOptions {
+            slice,
+            ..GpuOptions::default()
+        })
+        .unwrap()
+    });
+    let expected = run(model, &Device::reference(), inputs).unwrap();
+    let [whole, cut] = [&gpu(), &HURRIED].map(|device| {
+        let mut session = Session::new(model, device).unwrap();
+        assert_close(&session.run(inputs.iter()).unwrap(), &expected, what);
+        session.counters()
+    });
+    assert_eq!(whole.submits, 1, "{what}");
+    assert!(
+        cut.dispatches >= whole.dispatches + 3 && cut.submits >= 4,
+        "{what}: {cut:?}"
+    );
+}
+
+#[test]
+fn each_kind_of_kernel_is_cut_to_the_budget() {
+    let functions: [(&str, fn(Var) -> Var); 7] = [
+        ("elementwise", |x| x.abs() + 1),
+        ("reduction", |x| x.max(1)),
+        ("softmax", |x| x.log_softmax(1)),
+        ("top k", |x| x.top_k(1, 9).1),
+        ("top k of one lane", |x| x.max(0).top_k(0, 150).1),
+        ("product", |x| x.matmul(x.transpose(0, 1))),
+        ("gather", |x| x.gather(0, x.argmax(0))),
+    ];
+    let inputs = named([("x", random(&mut Rng::with_seed(0), &[130, 200]))]);
+    for (what, function) in functions {
+        let model = Model::build(|g| g.output("y", function(g.input("x", DType::F32, [130, 200]))));
+        check_is_cut(what, &model.unwrap(), &inputs);
+    }
+    let range = Model::build(|g| g.output("y", g.range(g.scalar_input("n", DType::I64))));
+    check_is_cut(
+        "range",
+        &range.unwrap(),
+        &named([("n", unspool::Tensor::scalar(30_000_i64))]),
+    );
+}
+
+#[test]
+fn recurrent_layers_are_cut_to_the_budget() {
+    for (what, hidden, batch) in [("persistent", 32, 3), ("steps", 130, 70)] {
+        let weights = weights(4, 3, hidden, &["_l0", "_l0_reverse"]);
+        let model = Model::from_state_dict(&weights, &StateDictOptions::new()).unwrap();
+        let time = 1 + 300 / batch;
+        let lengths = Vec::from_iter((0..batch).map(|index| (time - index % 3) as i64));
+        let input = random(&mut Rng::with_seed(0), &[time, batch, 3]);
+        check_is_cut(
+            what,
+            &model,
+            &named([("input", input), ("lengths", ints(&lengths))]),
+        );
+    }
+}
+
+#[test]
+fn a_profile_keeps_its_submits_within_metals_command_buffers() {
+    let model = Model::build(|g| {
+        let x = g.input("x", DType::F32, [2]);
+        g.output("y", g.for_loop(3000, x, |x, _| (x + 1, ())).0);
+    });
+    let mut session = Session::new(&model.unwrap(), &gpu()).unwrap();
+    let kernels = session
+        .profile(named([("x", floats(&[0.0, 1.0]))]))
+        .unwrap();
+    assert_eq!(
+        kernels.iter().map(|kernel| kernel.dispatches).sum::<u64>(),
+        3000
+    );
+    // Each timed dispatch is a pass, of up to three command buffers.
+    assert!(3 * 3000 / session.counters().submits < 4096 / 3);
+}
