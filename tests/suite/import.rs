@@ -2,10 +2,10 @@
 
 use fastrand::Rng;
 use prost::Message;
-use unspool::{Batching, DType, Device, Model, NamedTensors, OnnxRuntime, Session, Tensor};
-use unspool_onnx_proto::{Entry, ModelProto, OperatorSetId};
+use unspool::{Batching, DType, Device, NamedTensors, OnnxRuntime, Session, Tensor};
+use unspool_onnx_proto::{ModelProto, OperatorSetId};
 
-use crate::support::onnx::{block, file, initializer, load};
+use crate::support::onnx::{block, file, load};
 use crate::support::{
     assert_close, assert_refused, check_devices, check_everywhere, check_refused, floats, ints,
     named, random, run,
@@ -13,7 +13,7 @@ use crate::support::{
 
 /// Checks a file on both devices and through an export against what ONNX Runtime makes of the file itself.
 #[track_caller]
-fn check_file(file: &ModelProto, inputs: &NamedTensors) {
+pub fn check_file(file: &ModelProto, inputs: &NamedTensors) {
     let saved = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(saved.path(), file.encode_to_vec()).unwrap();
     let expected = OnnxRuntime::load(saved.path())
@@ -344,56 +344,4 @@ fn what_is_not_supported_is_listed_in_one_error() {
     assert_refused(one(30, "y = Neg(x)"), &["opset 30"]);
     assert_refused(one(17, "y = Cast(x) to=16"), &["Cast node 'y'", "bfloat16"]);
     assert_refused(one(17, "y = Add(x,ghost)"), &["Add node 'y'", "'ghost'"]);
-}
-
-#[test]
-fn external_data_comes_only_from_inside_the_models_folder() {
-    let outer = tempfile::tempdir().unwrap();
-    let folder = outer.path().join("model");
-    std::fs::create_dir(&folder).unwrap();
-    [outer.path(), &folder].iter().for_each(|folder| {
-        std::fs::write(folder.join("w.bin"), floats(&[9.0, 2.0]).to_le_bytes()).unwrap()
-    });
-    let from = |location: &str, offset: &str| {
-        let mut graph = block("x:float32[1]", "y = Mul(x,w)", "y", &[]);
-        let external_data = [("location", location), ("offset", offset)]
-            .map(|(key, value)| Entry {
-                key: key.into(),
-                value: value.into(),
-            })
-            .into();
-        graph.initializer.push(unspool_onnx_proto::TensorProto {
-            is_external: true,
-            external_data,
-            raw_data: None,
-            ..initializer("w", &floats(&[0.0]))
-        });
-        std::fs::write(
-            folder.join("model.onnx"),
-            file(17, graph, &[]).encode_to_vec(),
-        )
-        .unwrap();
-        Model::load(folder.join("model.onnx"))
-    };
-    assert_eq!(
-        run(
-            &from("w.bin", "4").unwrap(),
-            &Device::cpu(),
-            &named([("x", floats(&[3.0]))])
-        )
-        .unwrap()["y"],
-        floats(&[6.0])
-    );
-    assert_refused(from("w.bin", "6"), &["w.bin", "10 bytes"]);
-    assert_refused(from("missing.bin", "0"), &["tensor 'w'", "missing.bin"]);
-    assert_refused(from("../w.bin", "0"), &["../w.bin", "outside"]);
-    assert_refused(
-        from(outer.path().join("w.bin").to_str().unwrap(), "0"),
-        &["outside"],
-    );
-    #[cfg(unix)]
-    {
-        std::os::unix::fs::symlink("../w.bin", folder.join("link.bin")).unwrap();
-        assert_refused(from("link.bin", "0"), &["link.bin", "outside"]);
-    }
 }

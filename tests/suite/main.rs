@@ -5,10 +5,12 @@
 mod batching;
 mod conformance;
 mod control_flow;
+mod corners;
 mod examples;
 mod export;
 mod gpu;
 mod import;
+mod import_files;
 mod layers;
 mod passes;
 mod robustness;

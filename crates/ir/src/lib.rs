@@ -30,7 +30,7 @@ mod types;
 mod verify;
 
 pub use build::{Builder, Operand, PadMode, Signature, State, Var};
-pub use dim::Dim;
+pub use dim::{Arithmetic, Dim};
 pub use draft::{Draft, Labels, OriginGuard, Trip};
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Axis, Block, Graph, Input, Node, Origin, Output, ValueId};

@@ -1,7 +1,7 @@
-//! One ONNX node being imported: its operands and attributes, in the forms that the operators want them.
+//! One ONNX node being imported: its operands, in the forms that the operators want them.
 
 use unspool_ir::{Builder, DType, Dim, Draft, Result, Var, bail, ensure, error};
-use unspool_onnx_proto::{Attribute, GraphProto, NodeProto};
+use unspool_onnx_proto::NodeProto;
 
 use crate::importer::Importer;
 
@@ -65,47 +65,6 @@ impl<'a, 'g> Call<'a, 'g> {
             .output
             .get(output)
             .is_some_and(|name| !name.is_empty())
-    }
-
-    pub fn attribute(&self, name: &str) -> Option<&'g Attribute> {
-        self.node
-            .attribute
-            .iter()
-            .find(|attribute| attribute.name == name)
-    }
-
-    pub fn required(&self, name: &str) -> Result<&'g Attribute> {
-        self.attribute(name)
-            .ok_or_else(|| error!(Damaged, "the attribute '{name}' is missing"))
-    }
-
-    pub fn int(&self, name: &str, default: i64) -> i64 {
-        self.attribute(name).map_or(default, Attribute::int)
-    }
-
-    pub fn flag(&self, name: &str, default: bool) -> bool {
-        self.int(name, default.into()) != 0
-    }
-
-    pub fn float(&self, name: &str, default: f32) -> f32 {
-        self.attribute(name).map_or(default, Attribute::float)
-    }
-
-    pub fn ints(&self, name: &str) -> Option<&'g [i64]> {
-        self.attribute(name).map(|attribute| &attribute.ints[..])
-    }
-
-    pub fn text(&self, name: &str, default: &str) -> String {
-        self.attribute(name).map_or(default.into(), |attribute| {
-            String::from_utf8_lossy(attribute.string()).into()
-        })
-    }
-
-    pub fn graph(&self, name: &str) -> Result<&'g GraphProto> {
-        self.required(name)?
-            .graph
-            .as_deref()
-            .ok_or_else(|| error!(Damaged, "the attribute '{name}' is not a graph"))
     }
 
     /// An attribute that is one of `rank` axes.

@@ -6,7 +6,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 
 use unspool_cpu::{Layout, evaluate, resolve_index};
-use unspool_ir::{Draft, Lanes, Op, Shape, Tensor, ValueId, Var};
+use unspool_ir::{DType, Draft, Lanes, Op, Shape, Tensor, ValueId, Var};
 
 /// Longer tensors are data, not shapes.
 const MAX_ELEMENTS: usize = 64;
@@ -151,6 +151,14 @@ impl<'g> Elements<'g> {
         }
     }
 
+    /// The size that `scalar` is a cast of. Keras computes its shapes in int32, which any size fits.
+    fn size_in_int32(&self, scalar: Var<'g>) -> Option<Var<'g>> {
+        let (Op::Cast(DType::I32), wide) = self.draft.definition(scalar)? else {
+            return None;
+        };
+        matches!(self.draft.definition(wide[0])?.0, Op::Size(_)).then_some(wide[0])
+    }
+
     /// Applies an elementwise operator to scalars, at once if they are constants.
     fn apply(&self, op: Op, operands: &[Var<'g>]) -> Var<'g> {
         let constants: Vec<Tensor> = operands
@@ -163,6 +171,11 @@ impl<'g> Elements<'g> {
             } else {
                 2
             }];
+        }
+        if op == Op::Cast(DType::I64)
+            && let Some(size) = self.size_in_int32(operands[0])
+        {
+            return size;
         }
         let folded = (constants.len() == operands.len())
             .then(|| evaluate(&op, &constants.iter().collect::<Vec<_>>()).ok());

@@ -1,7 +1,7 @@
 //! Walks ONNX graphs, resolving names through nested scopes.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use unspool_ir::{
@@ -11,7 +11,7 @@ use unspool_onnx_proto::{GraphProto, NodeProto, TensorProto, ValueInfo};
 
 use crate::call::Call;
 use crate::elements::Elements;
-use crate::{ops, tensors};
+use crate::{layer_inputs, ops, tensors};
 
 /// Operators that hand a tensor on without needing its rank.
 const RANK_BLIND: [&str; 2] = ["Identity", "Loop"];
@@ -20,7 +20,9 @@ pub(crate) struct Importer<'g> {
     pub draft: &'g Draft,
     pub opset: i64,
     pub elements: Elements<'g>,
-    folder: Option<&'g Path>,
+    /// The model's file, beside which its external data is.
+    path: Option<&'g Path>,
+    layer_inputs: HashSet<&'g str>,
     /// Innermost last.
     scopes: RefCell<Vec<HashMap<&'g str, Var<'g>>>>,
     /// A loop's body may be imported several times, but each of its tensors is read once.
@@ -28,18 +30,20 @@ pub(crate) struct Importer<'g> {
 }
 
 impl<'g> Importer<'g> {
-    pub fn new(draft: &'g Draft, opset: i64, folder: Option<&'g Path>) -> Self {
+    pub fn new(draft: &'g Draft, opset: i64, path: Option<&'g Path>) -> Self {
         Self {
             draft,
             opset,
             elements: Elements::new(draft),
-            folder,
+            path,
+            layer_inputs: HashSet::new(),
             scopes: RefCell::default(),
             tensors: RefCell::default(),
         }
     }
 
-    pub fn model(&self, graph: &'g GraphProto, ir_version: i64) -> Result<()> {
+    pub fn model(mut self, graph: &'g GraphProto, ir_version: i64) -> Result<()> {
+        layer_inputs::find(graph, &mut self.layer_inputs);
         let defaults: HashMap<_, _> = graph
             .initializer
             .iter()
@@ -74,9 +78,16 @@ impl<'g> Importer<'g> {
         Ok(())
     }
 
+    /// Whether a product, a convolution or a recurrent layer reads what follows from `node`.
+    pub fn reaches_layer(&self, node: &NodeProto) -> bool {
+        node.output
+            .iter()
+            .any(|name| self.layer_inputs.contains(name.as_str()))
+    }
+
     fn input(&self, info: &ValueInfo, default: Option<&TensorProto>) -> Result<Input> {
         let default = default
-            .map(|proto| tensors::read(proto, self.folder))
+            .map(|proto| tensors::read(proto, self.path))
             .transpose()?;
         let Some(declared) = tensors::declared_type(info) else {
             bail!(Unsupported, "only tensors can be inputs")
@@ -125,7 +136,7 @@ impl<'g> Importer<'g> {
         if let Some(&known) = self.tensors.borrow().get(&std::ptr::from_ref(proto)) {
             return Ok(known);
         }
-        let tensor = tensors::read(proto, self.folder)
+        let tensor = tensors::read(proto, self.path)
             .map_err(|error| error.within(format_args!("tensor '{}'", proto.name)))?;
         let value = self.draft.parameter(Constant {
             name: named.then(|| proto.name.as_str().into()),

@@ -5,9 +5,11 @@
 //!
 //! This crate is internal to Unspool: only what the `unspool` crate re-exports is stable.
 
+mod attributes;
 mod call;
 mod elements;
 mod importer;
+mod layer_inputs;
 mod ops;
 mod tensors;
 
@@ -19,6 +21,7 @@ use prost::bytes::Bytes;
 use unspool_ir::{
     Draft, Graph, Labels, Result, Tensor, bail, ensure, error, limits::MAX_DEPTH, verify,
 };
+pub use unspool_onnx_proto::Metadata;
 use unspool_onnx_proto::{GraphProto, ModelProto, TensorProto};
 
 /// The newest opset that is read.
@@ -30,6 +33,8 @@ pub struct Decoded {
     pub graph: Graph,
     /// How often each ONNX operator occurs.
     pub operators: BTreeMap<String, usize>,
+    /// What the file says about itself.
+    pub metadata: Metadata,
 }
 
 /// The names of the operators that are read, each with the oldest opset in which it is.
@@ -39,8 +44,8 @@ pub fn operators() -> impl Iterator<Item = (&'static str, i64)> {
         .map(|operator| (operator.0, operator.1))
 }
 
-/// Imports a model. External data is read from inside `folder`, and refused without one.
-pub fn decode(bytes: Vec<u8>, folder: Option<&Path>) -> Result<Decoded> {
+/// Imports a model. External data is read from beside the file at `path`, and refused without one.
+pub fn decode(bytes: Vec<u8>, path: Option<&Path>) -> Result<Decoded> {
     let model =
         ModelProto::decode(Bytes::from(bytes)).map_err(|cause| match cause.to_string() {
             cause if cause.ends_with("recursion limit reached") => {
@@ -74,10 +79,14 @@ pub fn decode(bytes: Vec<u8>, folder: Option<&Path>) -> Result<Decoded> {
     );
 
     let draft = Draft::new(Labels::Untrusted);
-    importer::Importer::new(&draft, opset, folder).model(body, model.ir_version)?;
+    importer::Importer::new(&draft, opset, path).model(body, model.ir_version)?;
     let graph = draft.finish()?;
     verify(&graph)?;
-    Ok(Decoded { graph, operators })
+    Ok(Decoded {
+        graph,
+        operators,
+        metadata: Metadata::of(&model),
+    })
 }
 
 /// Reads one tensor, as the `.pb` files of ONNX's test layout hold it. Gives its name too.

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 
 use half::f16;
 use unspool_ir::limits::{MAX_TENSOR_BYTES, checked_len};
@@ -56,7 +56,7 @@ pub(crate) fn declared_axes(info: &ValueInfo) -> Option<Vec<Axis>> {
     Some(axes.collect())
 }
 
-pub(crate) fn read(proto: &TensorProto, folder: Option<&Path>) -> Result<Tensor> {
+pub(crate) fn read(proto: &TensorProto, model: Option<&Path>) -> Result<Tensor> {
     let dtype = dtype(proto.data_type.into())?;
     let shape: Result<Vec<usize>, _> = proto.dims.iter().map(|&size| size.try_into()).collect();
     let shape =
@@ -64,7 +64,7 @@ pub(crate) fn read(proto: &TensorProto, folder: Option<&Path>) -> Result<Tensor>
     let bytes = checked_len(dtype, &shape, MAX_TENSOR_BYTES)? * dtype.bytes();
     let tensor = match (&proto.raw_data, dtype) {
         _ if proto.is_external => {
-            Tensor::from_le_bytes(dtype, &shape, &external(proto, folder, bytes as u64)?)
+            Tensor::from_le_bytes(dtype, &shape, &external(proto, model, bytes as u64)?)
         }
         (Some(raw), _) if !raw.is_empty() => Tensor::from_le_bytes(dtype, &shape, raw),
         (_, DType::F32) => Tensor::new(&shape, proto.float_data.clone()),
@@ -83,7 +83,7 @@ pub(crate) fn read(proto: &TensorProto, folder: Option<&Path>) -> Result<Tensor>
     tensor.map_err(|cause| error!(Damaged, "{cause}"))
 }
 
-fn external(proto: &TensorProto, folder: Option<&Path>, length: u64) -> Result<Vec<u8>> {
+fn external(proto: &TensorProto, model: Option<&Path>, length: u64) -> Result<Vec<u8>> {
     let entry = |key: &str| {
         proto
             .external_data
@@ -93,7 +93,7 @@ fn external(proto: &TensorProto, folder: Option<&Path>, length: u64) -> Result<V
     };
     let location = entry("location").unwrap_or_default();
     let read = || {
-        let Some(folder) = folder else {
+        let Some(model) = model else {
             bail!(
                 Unsupported,
                 "load the model from its file, so that this can be found"
@@ -114,24 +114,15 @@ fn external(proto: &TensorProto, folder: Option<&Path>, length: u64) -> Result<V
             Damaged,
             "expected {length} bytes, found a length of {stated}"
         );
-        let descends = Path::new(location)
-            .components()
-            .all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-        // The second test sees through links.
-        let is_inside = descends
-            && folder
-                .join(location)
-                .canonicalize()?
-                .starts_with(folder.canonicalize()?);
-        ensure!(is_inside, Damaged, "it is outside the model's folder");
-        let metadata = folder.join(location).metadata()?;
+        let path = locate(model, Path::new(location))?;
+        let metadata = path.metadata()?;
         let (size, needed) = (metadata.len(), offset.saturating_add(length));
         ensure!(
             metadata.is_file() && needed <= size,
             Damaged,
             "expected a file of {needed} bytes or more, found {size}"
         );
-        let (mut file, mut bytes) = (File::open(folder.join(location))?, vec![0; length as usize]);
+        let (mut file, mut bytes) = (File::open(path)?, vec![0; length as usize]);
         file.seek(SeekFrom::Start(offset))?;
         file.read_exact(&mut bytes)?;
         Ok(bytes)
@@ -139,4 +130,25 @@ fn external(proto: &TensorProto, folder: Option<&Path>, length: u64) -> Result<V
     read().map_err(|cause: unspool_ir::Error| {
         cause.within(format_args!("external data '{}'", location.escape_debug()))
     })
+}
+
+/// The file that the model at `model` means by `location`. A model may not read just any file.
+fn locate(model: &Path, location: &Path) -> Result<PathBuf> {
+    let outside = || error!(Damaged, "it is outside the model's folder");
+    let descends = location
+        .components()
+        .all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+    if !descends {
+        return Err(outside());
+    }
+    let folder = std::path::absolute(model)?
+        .with_file_name("")
+        .canonicalize()?;
+    let data = folder.join(location).canonicalize()?;
+    // In a Hugging Face cache both files are links into one folder of blobs.
+    if data.starts_with(folder) || data.parent() == model.canonicalize()?.parent() {
+        Ok(data)
+    } else {
+        Err(outside())
+    }
 }

@@ -86,7 +86,7 @@ impl Writer<'_> {
     }
 
     /// A product. `bias` is empty unless the product fits `Gemm`.
-    pub fn product(&mut self, node: &Node, bias: &str) -> String {
+    pub fn product(&mut self, node: &Node, operands: [&str; 2], bias: &str) -> String {
         let flags = if let Op::MatMul {
             transpose_a,
             transpose_b,
@@ -96,7 +96,7 @@ impl Writer<'_> {
         } else {
             [false; 2]
         };
-        let mut operands = [0, 1].map(|at| self.name(node.inputs[at]));
+        let mut operands = operands.map(String::from);
         if self.fits_gemm(node) && (flags.contains(&true) || !bias.is_empty()) {
             let settings = ["transA", "transB"]
                 .into_iter()
@@ -129,11 +129,12 @@ impl Writer<'_> {
             .definition(sum)
             .filter(|product| self.fits_gemm(product) && self.uses[sum.index()] == 1)?;
         let (name, bias) = (self.name(sum), self.name(bias));
+        let [a, b] = [0, 1].map(|at| self.name(product.inputs[at]));
         let is_local = ["Gemm", "MatMul"]
             .iter()
             .any(|op_type| self.producer(&name, op_type).is_some());
         (is_local && self.graph.shape(sum) == self.graph.shape(node.outputs[0]))
-            .then(|| self.product(product, &bias))
+            .then(|| self.product(product, [&a, &b], &bias))
     }
 
     pub fn conv(&mut self, window: &Window, groups: usize, inputs: &[&str]) -> String {

@@ -4,6 +4,8 @@
 
 mod layers;
 mod operators;
+mod rows;
+mod shapes;
 mod text;
 mod writer;
 
@@ -13,7 +15,7 @@ use std::ops::RangeInclusive;
 
 use prost::Message;
 use unspool_ir::{Axis, Graph, Result, Tensor, ensure};
-use unspool_onnx_proto::{Entry, ModelProto, OperatorSetId};
+use unspool_onnx_proto::{Entry, Metadata, ModelProto, OperatorSetId};
 
 /// The opsets that can be written.
 pub const OPSETS: RangeInclusive<i64> = 13..=28;
@@ -31,6 +33,8 @@ pub struct Options {
     pub origins: bool,
     /// The declared axes of each output.
     pub output_axes: Vec<Vec<Axis>>,
+    /// What the file says about itself.
+    pub metadata: Metadata,
 }
 
 /// An ONNX model whose initializers have no data yet.
@@ -53,7 +57,7 @@ pub fn encode(graph: &Graph, options: &Options) -> Result<Encoded> {
         OPSETS.end()
     );
     let (graph, tensors, literals) = writer::Writer::new(graph, options).finish()?;
-    let model = ModelProto {
+    let mut model = ModelProto {
         // IR version 7 came with opset 13, and each later one with the opset listed here.
         ir_version: 7 + [15, 19, 21, 23, 24, 25, 28]
             .iter()
@@ -66,7 +70,9 @@ pub fn encode(graph: &Graph, options: &Options) -> Result<Encoded> {
             domain: Some(String::new()),
             version: opset,
         }],
+        ..ModelProto::default()
     };
+    options.metadata.write_to(&mut model);
     Ok(Encoded {
         model,
         tensors,

@@ -1,27 +1,63 @@
 //! Each primitive as ONNX nodes.
 
 use unspool_ir::{
-    Binary, DType, Dim, Lanes, Node, Op, Reduction, Result, Tensor, Unary, ValueId, bail, ensure,
+    Binary, DType, Lanes, Node, Op, Reduction, Result, Tensor, Unary, ValueId, bail, ensure,
 };
 
 use crate::writer::Setting::{Float, Int, Ints, Text};
-use crate::writer::{Settings, Writer, data_type};
+use crate::writer::{Writer, data_type, on};
 
-/// One entry of a vector of sizes.
-enum Entry {
-    Number(i64),
-    Scalar(String),
+/// Whether an operator computes with its operands' elements, and does not just move them.
+fn computes(op: &Op) -> bool {
+    matches!(
+        op,
+        Op::Unary(_)
+            | Op::Binary(_)
+            | Op::Select
+            | Op::Lanes(..)
+            | Op::MatMul { .. }
+            | Op::Scatter(_, Some(_))
+    )
 }
 
-fn on(axis: usize) -> Settings {
-    vec![("axis", Int(axis as i64))]
+fn is_narrow(dtype: DType) -> bool {
+    matches!(dtype, DType::U8 | DType::I8 | DType::I16)
 }
 
 impl Writer<'_> {
     /// Writes a node, and gives the names of its outputs.
+    ///
+    /// Arithmetic on 8- and 16-bit integers is missing from ONNX or ONNX Runtime for many operators
+    /// and opsets. It is done in int32, from which a cast wraps to the same result.
     pub fn translate(&mut self, node: &Node) -> Result<Vec<String>> {
-        let names: Vec<_> = node.inputs.iter().map(|&value| self.name(value)).collect();
-        let inputs: Vec<_> = names.iter().map(String::as_str).collect();
+        let widens = computes(&node.op);
+        let mut inputs = Vec::new();
+        for &value in &node.inputs {
+            let name = self.name(value);
+            inputs.push(if widens && is_narrow(self.dtype(value)) {
+                self.cast(&name, DType::I32)
+            } else {
+                name
+            });
+        }
+        let inputs: Vec<_> = inputs.iter().map(String::as_str).collect();
+        let mut outputs = self.operator(node, &inputs)?;
+        for (name, &value) in outputs.iter_mut().zip(&node.outputs) {
+            if widens && is_narrow(self.dtype(value)) {
+                *name = self.cast(name, self.dtype(value));
+            }
+        }
+        Ok(outputs)
+    }
+
+    /// The element type in which operators compute with `value`.
+    fn computed_as(&self, value: ValueId) -> DType {
+        Some(self.dtype(value))
+            .filter(|&dtype| !is_narrow(dtype))
+            .unwrap_or(DType::I32)
+    }
+
+    fn operator(&mut self, node: &Node, inputs: &[&str]) -> Result<Vec<String>> {
         let x = inputs.first().copied().unwrap_or_default();
         let one = match &node.op {
             Op::Constant(_) => self.name(node.outputs[0]),
@@ -37,12 +73,12 @@ impl Writer<'_> {
                 let [zero, one] = [0, 1].map(|number| self.number(DType::I64, number));
                 self.add("Range", &[&zero, x, &one])
             }
-            Op::Unary(function) => self.unary(*function, x, self.dtype(node.inputs[0])),
+            Op::Unary(function) => self.unary(*function, x, self.computed_as(node.inputs[0])),
             Op::Binary(function) => match self.gemm_with_bias(node) {
                 Some(sum) => sum,
-                None => self.binary(*function, x, inputs[1], self.dtype(node.inputs[0])),
+                None => self.binary(*function, x, inputs[1], self.computed_as(node.inputs[0])),
             },
-            Op::Select => self.select(x, inputs[1], inputs[2], self.dtype(node.outputs[0])),
+            Op::Select => self.select(x, inputs[1], inputs[2], self.computed_as(node.outputs[0])),
             Op::Cast(dtype) => self.cast(x, *dtype),
             Op::Reshape => self.reshape(node, x),
             Op::Squeeze(axis) => self.with_axis("Squeeze", x, *axis),
@@ -70,23 +106,23 @@ impl Writer<'_> {
                     ],
                 )
             }
-            Op::Concat(axis) => self.add_with("Concat", &inputs, on(*axis)),
-            Op::Gather(axis) => self.add_with("Gather", &inputs, on(*axis)),
+            Op::Concat(axis) => self.add_with("Concat", inputs, on(*axis)),
+            Op::Gather(axis) => self.add_with("Gather", inputs, on(*axis)),
             Op::GatherAlong(axis) => {
                 let [x, indices] = [(0, 1), (1, 0)]
                     .map(|(own, other)| self.covering(node.inputs[own], node.inputs[other], *axis));
                 self.add_with("GatherElements", &[&x, &indices], on(*axis))
             }
-            Op::Scatter(axis, reduction) => self.scatter(*axis, *reduction, &inputs)?,
+            Op::Scatter(axis, reduction) => self.scatter(*axis, *reduction, inputs)?,
             Op::Lanes(axis, function) => return Ok(self.lanes(node, *axis, *function, x)),
-            Op::MatMul { .. } => self.product(node, ""),
-            Op::Conv { window, groups } => self.conv(window, *groups, &inputs),
+            Op::MatMul { .. } => self.product(node, [x, inputs[1]], ""),
+            Op::Conv { window, groups } => self.conv(window, *groups, inputs),
             Op::Pool {
                 kind,
                 kernel,
                 window,
             } => self.pool(*kind, kernel, window, node.inputs[0])?,
-            Op::Recurrent(layer) => return self.recurrent(layer, node, &inputs),
+            Op::Recurrent(layer) => return self.recurrent(layer, node, inputs),
             Op::If => {
                 let (yes, no) = (
                     self.subgraph(node, node.side(true))?,
@@ -94,7 +130,7 @@ impl Writer<'_> {
                 );
                 return Ok(self.add_many(
                     "If",
-                    &inputs,
+                    inputs,
                     vec![("then_branch", yes), ("else_branch", no)],
                     node.outputs.len(),
                 ));
@@ -112,9 +148,7 @@ impl Writer<'_> {
                     vec![("body", body)],
                     node.outputs.len(),
                 );
-                for (name, &value) in outputs.iter_mut().zip(&node.outputs).skip(inputs.len() - 2) {
-                    *name = self.with_row_shape(name, value);
-                }
+                self.restore_row_shapes(node, &mut outputs);
                 return Ok(outputs);
             }
             Op::Pack | Op::Unpack | Op::Tuple(_) | Op::List(_) => {
@@ -175,148 +209,6 @@ impl Writer<'_> {
         self.add("Gather", &[&only_x, &zero])
     }
 
-    fn entry(&mut self, scalar: ValueId) -> Entry {
-        self.graph
-            .integer(scalar)
-            .map_or_else(|| Entry::Scalar(self.name(scalar)), Entry::Number)
-    }
-
-    fn vector_of(&mut self, scalars: &[ValueId]) -> String {
-        let entries: Vec<_> = scalars.iter().map(|&scalar| self.entry(scalar)).collect();
-        self.vector(&entries)
-    }
-
-    fn vector(&mut self, entries: &[Entry]) -> String {
-        let number = |entry: &Entry| {
-            if let Entry::Number(number) = entry {
-                Some(*number)
-            } else {
-                None
-            }
-        };
-        let part = |run: &[Entry]| match run {
-            [Entry::Scalar(scalar)] => self.with_axis("Unsqueeze", scalar, 0),
-            numbers => self.constant(Vec::from_iter(numbers.iter().filter_map(number)).into()),
-        };
-        let parts: Vec<_> = entries
-            .chunk_by(|a, b| number(a).and(number(b)).is_some())
-            .map(part)
-            .collect();
-        match &parts[..] {
-            [] => self.constant(Vec::<i64>::new().into()),
-            [only] => only.clone(),
-            _ => self.add_with(
-                "Concat",
-                &parts.iter().map(String::as_str).collect::<Vec<_>>(),
-                on(0),
-            ),
-        }
-    }
-
-    /// Uses ONNX's 0 (the same size) and -1 (the rest) where they make the shape a constant.
-    fn reshape(&mut self, node: &Node, x: &str) -> String {
-        let (from, to) = (
-            self.graph.shape(node.inputs[0]),
-            self.graph.shape(node.outputs[0]),
-        );
-        let rest = if to
-            .iter()
-            .filter(|dim| dim.fixed().is_none_or(|size| size == 0))
-            .count()
-            == 1
-        {
-            Some(-1)
-        } else {
-            None
-        };
-        let code = |(axis, dim): (usize, &Dim)| {
-            dim.fixed()
-                .filter(|&size| size > 0)
-                .or((from.get(axis) == Some(dim)).then_some(0))
-                .or(rest)
-        };
-        if let Some(codes) = to.iter().enumerate().map(code).collect::<Option<Vec<_>>>() {
-            let shape = self.constant(codes.into());
-            return self.add("Reshape", &[x, &shape]);
-        }
-        let sizes: Vec<_> = node.inputs[1..]
-            .iter()
-            .map(|&size| self.entry(size))
-            .collect();
-        self.reshape_exactly(x, &sizes)
-    }
-
-    /// After a loop of no trips, ONNX Runtime gives 0 for each size of a collected value that is not declared.
-    fn with_row_shape(&mut self, rows: &str, value: ValueId) -> String {
-        let shape = self.graph.shape(value);
-        let origin = |dim: &Dim| {
-            dim.source()
-                .filter(|&(source, _)| source < value && self.is_named(source))
-        };
-        let origins: Vec<_> = shape
-            .iter()
-            .enumerate()
-            .map(|(axis, dim)| origin(dim).filter(|_| axis > 0))
-            .collect();
-        if origins.iter().all(Option::is_none) {
-            return rows.into();
-        }
-        let entry = |(axis, origin): (usize, Option<(ValueId, Option<usize>)>)| {
-            let (source, source_axis) = origin
-                .map_or((rows.into(), Some(axis)), |(source, axis)| {
-                    (self.name(source), axis)
-                });
-            match (shape[axis].fixed(), source_axis) {
-                (Some(size), _) => Entry::Number(size),
-                (None, Some(axis))
-                    if origin.is_none_or(|(source, _)| !self.graph.shape(source).is_empty()) =>
-                {
-                    Entry::Scalar(self.size(&source, axis))
-                }
-                _ => Entry::Scalar(self.cast(&source, DType::I64)),
-            }
-        };
-        let entries: Vec<_> = origins.into_iter().enumerate().map(entry).collect();
-        self.reshape_exactly(rows, &entries)
-    }
-
-    fn reshape_exactly(&mut self, x: &str, sizes: &[Entry]) -> String {
-        let shape = self.vector(sizes);
-        self.add_with(
-            "Reshape",
-            &[x, &shape],
-            if self.opset >= 14 {
-                vec![("allowzero", Int(1))]
-            } else {
-                vec![]
-            },
-        )
-    }
-
-    /// `value`, broadcast against `other` on every axis but one.
-    fn covering(&mut self, value: ValueId, other: ValueId, axis: usize) -> String {
-        let (own, theirs, graph) = (self.name(value), self.name(other), self.graph);
-        let pairs = graph
-            .shape(value)
-            .iter()
-            .zip(graph.shape(other))
-            .enumerate();
-        let entry = |(index, (mine, dim)): (usize, (&Dim, &Dim))| match dim.fixed() {
-            _ if index == axis || mine == dim => Entry::Number(1),
-            Some(size) => Entry::Number(size),
-            None => Entry::Scalar(self.size(&theirs, index)),
-        };
-        let entries: Vec<_> = pairs.map(entry).collect();
-        if entries
-            .iter()
-            .all(|entry| matches!(entry, Entry::Number(1)))
-        {
-            return own;
-        }
-        let shape = self.vector(&entries);
-        self.add("Expand", &[&own, &shape])
-    }
-
     fn unary(&mut self, function: Unary, x: &str, dtype: DType) -> String {
         match function {
             Unary::Relu if dtype.is_integer() => {
@@ -329,7 +221,7 @@ impl Writer<'_> {
         }
     }
 
-    fn binary(&mut self, function: Binary, a: &str, b: &str, dtype: DType) -> String {
+    pub fn binary(&mut self, function: Binary, a: &str, b: &str, dtype: DType) -> String {
         match function {
             Binary::Rem if dtype.is_float() => {
                 self.add_with("Mod", &[a, b], vec![("fmod", Int(1))])

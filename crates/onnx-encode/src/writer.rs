@@ -26,6 +26,11 @@ pub(crate) enum Setting {
 
 pub(crate) type Settings = Vec<(&'static str, Setting)>;
 
+/// The attribute `axis`.
+pub(crate) fn on(axis: usize) -> Settings {
+    vec![("axis", Setting::Int(axis as i64))]
+}
+
 fn attribute((name, setting): (&str, Setting)) -> Attribute {
     let of = |kind: AttributeKind| Attribute {
         name: name.into(),
@@ -332,10 +337,6 @@ impl<'a> Writer<'a> {
                 return name;
             }
         }
-    }
-
-    pub fn is_named(&self, value: ValueId) -> bool {
-        self.names.contains_key(&value)
     }
 
     /// What a value is called.

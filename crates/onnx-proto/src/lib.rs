@@ -2,8 +2,12 @@
 //!
 //! This crate is internal to Unspool: only what the `unspool` crate re-exports is stable.
 
+mod metadata;
+
 use prost::bytes::Bytes;
 use prost::{Enumeration, Message};
+
+pub use metadata::Metadata;
 
 /// A file.
 #[derive(Clone, PartialEq, Message)]
@@ -14,10 +18,18 @@ pub struct ModelProto {
     pub producer_name: String,
     #[prost(string, tag = "3")]
     pub producer_version: String,
+    #[prost(bytes = "vec", tag = "4")]
+    pub domain: Vec<u8>,
+    #[prost(int64, optional, tag = "5")]
+    pub model_version: Option<i64>,
+    #[prost(bytes = "vec", tag = "6")]
+    pub doc_string: Vec<u8>,
     #[prost(message, optional, tag = "7")]
     pub graph: Option<GraphProto>,
     #[prost(message, repeated, tag = "8")]
     pub opset_import: Vec<OperatorSetId>,
+    #[prost(message, repeated, tag = "14")]
+    pub metadata_props: Vec<Property>,
 }
 
 /// The version of one domain's operators. The standard domain is `""` or `"ai.onnx"`.
@@ -38,6 +50,8 @@ pub struct GraphProto {
     pub name: String,
     #[prost(message, repeated, tag = "5")]
     pub initializer: Vec<TensorProto>,
+    #[prost(bytes = "vec", tag = "10")]
+    pub doc_string: Vec<u8>,
     #[prost(message, repeated, tag = "11")]
     pub input: Vec<ValueInfo>,
     #[prost(message, repeated, tag = "12")]
@@ -45,6 +59,8 @@ pub struct GraphProto {
     /// Left undecoded: they are only refused.
     #[prost(bytes = "bytes", repeated, tag = "15")]
     pub sparse_initializer: Vec<Bytes>,
+    #[prost(message, repeated, tag = "16")]
+    pub metadata_props: Vec<Property>,
 }
 
 /// One operator. An optional input or output that is skipped has an empty name.
@@ -162,6 +178,15 @@ pub struct Entry {
     pub key: String,
     #[prost(string, tag = "2")]
     pub value: String,
+}
+
+/// An entry of metadata. Text that is only handed on is held as bytes, so it need not be UTF-8.
+#[derive(Clone, PartialEq, Message)]
+pub struct Property {
+    #[prost(bytes = "vec", optional, tag = "1")]
+    pub key: Option<Vec<u8>>,
+    #[prost(bytes = "vec", optional, tag = "2")]
+    pub value: Option<Vec<u8>>,
 }
 
 /// The name and declared type of an input or output.

@@ -88,6 +88,7 @@ impl Model {
         };
         Ok(Inner {
             batched: Some(batched),
+            metadata: self.0.metadata.clone(),
             ..Inner::new(pipelines::simplify(&graph, Some(Rule::FoldKeepingNames))?)?
         }
         .into())

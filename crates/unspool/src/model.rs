@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use unspool_ir::{
     Axis, Builder, Constant, DType, Draft, Graph, Labels, Result, Tensor, ensure, to_dot,
 };
+use unspool_onnx_decode::Metadata;
 
 use crate::batching::Batched;
 use crate::engine::{Compiled, Variant};
@@ -31,6 +32,8 @@ pub(crate) struct Inner {
     pub outputs: Vec<Port>,
     pub batched: Option<Batched>,
     pub operators: Option<BTreeMap<String, usize>>,
+    /// Of the file that it came from, for its exports.
+    pub metadata: Metadata,
     pub compiled: Mutex<HashMap<Variant, Arc<Compiled>>>,
 }
 
@@ -104,6 +107,7 @@ impl Inner {
             outputs,
             batched: None,
             operators: None,
+            metadata: Metadata::default(),
             compiled: Mutex::default(),
         })
     }
@@ -133,7 +137,7 @@ impl Model {
                 Invalid,
                 "a prefix, batch-first and a nonlinearity are for state dicts"
             );
-            Self::decode(bytes, Some(files::folder_of(path)))
+            Self::decode(bytes, Some(path))
         })
     }
 
@@ -142,10 +146,11 @@ impl Model {
         Self::decode(bytes.into(), None)
     }
 
-    fn decode(bytes: Vec<u8>, folder: Option<&Path>) -> Result<Self> {
-        let decoded = unspool_onnx_decode::decode(bytes, folder)?;
+    fn decode(bytes: Vec<u8>, path: Option<&Path>) -> Result<Self> {
+        let decoded = unspool_onnx_decode::decode(bytes, path)?;
         Ok(Inner {
             operators: Some(decoded.operators),
+            metadata: decoded.metadata,
             ..Inner::new(decoded.graph)?
         }
         .into())

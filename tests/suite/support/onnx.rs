@@ -11,6 +11,7 @@ fn data_type(name: &str) -> i32 {
     let kind = match name {
         "float16" => DataType::Float16,
         "float32" => DataType::Float,
+        "int8" => DataType::Int8,
         "int32" => DataType::Int32,
         "int64" => DataType::Int64,
         "bool" => DataType::Bool,

@@ -62,16 +62,19 @@ impl Inner {
     /// Adds a value, and gives each unknown in its type an atom of its own.
     fn add_value(&mut self, mut ty: Type, owner: usize) -> ValueId {
         let id = ValueId(self.values.len() as u32);
-        let is_integer_scalar =
-            matches!(&ty, Type::Tensor(t) if t.rank() == 0 && t.dtype.is_integer());
+        let integer_scalar = ty
+            .dtype()
+            .filter(|dtype| dtype.is_integer() && ty.ranks() == 1 && ty.tensor().is_some());
         // A list's elements need not share an unknown size.
         let is_list = matches!(ty, Type::List(..));
         let mut sizes = 0;
         ty.for_each_dim(&mut |dim, is_size| {
             if *dim == Dim::Unknown && is_size && !is_list {
                 *dim = Dim::size_of(id, sizes);
-            } else if *dim == Dim::Unknown && is_integer_scalar {
-                *dim = Dim::value_of(id);
+            } else if *dim == Dim::Unknown
+                && let Some(dtype) = integer_scalar
+            {
+                *dim = Dim::value_of(id, dtype);
             }
             sizes += usize::from(is_size);
         });

@@ -35,12 +35,9 @@ fn broadcast_types(a: &TensorType, b: &TensorType) -> Result<Dims> {
     broadcast(&a.shape, &b.shape).ok_or_else(|| error!(Invalid, "cannot broadcast {a} with {b}"))
 }
 
-/// Keeps a scalar's content only where it cannot have wrapped. Sizes fit in 32 bits.
+/// Dims wrap as int64 does, so a narrower scalar keeps its content only where that fits.
 fn with_value(dtype: DType, shape: Dims, value: Dim) -> TensorType {
-    let fits = match value.fixed() {
-        Some(number) => dtype.wrap(number) == number,
-        None => dtype == DType::I64,
-    };
+    let fits = value.is_within(dtype.integer_range());
     let value = if fits && shape.is_empty() && !dtype.is_float() {
         value
     } else {
@@ -126,11 +123,13 @@ pub(super) fn binary(function: Binary, [a, b]: [&TensorType; 2]) -> Result<Tenso
 }
 
 fn binary_value(function: Binary, a: &Dim, b: &Dim) -> Dim {
-    let below = |a: &Dim, b: &Dim| (a + &Dim::Fixed(1)).at_most(b);
+    let below = Dim::is_below;
     match function {
         Binary::Add => a + b,
         Binary::Sub => a - b,
         Binary::Mul => a * b,
+        // Cancelling a divisor that comes from data would hide a division by zero.
+        Binary::Div if b.reads_data() => Dim::Unknown,
         Binary::Div => a.divide_exactly(b).unwrap_or_else(|| match b.fixed() {
             Some(divisor @ 1..) if a.is_natural() => a.floor_div(divisor),
             _ => Dim::Unknown,
@@ -170,10 +169,5 @@ pub(super) fn cast(dtype: DType, [x]: [&TensorType; 1]) -> TensorType {
         ),
         _ => x.value.clone(),
     };
-    let mut result = with_value(dtype, x.shape.clone(), value);
-    // Keras computes its shapes in int32. An expression of sizes survives the round trip.
-    if dtype == DType::I32 && x.value.fixed().is_none() && x.value.is_natural() {
-        result.value = x.value.clone();
-    }
-    result
+    with_value(dtype, x.shape.clone(), value)
 }

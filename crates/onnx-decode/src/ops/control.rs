@@ -90,7 +90,7 @@ pub(super) fn repeat<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
 
 pub(super) fn scan<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let inputs = call.inputs_from(usize::from(call.opset < 9))?;
-    let scanned = usize::try_from(call.required("num_scan_inputs")?.int())
+    let scanned = usize::try_from(call.required_int("num_scan_inputs")?)
         .ok()
         .filter(|count| (1..=inputs.len()).contains(count));
     let states = inputs.len()
@@ -202,7 +202,7 @@ pub(super) fn join<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
         )
     };
     let axis = resolve_axis(
-        call.required("axis")?.int(),
+        call.required_int("axis")?,
         shape.len() + usize::from(new_axis),
     )?;
     one(call

@@ -18,8 +18,8 @@ fn wide(x: Var<'_>) -> Var<'_> {
 pub(super) fn clip<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let x = call.input(0)?;
     let bound = |name, index| {
-        call.attribute(name)
-            .map(|bound| x.scalar_like(bound.float()))
+        call.optional_float(name)
+            .map(|bound| x.scalar_like(bound))
             .or(call.optional(index))
     };
     let x = bound("min", 1).map_or(x, |low| x.maximum(low));
@@ -131,7 +131,7 @@ pub(super) fn arg_best<'g>(call: &Call<'_, 'g>, largest: bool) -> Outputs<'g> {
 pub(super) fn top_k<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let x = call.input(0)?;
     let k = if call.opset < 10 {
-        call.draft.int(call.required("k")?.int())
+        call.draft.int(call.required_int("k")?)
     } else {
         call.scalar(call.input(1)?)?
     };
@@ -236,7 +236,13 @@ pub(super) fn reduce_mean<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
         .enumerate()
         .filter(|(_, flag)| call.number(**flag) != Some(0));
     let count = x.product_of(listed.map(|(axis, flag)| flag.select(x.size(axis), 1)));
-    let total = reducer.apply(wide(x), Reduction::Sum);
+    // The sum of narrow integers may wrap where their mean does not.
+    let terms = if x.dtype().is_integer() {
+        x.cast(DType::I64)
+    } else {
+        wide(x)
+    };
+    let total = reducer.apply(terms, Reduction::Sum);
     reducer.finish(total / count.cast(total.dtype()), x)
 }
 

@@ -5,6 +5,7 @@ mod einsum;
 mod indexing;
 mod math;
 mod recurrent;
+mod reshape;
 mod shapes;
 mod windows;
 
@@ -60,7 +61,7 @@ pub(crate) const OPERATORS: &[Operator] = &[
     ("AveragePool", 1, |c| windows::pool(c, Pooling::Mean)),
     ("BatchNormalization", 7, math::batch_norm),
     ("Cast", 6, |c| {
-        one(c.input(0)?.cast(dtype(c.required("to")?.int())?))
+        one(c.input(0)?.cast(dtype(c.required_int("to")?)?))
     }),
     ("CastLike", 1, |c| {
         one(c.input(0)?.cast(c.input(1)?.dtype()))
@@ -68,7 +69,7 @@ pub(crate) const OPERATORS: &[Operator] = &[
     ("Ceil", 1, |c| unary(c, Unary::Ceil)),
     ("Clip", 1, math::clip),
     ("Concat", 4, |c| {
-        one(c.g.concat(c.required("axis")?.int(), &c.inputs_from(0)?))
+        one(c.g.concat(c.required_int("axis")?, &c.inputs_from(0)?))
     }),
     ("ConcatFromSequence", 1, control::join),
     ("Constant", 1, shapes::constant),
@@ -172,7 +173,7 @@ pub(crate) const OPERATORS: &[Operator] = &[
     ("ReduceProd", 1, |c| math::reduce(c, Reduction::Product)),
     ("ReduceSum", 1, |c| math::reduce(c, Reduction::Sum)),
     ("Relu", 1, |c| unary(c, Unary::Relu)),
-    ("Reshape", 5, shapes::reshape),
+    ("Reshape", 5, reshape::reshape),
     ("ReverseSequence", 1, indexing::reverse_sequence),
     ("Round", 1, |c| unary(c, Unary::Round)),
     ("Scan", 1, control::scan),

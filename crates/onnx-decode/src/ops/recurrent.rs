@@ -20,7 +20,7 @@ pub(super) fn layer<'g>(call: &Call<'_, 'g>, cell: Cell) -> Outputs<'g> {
     };
     let mut layer = Recurrent::new(cell, direction);
     layer.batch_first = call.flag("layout", false);
-    layer.clip = call.attribute("clip").map(|clip| Real(clip.float()));
+    layer.clip = call.optional_float("clip").map(Real);
     if let Some(mut activations) = activations(call)?.filter(|activations| !activations.is_empty())
     {
         // The specification's own default for RNN lists two, whatever the direction.
@@ -30,7 +30,7 @@ pub(super) fn layer<'g>(call: &Call<'_, 'g>, cell: Cell) -> Outputs<'g> {
         layer.activations = activations;
     }
     let hidden_weights = call.ranked(2, 3)?;
-    if let Some(stated) = call.attribute("hidden_size").map(|size| size.int()) {
+    if let Some(stated) = call.optional_int("hidden_size") {
         let found = call.draft.dim(hidden_weights, 2);
         ensure!(
             found.fixed().is_none_or(|found| found == stated),
@@ -66,15 +66,11 @@ pub(super) fn layer<'g>(call: &Call<'_, 'g>, cell: Cell) -> Outputs<'g> {
 }
 
 fn activations(call: &Call) -> Result<Option<Vec<Activation>>> {
-    let Some(names) = call.attribute("activations") else {
+    let Some(names) = call.texts("activations") else {
         return Ok(None);
     };
-    let numbers = |name| {
-        call.attribute(name)
-            .into_iter()
-            .flat_map(|attribute| attribute.floats.iter().copied())
-    };
-    let (mut alphas, mut betas) = (numbers("activation_alpha"), numbers("activation_beta"));
+    let mut alphas = call.floats("activation_alpha").iter().copied();
+    let mut betas = call.floats("activation_beta").iter().copied();
     let mut alpha = |default| Real(alphas.next().unwrap_or(default));
     let mut beta = |default| Real(betas.next().unwrap_or(default));
     let parse = |name: &Vec<u8>| {
@@ -98,10 +94,5 @@ fn activations(call: &Call) -> Result<Option<Vec<Activation>>> {
             ),
         })
     };
-    names
-        .strings
-        .iter()
-        .map(parse)
-        .collect::<Result<_>>()
-        .map(Some)
+    names.iter().map(parse).collect::<Result<_>>().map(Some)
 }

@@ -1,6 +1,7 @@
 //! Constants, and the operators that take sizes, axes or bounds.
 
-use unspool_ir::{Binary, DType, Draft, Op, PadMode, Result, Tensor, Var, bail, ensure, error};
+use unspool_ir::limits::MAX_SIZE;
+use unspool_ir::{DType, Draft, PadMode, Result, Tensor, Var, bail, ensure, error};
 
 use super::{Outputs, one};
 use crate::call::{Call, resolve_axis};
@@ -12,13 +13,19 @@ pub(super) fn constant<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let Some(attribute) = call.node.attribute.first() else {
         bail!(Damaged, "it has no value")
     };
-    one(match (attribute.name.as_str(), &attribute.tensor) {
-        ("value", Some(tensor)) => call.importer.tensor(tensor, false)?,
-        ("value_float", _) => call.g.constant(attribute.float()),
-        ("value_int", _) => call.g.constant(attribute.int()),
-        ("value_floats", _) => call.g.tensor(attribute.floats.clone()),
-        ("value_ints", _) => call.g.tensor(attribute.ints.clone()),
-        (other, _) => bail!(
+    let name = attribute.name.as_str();
+    one(match name {
+        "value" => {
+            let tensor = call
+                .tensor(name)
+                .ok_or_else(|| error!(Damaged, "it has no value"))?;
+            call.importer.tensor(tensor, false)?
+        }
+        "value_float" => call.g.constant(call.float(name, 0.0)),
+        "value_int" => call.g.constant(call.required_int(name)?),
+        "value_floats" => call.g.tensor(call.floats(name)),
+        "value_ints" => call.g.tensor(call.required_ints(name)?),
+        other => bail!(
             Unsupported,
             "a constant given as '{other}' is not supported"
         ),
@@ -26,10 +33,7 @@ pub(super) fn constant<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
 }
 
 pub(super) fn constant_of_shape<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
-    let value = match call
-        .attribute("value")
-        .and_then(|attribute| attribute.tensor.as_ref())
-    {
+    let value = match call.tensor("value") {
         Some(tensor) => call.scalar(call.importer.tensor(tensor, false)?)?,
         None => call.g.constant(0.0_f32),
     };
@@ -59,54 +63,18 @@ pub(super) fn range<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let operand = |index| call.scalar(call.input(index)?.cast(wide));
     let (start, limit, step) = (operand(0)?, operand(1)?, operand(2)?);
     let count = match call.number(step) {
-        Some(step) => (limit - start + (step - step.signum())) / step,
-        None if dtype.is_integer() => (limit - start + step - step.sign()) / step,
-        None => ((limit - start) / step).ceil().cast(DType::I64),
+        Some(step) if step.unsigned_abs() <= MAX_SIZE as u64 => {
+            (limit - start + (step - step.signum())) / step
+        }
+        // Rounding up by adding such a step could wrap.
+        _ if dtype.is_integer() => {
+            let distance = limit - start;
+            let advances = distance.sign().equal(step.sign());
+            advances.select((distance - step.sign()) / step + 1, 0)
+        }
+        _ => ((limit - start) / step).ceil().cast(DType::I64),
     };
     one((call.g.range(count.maximum(0)).cast(wide) * step + start).cast(dtype))
-}
-
-/// Whether a scalar is computed from sizes in a way that cannot give -1.
-fn is_size(scalar: Var<'_>, depth: usize) -> bool {
-    let draft = Draft::of(scalar);
-    draft.content(scalar).is_natural()
-        || match draft.definition(scalar) {
-            Some((Op::Size(_), _)) => true,
-            Some((Op::Binary(Binary::Add | Binary::Mul | Binary::Div) | Op::Cast(_), inputs)) => {
-                depth > 0 && inputs.iter().all(|&input| is_size(input, depth - 1))
-            }
-            _ => false,
-        }
-}
-
-pub(super) fn reshape<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
-    let (x, mut sizes) = (call.input(0)?, call.scalars(call.input(1)?)?);
-    let from_data: Vec<_> = sizes
-        .iter()
-        .map(|&size| call.draft.content(size).fixed().is_none() && !is_size(size, 6))
-        .collect();
-    for (axis, size) in sizes
-        .iter_mut()
-        .enumerate()
-        .take(x.rank())
-        .filter(|_| !call.flag("allowzero", false))
-    {
-        if call.number(*size) == Some(0) {
-            *size = x.size(axis);
-        } else if from_data[axis] {
-            *size = size.equal(0).select(x.size(axis), *size);
-        }
-    }
-    if from_data.contains(&true) && !sizes.iter().any(|&size| call.draft.content(size).is(-1)) {
-        let rest =
-            x.product_of(x.sizes()) / x.product_of(sizes.iter().map(|size| size.abs())).maximum(1);
-        sizes
-            .iter_mut()
-            .zip(from_data)
-            .filter(|(_, may)| *may)
-            .for_each(|(size, _)| *size = size.equal(-1).select(rest, *size));
-    }
-    one(x.reshape(sizes))
 }
 
 /// Merges the axes before `axis`, and those from it on.

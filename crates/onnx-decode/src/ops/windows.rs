@@ -76,7 +76,7 @@ fn kernel_of(call: &Call, weights: Var, axes: usize) -> Result<Vec<usize>> {
     match shape[2..].iter().map(|dim| dim.size()).collect() {
         Some(kernel) => Ok(kernel),
         None => call
-            .required("kernel_shape")
+            .required_ints("kernel_shape")
             .and_then(|_| sizes(call, "kernel_shape", axes, 1)),
     }
 }
@@ -255,7 +255,7 @@ pub(super) fn pool<'g>(call: &Call<'_, 'g>, kind: Pooling) -> Outputs<'g> {
     let x = call.ranked(0, 3)?;
     let ((mut window, auto), axes) = (window(call, x)?, x.rank() - 2);
     let kernel = call
-        .required("kernel_shape")
+        .required_ints("kernel_shape")
         .and_then(|_| sizes(call, "kernel_shape", axes, 1))?;
     let overhang = |axis: usize| {
         let (span, stride, (before, after)) = (

@@ -80,6 +80,7 @@ impl Model {
             opset: options.opset,
             origins: options.source_lines,
             output_axes,
+            metadata: self.0.metadata.clone(),
         };
         let encoded = unspool_onnx_encode::encode(&graph, &settings)?;
         Ok(Export {

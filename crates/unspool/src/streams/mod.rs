@@ -1,6 +1,7 @@
 //! Many sequences that arrive in chunks, with their state kept on the device between calls.
 
 mod causal;
+mod empty_chunks;
 mod one;
 mod tables;
 

@@ -6,7 +6,7 @@ use unspool_ir::{
 };
 use unspool_passes::Rule;
 
-use super::{StreamOptions, causal};
+use super::{StreamOptions, causal, empty_chunks};
 use crate::model::Inner;
 use crate::{Model, inputs, pipelines};
 
@@ -141,6 +141,7 @@ fn narrowed(model: &Model, source: &Graph, options: &StreamOptions) -> Result<Gr
         full = Some((source.body.params[index], draft.content(time)));
     }
     let graph = Rewriter::new(source, &draft).finish(&mut WithoutPacking { full }, &values)?;
+    let graph = empty_chunks::keep_empty(&graph)?;
     pipelines::simplify(&pipelines::lower(graph)?, Some(Rule::Fold))
 }
 

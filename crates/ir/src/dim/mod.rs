@@ -2,13 +2,21 @@
 //!
 //! A [`Dim`] is a polynomial over atoms in a normal form, so `time * 8 / 8` and `time + 4 - 4` both equal `time`.
 //! Equal dims are equal at run time; unequal ones may be too. Anything complicated becomes [`Dim::Unknown`].
+//!
+//! A dim stands for the int64 that wrapping arithmetic gives. Sums and products obey the usual laws
+//! even so. Order and division do not, and are reasoned about only where nothing can wrap.
+
+mod bounds;
+mod evaluate;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::{Add, Mul, Sub};
 use std::sync::Arc;
 
-use crate::ValueId;
+pub use evaluate::Arithmetic;
+
+use crate::{DType, ValueId};
 
 /// Keeps the cost of every operation on dims constant.
 const MAX_WEIGHT: usize = 40;
@@ -35,7 +43,8 @@ type Term = (Vec<Atom>, i64);
 enum Atom {
     /// The size of a value's n-th axis (counted through the elements of a tuple).
     Size(ValueId, usize),
-    Scalar(ValueId),
+    /// The content of a scalar, and the range of its element type.
+    Scalar(ValueId, (i64, i64)),
     Floor(Dim, i64),
     Min(Dim, Dim),
     Max(Dim, Dim),
@@ -44,7 +53,7 @@ enum Atom {
 impl Atom {
     fn operands(&self) -> impl Iterator<Item = &Dim> {
         match self {
-            Self::Size(..) | Self::Scalar(_) => [None, None],
+            Self::Size(..) | Self::Scalar(..) => [None, None],
             Self::Floor(a, _) => [Some(a), None],
             Self::Min(a, b) | Self::Max(a, b) => [Some(a), Some(b)],
         }
@@ -55,7 +64,7 @@ impl Atom {
     fn is_natural(&self) -> bool {
         match self {
             Self::Size(..) => true,
-            Self::Scalar(_) => false,
+            Self::Scalar(_, (least, _)) => *least >= 0,
             Self::Floor(..) | Self::Min(..) => self.operands().all(Dim::is_natural),
             Self::Max(..) => self.operands().any(Dim::is_natural),
         }
@@ -76,8 +85,8 @@ impl Dim {
         Atom::Size(value, axis).into_dim()
     }
 
-    pub(crate) fn value_of(value: ValueId) -> Self {
-        Atom::Scalar(value).into_dim()
+    pub(crate) fn value_of(value: ValueId, dtype: DType) -> Self {
+        Atom::Scalar(value, dtype.integer_range()).into_dim()
     }
 
     /// The number, if it is known.
@@ -101,6 +110,10 @@ impl Dim {
 
     /// Whether this is known not to be negative.
     pub fn is_natural(&self) -> bool {
+        self.has_no_negative_term() && self.is_exact()
+    }
+
+    fn has_no_negative_term(&self) -> bool {
         match self {
             Self::Fixed(number) => *number >= 0,
             Self::Symbolic(sum) => sum
@@ -128,7 +141,7 @@ impl Dim {
     /// Whether this mentions the size or content of a value for which `test` holds.
     pub fn mentions(&self, test: &impl Fn(ValueId) -> bool) -> bool {
         self.atoms().any(|atom| match atom {
-            Atom::Size(value, _) | Atom::Scalar(value) => test(*value),
+            Atom::Size(value, _) | Atom::Scalar(value, _) => test(*value),
             compound => compound.operands().any(|operand| operand.mentions(test)),
         })
     }
@@ -152,7 +165,7 @@ impl Dim {
         };
         match atoms.as_slice() {
             [Atom::Size(value, axis)] => Some((*value, Some(*axis))),
-            [Atom::Scalar(value)] => Some((*value, None)),
+            [Atom::Scalar(value, _)] => Some((*value, None)),
             _ => None,
         }
     }
@@ -198,6 +211,9 @@ impl Dim {
 
     /// The quotient, if `divisor` is known to divide this exactly.
     pub fn divide_exactly(&self, divisor: &Self) -> Option<Self> {
+        if !self.is_exact() || !divisor.is_exact() {
+            return None;
+        }
         let (terms, divisor_terms) = (self.terms()?, divisor.terms()?);
         let [(factors, divisor_scale)] = divisor_terms.as_slice() else {
             // A sum divides only its own multiples.
@@ -222,8 +238,12 @@ impl Dim {
         if let Self::Fixed(number) = self {
             return Self::Fixed(number.div_euclid(divisor));
         }
-        let Some(terms) = self.terms() else {
-            return Self::Unknown;
+        if divisor == 1 {
+            return self.clone();
+        }
+        let undivided = || Atom::Floor(self.clone(), divisor).into_dim();
+        let Some(terms) = self.terms().filter(|_| self.is_exact()) else {
+            return undivided();
         };
         // Whole multiples leave the quotient, so that (w - 1) / 2 + 1 equals (w + 1) / 2.
         let part = |of: fn(i64, i64) -> i64| {
@@ -235,7 +255,10 @@ impl Dim {
         };
         match part(i64::rem_euclid) {
             Self::Fixed(_) => part(i64::div_euclid),
-            rest => &part(i64::div_euclid) + &Atom::Floor(rest, divisor).into_dim(),
+            rest if rest.is_exact() => {
+                &part(i64::div_euclid) + &Atom::Floor(rest, divisor).into_dim()
+            }
+            _ => undivided(),
         }
     }
 
@@ -243,8 +266,15 @@ impl Dim {
     pub fn at_most(&self, other: &Self) -> bool {
         match (self, other) {
             (Self::Fixed(a), Self::Fixed(b)) => a <= b,
-            _ => (other - self).is_natural(),
+            (Self::Symbolic(a), Self::Symbolic(b)) if a == b => true,
+            _ => self.is_exact() && other.is_exact() && (other - self).has_no_negative_term(),
         }
+    }
+
+    /// Whether this is known to be less than `other`.
+    pub(crate) fn is_below(&self, other: &Self) -> bool {
+        let next = self + &Self::Fixed(1);
+        self.is_exact() && next.is_exact() && next.at_most(other)
     }
 
     fn choose(&self, other: &Self, least: bool) -> Self {
@@ -284,7 +314,7 @@ impl Dim {
         let term = |(atoms, scale): &Term| {
             let factors = atoms.iter().map(|atom| match atom {
                 Atom::Size(value, axis) => name(*value, Some(*axis)),
-                Atom::Scalar(value) => name(*value, None),
+                Atom::Scalar(value, _) => name(*value, None),
                 Atom::Floor(a, divisor) => format!("floor({}, {divisor})", a.render(name)),
                 Atom::Min(a, b) => format!("min({}, {})", a.render(name), b.render(name)),
                 Atom::Max(a, b) => format!("max({}, {})", a.render(name), b.render(name)),
@@ -398,5 +428,23 @@ mod tests {
         assert!(!(&time() - &Dim::Fixed(1)).is_natural());
         assert_eq!(&Dim::Fixed(i64::MAX) + &Dim::Fixed(1), Dim::Unknown);
         assert_eq!(Dim::Unknown.least(&Dim::Unknown), Dim::Unknown);
+    }
+
+    #[test]
+    fn what_may_wrap_is_neither_ordered_nor_divided() {
+        let [one, two] = [1, 2].map(Dim::Fixed);
+        let data = Dim::value_of(ValueId(1), DType::I64);
+        assert_eq!(&(&data + &one) - &one, data);
+        assert!(!data.at_most(&(&data + &one)));
+        assert!(!data.is_below(&(&data + &one)));
+        assert_eq!((&data * &two).divide_exactly(&two), None);
+        assert_ne!((&data * &two).floor_div(2), data);
+        assert!(!(&time() * &Dim::Fixed(1 << 40)).is_natural());
+        assert!(!Dim::product(&[time(), time(), time()]).is_natural());
+
+        let narrow = Dim::value_of(ValueId(1), DType::I32);
+        assert!(narrow.is_below(&(&narrow + &one)));
+        let count = Dim::product(&[time(), Dim::size_of(ValueId(0), 1), Dim::Fixed(512)]);
+        assert!(count.is_natural());
     }
 }

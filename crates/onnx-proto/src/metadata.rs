@@ -1,0 +1,50 @@
+//! What a file says about itself, which goes from an import to its exports unread.
+
+use crate::{ModelProto, Property};
+
+/// Clients find vocabularies, sample rates and the like here.
+#[derive(Clone, Debug, Default)]
+pub struct Metadata {
+    domain: Vec<u8>,
+    version: Option<i64>,
+    doc_string: Vec<u8>,
+    properties: Vec<Property>,
+    graph_name: String,
+    graph_doc_string: Vec<u8>,
+    graph_properties: Vec<Property>,
+}
+
+impl Metadata {
+    /// That of a file.
+    pub fn of(model: &ModelProto) -> Self {
+        let mut metadata = Self {
+            domain: model.domain.clone(),
+            version: model.model_version,
+            doc_string: model.doc_string.clone(),
+            properties: model.metadata_props.clone(),
+            ..Self::default()
+        };
+        if let Some(graph) = &model.graph {
+            metadata.graph_name.clone_from(&graph.name);
+            metadata.graph_doc_string.clone_from(&graph.doc_string);
+            metadata.graph_properties.clone_from(&graph.metadata_props);
+        }
+        metadata
+    }
+
+    /// Writes it into another file.
+    pub fn write_to(&self, model: &mut ModelProto) {
+        model.domain.clone_from(&self.domain);
+        model.model_version = self.version;
+        model.doc_string.clone_from(&self.doc_string);
+        model.metadata_props.clone_from(&self.properties);
+        if let Some(graph) = &mut model.graph {
+            // A graph must have a name.
+            if !self.graph_name.is_empty() {
+                graph.name.clone_from(&self.graph_name);
+            }
+            graph.doc_string.clone_from(&self.graph_doc_string);
+            graph.metadata_props.clone_from(&self.graph_properties);
+        }
+    }
+}
