@@ -41,6 +41,14 @@ fn describe(activation: Activation) -> (&'static str, Option<f32>, Option<f32>) 
     }
 }
 
+fn op_type(cell: Cell) -> &'static str {
+    match cell {
+        Cell::Rnn => "RNN",
+        Cell::Gru { .. } => "GRU",
+        Cell::Lstm { .. } => "LSTM",
+    }
+}
+
 fn layer_settings(layer: &Recurrent, hidden: usize) -> Settings {
     let mut settings = vec![("hidden_size", Int(hidden as i64))];
     settings.extend(match layer.direction {
@@ -82,25 +90,22 @@ impl Writer<'_> {
     fn fits_gemm(&self, node: &Node) -> bool {
         let is_matrix =
             |&value: &ValueId| self.graph.shape(value).len() == 2 && self.dtype(value).is_float();
-        matches!(node.op, Op::MatMul { .. }) && node.inputs[..2].iter().all(is_matrix)
+        node.inputs[..2].iter().all(is_matrix)
     }
 
     /// A product. `bias` is empty unless the product fits `Gemm`.
-    pub fn product(&mut self, node: &Node, operands: [&str; 2], bias: &str) -> String {
-        let flags = if let Op::MatMul {
-            transpose_a,
-            transpose_b,
-        } = node.op
-        {
-            [transpose_a, transpose_b]
-        } else {
-            [false; 2]
-        };
+    pub fn product(
+        &mut self,
+        node: &Node,
+        operands: [&str; 2],
+        transposed: [bool; 2],
+        bias: &str,
+    ) -> String {
         let mut operands = operands.map(String::from);
-        if self.fits_gemm(node) && (flags.contains(&true) || !bias.is_empty()) {
+        if self.fits_gemm(node) && (transposed.contains(&true) || !bias.is_empty()) {
             let settings = ["transA", "transB"]
                 .into_iter()
-                .zip(flags)
+                .zip(transposed)
                 .filter(|(_, set)| *set)
                 .map(|(name, _)| (name, Int(1)));
             return self.add_with(
@@ -109,7 +114,7 @@ impl Writer<'_> {
                 settings.collect(),
             );
         }
-        for at in (0..2).filter(|&at| flags[at]) {
+        for at in (0..2).filter(|&at| transposed[at]) {
             let rank = self.graph.shape(node.inputs[at]).len();
             operands[at] = self.transpose(
                 &operands[at],
@@ -124,17 +129,25 @@ impl Writer<'_> {
         let (&[sum, bias], Op::Binary(Binary::Add)) = (&node.inputs[..], &node.op) else {
             return None;
         };
-        let product = self
-            .graph
-            .definition(sum)
-            .filter(|product| self.fits_gemm(product) && self.uses[sum.index()] == 1)?;
-        let (name, bias) = (self.name(sum), self.name(bias));
+        let product = self.graph.definition(sum)?;
+        let Op::MatMul {
+            transpose_a,
+            transpose_b,
+        } = product.op
+        else {
+            return None;
+        };
+        if !self.fits_gemm(product) || self.uses[sum.index()] != 1 {
+            return None;
+        }
+        let name = self.name(sum);
+        let bias = self.name(bias);
         let [a, b] = [0, 1].map(|at| self.name(product.inputs[at]));
         let is_local = ["Gemm", "MatMul"]
             .iter()
             .any(|op_type| self.producer(&name, op_type).is_some());
         (is_local && self.graph.shape(sum) == self.graph.shape(node.outputs[0]))
-            .then(|| self.product(product, [&a, &b], &bias))
+            .then(|| self.product(product, [&a, &b], [transpose_a, transpose_b], &bias))
     }
 
     pub fn conv(&mut self, window: &Window, groups: usize, inputs: &[&str]) -> String {
@@ -223,7 +236,7 @@ impl Writer<'_> {
         ]
         .concat();
         let mut outputs = self.add_many(
-            layer.cell.name(),
+            op_type(layer.cell),
             &operands,
             layer_settings(layer, hidden),
             node.outputs.len(),

@@ -9,15 +9,41 @@ use crate::writer::{Writer, data_type, on};
 
 /// Whether an operator computes with its operands' elements, and does not just move them.
 fn computes(op: &Op) -> bool {
-    matches!(
-        op,
+    match op {
         Op::Unary(_)
-            | Op::Binary(_)
-            | Op::Select
-            | Op::Lanes(..)
-            | Op::MatMul { .. }
-            | Op::Scatter(_, Some(_))
-    )
+        | Op::Binary(_)
+        | Op::Select
+        | Op::Scatter(_, Some(_))
+        | Op::Lanes(..)
+        | Op::MatMul { .. }
+        | Op::Conv { .. }
+        | Op::Pool { .. }
+        | Op::Recurrent(_) => true,
+        Op::Constant(_)
+        | Op::Undefined { .. }
+        | Op::Check(_)
+        | Op::Size(_)
+        | Op::Rank
+        | Op::AssumeRank(_)
+        | Op::Iota
+        | Op::Cast(_)
+        | Op::Reshape
+        | Op::Squeeze(_)
+        | Op::Unsqueeze(_)
+        | Op::Transpose(_)
+        | Op::Expand
+        | Op::Slice(_)
+        | Op::Concat(_)
+        | Op::Gather(_)
+        | Op::GatherAlong(_)
+        | Op::Scatter(_, None)
+        | Op::If
+        | Op::Loop
+        | Op::Pack
+        | Op::Unpack
+        | Op::Tuple(_)
+        | Op::List(_) => false,
+    }
 }
 
 fn is_narrow(dtype: DType) -> bool {
@@ -115,7 +141,10 @@ impl Writer<'_> {
             }
             Op::Scatter(axis, reduction) => self.scatter(*axis, *reduction, inputs)?,
             Op::Lanes(axis, function) => return Ok(self.lanes(node, *axis, *function, x)),
-            Op::MatMul { .. } => self.product(node, [x, inputs[1]], ""),
+            Op::MatMul {
+                transpose_a,
+                transpose_b,
+            } => self.product(node, [x, inputs[1]], [*transpose_a, *transpose_b], ""),
             Op::Conv { window, groups } => self.conv(window, *groups, inputs),
             Op::Pool {
                 kind,
@@ -210,48 +239,78 @@ impl Writer<'_> {
     }
 
     fn unary(&mut self, function: Unary, x: &str, dtype: DType) -> String {
-        match function {
+        let op_type = match function {
             Unary::Relu if dtype.is_integer() => {
                 let zero = self.number(dtype, 0);
-                self.add("Max", &[x, &zero])
+                return self.add("Max", &[x, &zero]);
             }
-            Unary::IsNan => self.add("IsNaN", &[x]),
-            // The other names are ONNX's.
-            other => self.add_with(&format!("{other:?}"), &[x], vec![]),
-        }
+            Unary::Neg => "Neg",
+            Unary::Abs => "Abs",
+            Unary::Sign => "Sign",
+            Unary::Relu => "Relu",
+            Unary::Sqrt => "Sqrt",
+            Unary::Exp => "Exp",
+            Unary::Log => "Log",
+            Unary::Erf => "Erf",
+            Unary::Sin => "Sin",
+            Unary::Cos => "Cos",
+            Unary::Floor => "Floor",
+            Unary::Ceil => "Ceil",
+            Unary::Round => "Round",
+            Unary::Sigmoid => "Sigmoid",
+            Unary::Tanh => "Tanh",
+            Unary::Softplus => "Softplus",
+            Unary::IsNan => "IsNaN",
+            Unary::Not => "Not",
+        };
+        self.add_with(op_type, &[x], vec![])
     }
 
     pub fn binary(&mut self, function: Binary, a: &str, b: &str, dtype: DType) -> String {
-        match function {
-            Binary::Rem if dtype.is_float() => {
-                self.add_with("Mod", &[a, b], vec![("fmod", Int(1))])
-            }
-            Binary::Rem => {
-                let quotient = self.add("Div", &[a, b]);
-                let whole = self.add("Mul", &[&quotient, b]);
-                self.add("Sub", &[a, &whole])
-            }
-            Binary::Mod if dtype.is_float() => {
-                let rest = self.binary(Binary::Rem, a, b, dtype);
-                let (zero, direction) = (self.number(dtype, 0), self.add("Sign", &[b]));
-                let signed = self.add("Mul", &[&rest, &direction]);
-                let (opposite, shifted) = (
-                    self.add("Less", &[&signed, &zero]),
-                    self.add("Add", &[&rest, b]),
-                );
-                self.add("Where", &[&opposite, &shifted, &rest])
-            }
-            other => self.add_with(&format!("{other:?}"), &[a, b], vec![]),
+        let op_type = match function {
+            Binary::Rem => return self.remainder(a, b, dtype),
+            Binary::Mod if dtype.is_float() => return self.float_modulo(a, b, dtype),
+            Binary::Add => "Add",
+            Binary::Sub => "Sub",
+            Binary::Mul => "Mul",
+            Binary::Div => "Div",
+            Binary::Mod => "Mod",
+            Binary::Pow => "Pow",
+            Binary::Min => "Min",
+            Binary::Max => "Max",
+            Binary::Equal => "Equal",
+            Binary::Less => "Less",
+            Binary::LessOrEqual => "LessOrEqual",
+            Binary::And => "And",
+            Binary::Or => "Or",
+            Binary::Xor => "Xor",
+        };
+        self.add_with(op_type, &[a, b], vec![])
+    }
+
+    /// With the sign of the dividend.
+    fn remainder(&mut self, a: &str, b: &str, dtype: DType) -> String {
+        if dtype.is_float() {
+            return self.add_with("Mod", &[a, b], vec![("fmod", Int(1))]);
         }
+        let quotient = self.add("Div", &[a, b]);
+        let whole = self.add("Mul", &[&quotient, b]);
+        self.add("Sub", &[a, &whole])
+    }
+
+    /// With the sign of the divisor, which ONNX has only for integers.
+    fn float_modulo(&mut self, a: &str, b: &str, dtype: DType) -> String {
+        let rest = self.remainder(a, b, dtype);
+        let zero = self.number(dtype, 0);
+        let direction = self.add("Sign", &[b]);
+        let signed = self.add("Mul", &[&rest, &direction]);
+        let is_opposite = self.add("Less", &[&signed, &zero]);
+        let shifted = self.add("Add", &[&rest, b]);
+        self.add("Where", &[&is_opposite, &shifted, &rest])
     }
 
     fn select(&mut self, condition: &str, yes: &str, no: &str, dtype: DType) -> String {
-        // ONNX Runtime has no Where for int16, and only lately for int8.
-        if matches!(dtype, DType::I8 | DType::I16) {
-            let [yes, no] = [yes, no].map(|choice| self.cast(choice, DType::I32));
-            let chosen = self.add("Where", &[condition, &yes, &no]);
-            return self.cast(&chosen, dtype);
-        } else if dtype != DType::Bool {
+        if dtype != DType::Bool {
             return self.add("Where", &[condition, yes, no]);
         }
         // ONNX Runtime has no boolean Where.

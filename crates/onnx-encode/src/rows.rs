@@ -71,9 +71,35 @@ impl<'a, 'g> FirstTrip<'a, 'g> {
     fn note_broadcasts(&mut self, node: &Node) {
         let operands = match node.op {
             Op::MatMul { .. } => &node.inputs[..2],
-            Op::GatherAlong(_) => &node.inputs,
-            _ if node.op.is_elementwise() => &node.inputs,
-            _ => return,
+            Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Cast(_) | Op::GatherAlong(_) => {
+                &node.inputs
+            }
+            Op::Constant(_)
+            | Op::Undefined { .. }
+            | Op::Check(_)
+            | Op::Size(_)
+            | Op::Rank
+            | Op::AssumeRank(_)
+            | Op::Iota
+            | Op::Reshape
+            | Op::Squeeze(_)
+            | Op::Unsqueeze(_)
+            | Op::Transpose(_)
+            | Op::Expand
+            | Op::Slice(_)
+            | Op::Concat(_)
+            | Op::Gather(_)
+            | Op::Scatter(..)
+            | Op::Lanes(..)
+            | Op::Conv { .. }
+            | Op::Pool { .. }
+            | Op::Recurrent(_)
+            | Op::If
+            | Op::Loop
+            | Op::Pack
+            | Op::Unpack
+            | Op::Tuple(_)
+            | Op::List(_) => return,
         };
         let graph = self.writer.graph;
         let result = node.outputs[0];

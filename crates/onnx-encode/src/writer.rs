@@ -98,7 +98,9 @@ pub(crate) fn data_type(dtype: DType) -> i32 {
         DType::I16 => DataType::Int16,
         DType::I32 => DataType::Int32,
         DType::I64 => DataType::Int64,
-        _ => DataType::Bool,
+        DType::Bool => DataType::Bool,
+        // A type that is added later and not listed here gives a file that every reader refuses.
+        _ => DataType::Undefined,
     };
     code.into()
 }
