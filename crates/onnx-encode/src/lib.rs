@@ -2,11 +2,19 @@
 //!
 //! This crate is internal to Unspool: only what the `unspool` crate re-exports is stable.
 
-mod layers;
+mod control;
+mod elementwise;
+mod lanes;
+mod layout;
+mod messages;
 mod operators;
+mod products;
+mod recurrent;
 mod rows;
 mod shapes;
 mod text;
+mod tidy;
+mod windows;
 mod writer;
 
 use std::collections::HashMap;

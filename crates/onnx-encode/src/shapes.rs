@@ -1,9 +1,10 @@
-//! Vectors of sizes, which ONNX takes where the graph has scalars, and the operators that need them.
+//! Vectors of sizes, which ONNX takes where the graph has scalars, and reshaping to them.
 
 use unspool_ir::{DType, Dim, Node, ValueId};
 
-use crate::writer::Setting::Int;
-use crate::writer::{Writer, on};
+use crate::messages::Setting::Int;
+use crate::messages::on;
+use crate::writer::Writer;
 
 /// One entry of a vector of sizes.
 pub(crate) enum Entry {
@@ -23,7 +24,7 @@ impl Writer<'_> {
         self.vector(&entries)
     }
 
-    fn vector(&mut self, entries: &[Entry]) -> String {
+    pub fn vector(&mut self, entries: &[Entry]) -> String {
         let number = |entry: &Entry| {
             if let Entry::Number(number) = entry {
                 Some(*number)
@@ -100,29 +101,5 @@ impl Writer<'_> {
         let codes = self.add("Where", &[&is_zero, &stand_ins, &shape]);
         let reshaped = self.add("Reshape", &[x, &codes]);
         self.add("Expand", &[&reshaped, &shape])
-    }
-
-    /// `value`, broadcast against `other` on every axis but one.
-    pub fn covering(&mut self, value: ValueId, other: ValueId, axis: usize) -> String {
-        let (own, theirs, graph) = (self.name(value), self.name(other), self.graph);
-        let pairs = graph
-            .shape(value)
-            .iter()
-            .zip(graph.shape(other))
-            .enumerate();
-        let entry = |(index, (mine, dim)): (usize, (&Dim, &Dim))| match dim.fixed() {
-            _ if index == axis || mine == dim => Entry::Number(1),
-            Some(size) => Entry::Number(size),
-            None => Entry::Scalar(self.size(&theirs, index)),
-        };
-        let entries: Vec<_> = pairs.map(entry).collect();
-        if entries
-            .iter()
-            .all(|entry| matches!(entry, Entry::Number(1)))
-        {
-            return own;
-        }
-        let shape = self.vector(&entries);
-        self.add("Expand", &[&own, &shape])
     }
 }

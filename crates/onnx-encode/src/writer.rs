@@ -5,124 +5,11 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use unspool_ir::{
     Axis, Block, Constant, DType, Element, Graph, Node, Op, Origin, Result, Tensor, ValueId, error,
 };
-use unspool_onnx_proto::{
-    Attribute, AttributeKind, DataType, Dimension, GraphProto, NodeProto, ShapeProto, TensorProto,
-    TensorType, TypeProto, ValueInfo,
-};
+use unspool_onnx_proto::{GraphProto, NodeProto, ValueInfo};
 
 use crate::Options;
-
-/// The value of an attribute.
-pub(crate) enum Setting {
-    Int(i64),
-    Float(f32),
-    Text(&'static str),
-    Ints(Vec<usize>),
-    Floats(Vec<f32>),
-    Texts(Vec<&'static str>),
-    Graph(GraphProto),
-    Tensor(Tensor),
-}
-
-pub(crate) type Settings = Vec<(&'static str, Setting)>;
-
-/// The attribute `axis`.
-pub(crate) fn on(axis: usize) -> Settings {
-    vec![("axis", Setting::Int(axis as i64))]
-}
-
-fn attribute((name, setting): (&str, Setting)) -> Attribute {
-    let of = |kind: AttributeKind| Attribute {
-        name: name.into(),
-        kind: kind.into(),
-        ..Attribute::default()
-    };
-    match setting {
-        Setting::Int(number) => Attribute {
-            int: Some(number),
-            ..of(AttributeKind::Int)
-        },
-        Setting::Float(number) => Attribute {
-            float: Some(number),
-            ..of(AttributeKind::Float)
-        },
-        Setting::Text(text) => Attribute {
-            string: Some(text.into()),
-            ..of(AttributeKind::String)
-        },
-        Setting::Ints(sizes) => Attribute {
-            ints: sizes.into_iter().map(|size| size as i64).collect(),
-            ..of(AttributeKind::Ints)
-        },
-        Setting::Floats(floats) => Attribute {
-            floats,
-            ..of(AttributeKind::Floats)
-        },
-        Setting::Texts(texts) => Attribute {
-            strings: texts.into_iter().map(Vec::from).collect(),
-            ..of(AttributeKind::Strings)
-        },
-        Setting::Graph(graph) => Attribute {
-            graph: Some(Box::new(graph)),
-            ..of(AttributeKind::Graph)
-        },
-        Setting::Tensor(tensor) => {
-            let proto = TensorProto {
-                raw_data: Some(tensor.to_le_bytes().into()),
-                ..header("", &tensor)
-            };
-            Attribute {
-                tensor: Some(Box::new(proto)),
-                ..of(AttributeKind::Tensor)
-            }
-        }
-    }
-}
-
-fn header(name: &str, tensor: &Tensor) -> TensorProto {
-    TensorProto {
-        name: name.into(),
-        dims: tensor.shape().iter().map(|&size| size as i64).collect(),
-        data_type: data_type(tensor.dtype()),
-        ..TensorProto::default()
-    }
-}
-
-pub(crate) fn data_type(dtype: DType) -> i32 {
-    let code = match dtype {
-        DType::F16 => DataType::Float16,
-        DType::F32 => DataType::Float,
-        DType::F64 => DataType::Double,
-        DType::U8 => DataType::Uint8,
-        DType::I8 => DataType::Int8,
-        DType::I16 => DataType::Int16,
-        DType::I32 => DataType::Int32,
-        DType::I64 => DataType::Int64,
-        DType::Bool => DataType::Bool,
-        // A type that is added later and not listed here gives a file that every reader refuses.
-        _ => DataType::Undefined,
-    };
-    code.into()
-}
-
-fn value_info(name: &str, dtype: DType, axes: Option<&[Axis]>) -> ValueInfo {
-    let dimension = |axis: &Axis| Dimension {
-        value: axis.size().map(|size| size as i64),
-        param: axis.label().map(String::from),
-    };
-    let shape = axes.map(|axes| ShapeProto {
-        dim: axes.iter().map(dimension).collect(),
-    });
-    ValueInfo {
-        name: name.into(),
-        ty: Some(TypeProto {
-            tensor: Some(TensorType {
-                elem_type: data_type(dtype),
-                shape,
-            }),
-        }),
-    }
-}
+use crate::messages::{Setting, Settings, attribute, header, value_info};
+use crate::tidy::{prune, rename};
 
 /// An ONNX graph being written.
 #[derive(Default)]
@@ -440,34 +327,4 @@ impl<'a> Writer<'a> {
         let scope = self.scope();
         Some(&mut scope.nodes[*scope.producers.get(name)?]).filter(|node| node.op_type == op_type)
     }
-}
-
-fn rename(graph: &mut GraphProto, renamed: &HashMap<String, String>) {
-    for node in &mut graph.node {
-        for name in node.input.iter_mut().chain(&mut node.output) {
-            renamed.get(name).inspect(|new| name.clone_from(new));
-        }
-        node.attribute
-            .iter_mut()
-            .filter_map(|attribute| attribute.graph.as_mut())
-            .for_each(|inner| rename(inner, renamed));
-    }
-}
-
-/// Removes the nodes that a translation wrote and then did not need, and notes the names that the others read.
-fn prune(graph: &mut GraphProto, read: &mut HashSet<String>) {
-    read.extend(graph.output.iter().map(|output| output.name.clone()));
-    graph.node.reverse();
-    graph.node.retain_mut(|node| {
-        let is_needed = node.output.iter().any(|name| read.contains(name));
-        if is_needed {
-            read.extend(node.input.iter().cloned());
-            node.attribute
-                .iter_mut()
-                .filter_map(|attribute| attribute.graph.as_mut())
-                .for_each(|inner| prune(inner, read));
-        }
-        is_needed
-    });
-    graph.node.reverse();
 }

@@ -1,28 +1,10 @@
-//! Products, convolution, pooling and recurrent layers as ONNX nodes.
+//! A recurrent layer as one `RNN`, `GRU` or `LSTM` node.
 
-use unspool_ir::{
-    Activation, Binary, Cell, DType, Direction, Node, Op, Pooling, Recurrent, Result, Tensor,
-    ValueId, Window, bail, ensure,
-};
+use unspool_ir::{Activation, Cell, DType, Direction, Node, Op, Recurrent, Result, bail, ensure};
 
-use crate::writer::Setting::{Float, Floats, Int, Ints, Text, Texts};
-use crate::writer::{Settings, Writer};
-
-fn window_settings(window: &Window) -> Settings {
-    let (before, after): (Vec<_>, Vec<_>) = window.pads.iter().copied().unzip();
-    let mut settings = vec![
-        ("pads", Ints([before, after].concat())),
-        ("strides", Ints(window.strides.clone())),
-    ];
-    settings.extend(
-        window
-            .dilations
-            .iter()
-            .any(|&gap| gap > 1)
-            .then(|| ("dilations", Ints(window.dilations.clone()))),
-    );
-    settings
-}
+use crate::messages::Setting::{Float, Floats, Int, Text, Texts};
+use crate::messages::Settings;
+use crate::writer::Writer;
 
 /// ONNX's name for a function, and its alpha and beta where it takes them.
 fn describe(activation: Activation) -> (&'static str, Option<f32>, Option<f32>) {
@@ -87,107 +69,6 @@ fn layer_settings(layer: &Recurrent, hidden: usize) -> Settings {
 }
 
 impl Writer<'_> {
-    fn fits_gemm(&self, node: &Node) -> bool {
-        let is_matrix =
-            |&value: &ValueId| self.graph.shape(value).len() == 2 && self.dtype(value).is_float();
-        node.inputs[..2].iter().all(is_matrix)
-    }
-
-    /// A product. `bias` is empty unless the product fits `Gemm`.
-    pub fn product(
-        &mut self,
-        node: &Node,
-        operands: [&str; 2],
-        transposed: [bool; 2],
-        bias: &str,
-    ) -> String {
-        let mut operands = operands.map(String::from);
-        if self.fits_gemm(node) && (transposed.contains(&true) || !bias.is_empty()) {
-            let settings = ["transA", "transB"]
-                .into_iter()
-                .zip(transposed)
-                .filter(|(_, set)| *set)
-                .map(|(name, _)| (name, Int(1)));
-            return self.add_with(
-                "Gemm",
-                &[&operands[0], &operands[1], bias],
-                settings.collect(),
-            );
-        }
-        for at in (0..2).filter(|&at| transposed[at]) {
-            let rank = self.graph.shape(node.inputs[at]).len();
-            operands[at] = self.transpose(
-                &operands[at],
-                (0..rank - 2).chain([rank - 1, rank - 2]).collect(),
-            );
-        }
-        self.add("MatMul", &[&operands[0], &operands[1]])
-    }
-
-    /// One `Gemm` for an `Add` whose first operand is a product that nothing else reads.
-    pub fn gemm_with_bias(&mut self, node: &Node) -> Option<String> {
-        let (&[sum, bias], Op::Binary(Binary::Add)) = (&node.inputs[..], &node.op) else {
-            return None;
-        };
-        let product = self.graph.definition(sum)?;
-        let Op::MatMul {
-            transpose_a,
-            transpose_b,
-        } = product.op
-        else {
-            return None;
-        };
-        if !self.fits_gemm(product) || self.uses[sum.index()] != 1 {
-            return None;
-        }
-        let name = self.name(sum);
-        let bias = self.name(bias);
-        let [a, b] = [0, 1].map(|at| self.name(product.inputs[at]));
-        let is_local = ["Gemm", "MatMul"]
-            .iter()
-            .any(|op_type| self.producer(&name, op_type).is_some());
-        (is_local && self.graph.shape(sum) == self.graph.shape(node.outputs[0]))
-            .then(|| self.product(product, [&a, &b], [transpose_a, transpose_b], &bias))
-    }
-
-    pub fn conv(&mut self, window: &Window, groups: usize, inputs: &[&str]) -> String {
-        let mut settings = window_settings(window);
-        settings.extend((groups > 1).then_some(("group", Int(groups as i64))));
-        self.add_with("Conv", inputs, settings)
-    }
-
-    pub fn pool(
-        &mut self,
-        kind: Pooling,
-        kernel: &[usize],
-        window: &Window,
-        value: ValueId,
-    ) -> Result<String> {
-        let (x, mut settings) = (self.name(value), window_settings(window));
-        settings.push(("kernel_shape", Ints(kernel.to_vec())));
-        if kind == Pooling::Max {
-            return Ok(self.add_with("MaxPool", &[&x], settings));
-        } else if self.opset >= 19 || window.dilations.iter().all(|&gap| gap == 1) {
-            settings.push(("count_include_pad", Int(1)));
-            return Ok(self.add_with("AveragePool", &[&x], settings));
-        }
-        let Some(channels) = self.graph.shape(value)[1].size() else {
-            bail!(
-                Unsupported,
-                "dilated average pooling over any number of channels needs opset 19, found {}",
-                self.opset
-            )
-        };
-        let (shape, taps) = (
-            [&[channels, 1], kernel].concat(),
-            kernel.iter().product::<usize>(),
-        );
-        let count = Tensor::zeros(DType::Bool, &shape)?.len();
-        let weights = self
-            .constant(Tensor::new(shape, vec![1.0 / taps as f64; count])?.cast(self.dtype(value)));
-        Ok(self.conv(window, channels, &[&x, &weights]))
-    }
-
     pub fn recurrent(
         &mut self,
         layer: &Recurrent,

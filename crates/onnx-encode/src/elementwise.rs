@@ -1,0 +1,97 @@
+//! Casts, selections, and functions of one or two elements.
+
+use unspool_ir::{Binary, DType, Unary};
+
+use crate::messages::Setting::Int;
+use crate::messages::data_type;
+use crate::writer::Writer;
+
+impl Writer<'_> {
+    pub fn cast(&mut self, x: &str, dtype: DType) -> String {
+        self.add_with("Cast", &[x], vec![("to", Int(data_type(dtype).into()))])
+    }
+
+    pub fn unary(&mut self, function: Unary, x: &str, dtype: DType) -> String {
+        let op_type = match function {
+            Unary::Relu if dtype.is_integer() => {
+                let zero = self.number(dtype, 0);
+                return self.add("Max", &[x, &zero]);
+            }
+            Unary::Neg => "Neg",
+            Unary::Abs => "Abs",
+            Unary::Sign => "Sign",
+            Unary::Relu => "Relu",
+            Unary::Sqrt => "Sqrt",
+            Unary::Exp => "Exp",
+            Unary::Log => "Log",
+            Unary::Erf => "Erf",
+            Unary::Sin => "Sin",
+            Unary::Cos => "Cos",
+            Unary::Floor => "Floor",
+            Unary::Ceil => "Ceil",
+            Unary::Round => "Round",
+            Unary::Sigmoid => "Sigmoid",
+            Unary::Tanh => "Tanh",
+            Unary::Softplus => "Softplus",
+            Unary::IsNan => "IsNaN",
+            Unary::Not => "Not",
+        };
+        self.add_with(op_type, &[x], vec![])
+    }
+
+    pub fn binary(&mut self, function: Binary, a: &str, b: &str, dtype: DType) -> String {
+        let op_type = match function {
+            Binary::Rem => return self.remainder(a, b, dtype),
+            Binary::Mod if dtype.is_float() => return self.float_modulo(a, b, dtype),
+            Binary::Add => "Add",
+            Binary::Sub => "Sub",
+            Binary::Mul => "Mul",
+            Binary::Div => "Div",
+            Binary::Mod => "Mod",
+            Binary::Pow => "Pow",
+            Binary::Min => "Min",
+            Binary::Max => "Max",
+            Binary::Equal => "Equal",
+            Binary::Less => "Less",
+            Binary::LessOrEqual => "LessOrEqual",
+            Binary::And => "And",
+            Binary::Or => "Or",
+            Binary::Xor => "Xor",
+        };
+        self.add_with(op_type, &[a, b], vec![])
+    }
+
+    /// With the sign of the dividend.
+    fn remainder(&mut self, a: &str, b: &str, dtype: DType) -> String {
+        if dtype.is_float() {
+            return self.add_with("Mod", &[a, b], vec![("fmod", Int(1))]);
+        }
+        let quotient = self.add("Div", &[a, b]);
+        let whole = self.add("Mul", &[&quotient, b]);
+        self.add("Sub", &[a, &whole])
+    }
+
+    /// With the sign of the divisor, which ONNX has only for integers.
+    fn float_modulo(&mut self, a: &str, b: &str, dtype: DType) -> String {
+        let rest = self.remainder(a, b, dtype);
+        let zero = self.number(dtype, 0);
+        let direction = self.add("Sign", &[b]);
+        let signed = self.add("Mul", &[&rest, &direction]);
+        let is_opposite = self.add("Less", &[&signed, &zero]);
+        let shifted = self.add("Add", &[&rest, b]);
+        self.add("Where", &[&is_opposite, &shifted, &rest])
+    }
+
+    pub fn select(&mut self, condition: &str, yes: &str, no: &str, dtype: DType) -> String {
+        if dtype != DType::Bool {
+            return self.add("Where", &[condition, yes, no]);
+        }
+        // ONNX Runtime has no boolean Where.
+        let otherwise = self.add("Not", &[condition]);
+        let (yes, no) = (
+            self.add("And", &[condition, yes]),
+            self.add("And", &[&otherwise, no]),
+        );
+        self.add("Or", &[&yes, &no])
+    }
+}
