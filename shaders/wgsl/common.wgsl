@@ -1,6 +1,6 @@
 // What every kernel starts with: its parameters, and the functions on single numbers.
 //
-// Sizes and positions reach a kernel as data, so a new shape compiles nothing.
+// Sizes and positions reach a kernel as data, so one kernel serves many shapes.
 
 struct Params {
 {% for field in fields %}

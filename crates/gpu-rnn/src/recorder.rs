@@ -99,7 +99,7 @@ impl Recorder {
     /// A recorder with no buffers yet.
     pub fn new(gpu: Arc<Gpu>, tuning: Arc<Tuning>) -> Result<Self> {
         let small = || Allocation::new(&gpu, 16).map(Arc::new);
-        let recorder = Self {
+        Ok(Self {
             faults: Faults::new(small()?),
             zeros: small()?,
             unused: small()?,
@@ -114,9 +114,7 @@ impl Recorder {
             in_flight: None,
             counts: Counts::default(),
             on_progress: None,
-        };
-        recorder.prepare_copies()?;
-        Ok(recorder)
+        })
     }
 
     /// Makes one call. All that `work` recorded is submitted if it succeeds, and dropped if not.

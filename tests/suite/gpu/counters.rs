@@ -47,7 +47,7 @@ fn an_ordinary_call_is_one_submit_and_one_dispatch_for_each_step_with_data() {
 }
 
 #[test]
-fn new_shapes_compile_nothing_and_upload_no_weight() {
+fn shapes_near_earlier_ones_compile_nothing_and_none_uploads_a_weight() {
     let mut rng = Rng::with_seed(0);
     let conv = Conv1d::load(&Weights::from_iter([(
         "weight",
@@ -78,16 +78,28 @@ fn new_shapes_compile_nothing_and_upload_no_weight() {
     let device = Device::gpu().unwrap();
     let mut session = Session::new(&model.unwrap(), &device).unwrap();
     session.run([("x", random(&mut rng, &[1, 3, 1]))]).unwrap();
-    let compiled = device.kernels().len();
-    for (batch, time) in [(2, 5), (40, 3), (1, 300)] {
-        session
-            .run([("x", random(&mut rng, &[batch, 3, time]))])
-            .unwrap();
-        assert_eq!(
-            (device.kernels().len(), session.counters().uploaded_bytes),
-            (compiled, 12 * (batch * time) as u64)
-        );
-    }
+    let mut kernels_after = |shapes: [(usize, usize); 3]| {
+        for (batch, time) in shapes {
+            session
+                .run([("x", random(&mut rng, &[batch, 3, time]))])
+                .unwrap();
+            assert_eq!(
+                session.counters().uploaded_bytes,
+                12 * (batch * time) as u64
+            );
+        }
+        device.kernels().len()
+    };
+    let compiled = kernels_after([(2, 8), (32, 4), (1, 320)]);
+    assert_eq!(kernels_after([(2, 7), (31, 4), (1, 319)]), compiled);
+}
+
+#[test]
+fn a_layer_compiles_only_the_kernels_that_it_runs() {
+    let device = Device::gpu().unwrap();
+    run(&lstm(), &device, &sequences(4, &[4, 4])).unwrap();
+    // The product of the inputs, and the step.
+    assert_eq!(device.kernels().len(), 2);
 }
 
 #[test]

@@ -65,16 +65,6 @@ fn copying(class: Class, value: &str) -> Expression {
 }
 
 impl Recorder {
-    /// Whether a view needs a copy depends on its sizes, and a new size must compile nothing.
-    pub(crate) fn prepare_copies(&self) -> Result<()> {
-        let kernels = [Class::Float, Class::Int, Class::Bool].map(|class| Kernel::Elementwise {
-            expression: copying(class, "x0"),
-        });
-        kernels
-            .iter()
-            .try_for_each(|kernel| self.gpu.pipeline(kernel).map(drop))
-    }
-
     fn map(
         &mut self,
         pipeline: &Arc<Pipeline>,

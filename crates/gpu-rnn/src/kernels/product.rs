@@ -54,7 +54,7 @@ pub(crate) fn uses_tiles(graph: &Graph, node: &Node) -> bool {
     }
 }
 
-/// One product, compiled for each tile that it may use.
+/// One product, compiled for a tile when it first uses that tile.
 pub(crate) struct Tiles {
     product: Product,
     pipelines: Mutex<HashMap<Tile, Arc<Pipeline>>>,
@@ -85,15 +85,6 @@ impl Tiles {
             wide_loads: gpu.has_wide_loads(),
         })?;
         Ok(pipelines.entry(tile).or_insert(pipeline).clone())
-    }
-
-    /// Compiles every tile now, so that no later number of rows has to.
-    pub(super) fn prepare(&self, recorder: &Recorder) -> Result<()> {
-        recorder
-            .tuning
-            .tiles
-            .iter()
-            .try_for_each(|&tile| self.pipeline(&recorder.gpu, tile).map(drop))
     }
 }
 
@@ -239,14 +230,6 @@ impl Run<'_> {
             .filter(|_| !tiles.product.tabled)
             .map(|&mask| self.host(mask))
             .transpose()?;
-        if graph
-            .shape(node.inputs[0])
-            .iter()
-            .any(|dim| dim.fixed().is_none())
-            || mask.is_some()
-        {
-            tiles.prepare(self.recorder)?;
-        }
         // A convolution's results have their channels last in memory, where the kernel's threads are neighbours.
         let columns = if tiles.product.tabled {
             1

@@ -17,7 +17,6 @@ use super::product::{Launch, Tiles};
 use super::views::{MAX_GROUPS, View};
 use super::weights::{Arrangement, BIAS_ROW, MATRIX_ROW, PEEPHOLE_ROW, Part, Weights};
 use crate::cost::Cost;
-use crate::device::Pipeline;
 use crate::run::Run;
 use crate::{DeviceTensor, Recorder};
 
@@ -59,7 +58,7 @@ struct Prepared {
     input: (Tiles, Arc<Weights>),
     /// The products of one step.
     stages: Vec<(Tiles, Arc<Weights>)>,
-    persistent: Option<Arc<Pipeline>>,
+    persistent: Option<Kernel>,
     units: usize,
     width: usize,
     has_cell: bool,
@@ -234,15 +233,11 @@ impl Run<'_> {
         let (gpu, tuning) = (&self.recorder.gpu, &self.recorder.tuning);
         let fits = stages.len() == 1 && stages[0].1.memory.buffer.size() <= gpu.max_span();
         let split = tuning.persistent_split(gpu, units).filter(|_| fits);
-        let persistent = split
-            .map(|split| {
-                gpu.pipeline(&Kernel::Persistent {
-                    product: product(stages[0].0),
-                    hidden: units,
-                    split,
-                })
-            })
-            .transpose()?;
+        let persistent = split.map(|split| Kernel::Persistent {
+            product: product(stages[0].0),
+            hidden: units,
+            split,
+        });
         let input = (
             Tiles::new(Product {
                 components: &"xyzw"[..gates],
@@ -255,19 +250,6 @@ impl Run<'_> {
             .into_iter()
             .map(|(stage, weights)| (Tiles::new(product(stage)), weights))
             .collect();
-        if self
-            .program
-            .graph
-            .shape(given.x)
-            .iter()
-            .any(|dim| dim.fixed().is_none())
-            || given.lengths.is_some()
-        {
-            [&input]
-                .into_iter()
-                .chain(&stages)
-                .try_for_each(|(tiles, _)| tiles.prepare(self.recorder))?;
-        }
         Ok(Prepared {
             direction: layer.direction,
             input,
@@ -519,11 +501,12 @@ impl Recorder {
 
         let bindings = [tables, sums, state, y];
         (params.depth_stride, params.row_table) = (1, base + state_rows);
-        if let Some(pipeline) = layer
+        if let Some(kernel) = layer
             .persistent
             .as_ref()
             .filter(|_| self.tuning.prefers_persistent(&packing.lengths, directions))
         {
+            let pipeline = &self.gpu.pipeline(kernel)?;
             let weights = &layer.stages[0].1;
             (params.panel_stride, params.matrix_stride) =
                 (weights.panel_stride(), weights.matrix_stride());
