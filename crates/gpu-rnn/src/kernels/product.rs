@@ -11,7 +11,7 @@ use unspool_shaders::{Kernel, PANEL, Product, ProductParams, Staging, Tile};
 use super::elementwise::{Operands, params_with_scalars};
 use super::lanes::by_group;
 use super::views::{MAX_GROUPS, View, offsets, write_views};
-use super::weights::{Arrangement, BIAS_ROW, MATRIX_ROW, Part, Weights};
+use super::weights::{Arrangement, BIAS_ROW, MATRIX_ROW, Part, Role, Weights};
 use crate::cost::Cost;
 use crate::device::{Pipeline, lock};
 use crate::fusion::{Axes, Group};
@@ -316,8 +316,9 @@ impl Run<'_> {
             stack,
             depth,
             columns: shape[rank - 1],
-            gated: false,
-            variant: transposed[1].into(),
+            role: Role::MatMul {
+                transposed: transposed[1],
+            },
             half,
         };
         let weights = self.weights(
@@ -375,8 +376,7 @@ impl Run<'_> {
             stack: [groups][..].into(),
             depth,
             columns,
-            gated: false,
-            variant: 8 + groups,
+            role: Role::Conv { groups },
             half,
         };
         let weights = self.weights(&arrangement, &parts.collect::<Vec<_>>())?;

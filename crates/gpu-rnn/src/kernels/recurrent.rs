@@ -15,7 +15,7 @@ use super::elementwise::params_with_scalars;
 use super::lanes::by_group;
 use super::product::{Launch, Tiles};
 use super::views::{MAX_GROUPS, View};
-use super::weights::{Arrangement, BIAS_ROW, MATRIX_ROW, PEEPHOLE_ROW, Part, Weights};
+use super::weights::{Arrangement, BIAS_ROW, MATRIX_ROW, PEEPHOLE_ROW, Part, Role, Weights};
 use crate::cost::Cost;
 use crate::run::Run;
 use crate::{DeviceTensor, Recorder};
@@ -139,12 +139,11 @@ impl Run<'_> {
         );
         let units = self.value(given.input_weights).shape()[1] / gates;
         let half = self.program.half_weights && self.are_constants(given.weights());
-        let arrangement = |variant, depth, columns| Arrangement {
+        let arrangement = |role, depth, columns| Arrangement {
             stack: [directions][..].into(),
             depth,
             columns,
-            gated: true,
-            variant,
+            role,
             half,
         };
         let matrix =
@@ -178,13 +177,13 @@ impl Run<'_> {
             part(given.bias, BIAS_ROW, &biases[0]),
             None,
         ];
-        let input = pack(arrangement(2, features, units), input)?;
+        let input = pack(arrangement(Role::RecurrentInput, features, units), input)?;
         let hidden = [
             part(Some(given.hidden_weights), MATRIX_ROW, &gated),
             part(given.bias, BIAS_ROW, &biases[1]),
             part(given.peepholes, PEEPHOLE_ROW, &peepholes),
         ];
-        let hidden = pack(arrangement(3, width, units), hidden)?;
+        let hidden = pack(arrangement(Role::RecurrentHidden, width, units), hidden)?;
         let stages = match (layer.cell, given.projection) {
             (Cell::Rnn, _) => vec![(Stage::Rnn, hidden)],
             (
@@ -200,7 +199,7 @@ impl Run<'_> {
             (Cell::Lstm { .. }, None) => vec![(Stage::Lstm, hidden)],
             (Cell::Lstm { .. }, projection) => {
                 let projection = pack(
-                    arrangement(4, units, width),
+                    arrangement(Role::Projection, units, width),
                     [part(projection, MATRIX_ROW, &plain), None, None],
                 )?;
                 vec![

@@ -42,8 +42,33 @@ impl Weights {
     }
 }
 
-/// The values that weights were packed from, and a number that tells different packings of them apart.
-pub(crate) type WeightsKey = (Vec<ValueId>, usize);
+/// What weights are packed for. One constant may be packed in several ways.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Role {
+    MatMul { transposed: bool },
+    Conv { groups: usize },
+    RecurrentInput,
+    RecurrentHidden,
+    Projection,
+}
+
+impl Role {
+    /// Whether a group is the gates of one column, or else four columns.
+    fn is_gated(self) -> bool {
+        match self {
+            Self::MatMul { .. } | Self::Conv { .. } => false,
+            Self::RecurrentInput | Self::RecurrentHidden | Self::Projection => true,
+        }
+    }
+}
+
+/// Names packed constants in a program's cache.
+#[derive(PartialEq, Eq, Hash)]
+pub(crate) struct WeightsKey {
+    sources: Vec<ValueId>,
+    role: Role,
+    half: bool,
+}
 
 /// Some rows of the packed matrices, and where they come from.
 pub(super) struct Part<'a> {
@@ -59,15 +84,13 @@ pub(super) struct Arrangement {
     pub stack: Shape,
     pub depth: usize,
     pub columns: usize,
-    /// Whether a group is the gates of one column, or else four columns.
-    pub gated: bool,
-    pub variant: usize,
+    pub role: Role,
     pub half: bool,
 }
 
 impl Arrangement {
     fn columns_per_panel(&self) -> usize {
-        if self.gated {
+        if self.role.is_gated() {
             GROUPS_PER_PANEL
         } else {
             4 * GROUPS_PER_PANEL
@@ -138,7 +161,7 @@ impl Run<'_> {
             MATRIX_ROW + depth,
             4 * GROUPS_PER_PANEL,
         ];
-        let groups = if arrangement.gated {
+        let groups = if arrangement.role.is_gated() {
             arrangement.columns
         } else {
             arrangement.columns.div_ceil(4)
@@ -165,10 +188,11 @@ impl Run<'_> {
             return Ok(weights(packed.memory));
         }
 
-        let key = (
-            parts.iter().map(|part| part.value).collect(),
-            arrangement.variant << 1 | usize::from(arrangement.half),
-        );
+        let key = WeightsKey {
+            sources: parts.iter().map(|part| part.value).collect(),
+            role: arrangement.role,
+            half: arrangement.half,
+        };
         let mut cache = lock(&self.program.weights);
         if let Some(packed) = cache.get(&key) {
             return Ok(packed.clone());
