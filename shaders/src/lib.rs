@@ -187,7 +187,7 @@ static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
             .expect("the delimiters are the default"),
     );
     let sources = templates!(
-        "cell.wgsl" "common.wgsl" "elementwise.wgsl" "floats.wgsl" "indexed.wgsl" "integers.wgsl" "lanes.wgsl"
+        "booleans.wgsl" "cell.wgsl" "common.wgsl" "elementwise.wgsl" "floats.wgsl" "indexed.wgsl" "integers.wgsl" "lanes.wgsl"
         "macros.wgsl" "persistent.wgsl" "product.wgsl" "step.wgsl" "weights.wgsl"
     );
     for (name, source) in sources {

@@ -22,8 +22,8 @@ fn min_float(a: f32, b: f32) -> f32 { return keep_nan(keep_nan(min(a, b), a), b)
 fn max_float(a: f32, b: f32) -> f32 { return keep_nan(keep_nan(max(a, b), a), b); }
 fn equal_float(a: f32, b: f32) -> Bool { return Bool(ordered(a, b) & (a == b)); }
 fn less_float(a: f32, b: f32) -> Bool { return Bool(ordered(a, b) & (a < b)); }
-fn lessorequal_float(a: f32, b: f32) -> Bool { return Bool(ordered(a, b) & (a <= b)); }
-fn isnan_float(x: f32) -> Bool { return Bool(is_nan(x)); }
+fn less_or_equal_float(a: f32, b: f32) -> Bool { return Bool(ordered(a, b) & (a <= b)); }
+fn is_nan_float(x: f32) -> Bool { return Bool(is_nan(x)); }
 fn float_to_bool(x: f32) -> Bool { return Bool(magnitude_bits(x) != 0u); }
 
 fn neg_float(x: f32) -> f32 { return -x; }

@@ -18,8 +18,8 @@ fn min_int(a: Int, b: Int) -> Int { return select(b, a, int_less(a, b)); }
 fn max_int(a: Int, b: Int) -> Int { return select(a, b, int_less(a, b)); }
 fn equal_int(a: Int, b: Int) -> Bool { return Bool(all(a == b)); }
 fn less_int(a: Int, b: Int) -> Bool { return Bool(int_less(a, b)); }
-fn lessorequal_int(a: Int, b: Int) -> Bool { return Bool(!int_less(b, a)); }
-fn isnan_int(a: Int) -> Bool { return 0u; }
+fn less_or_equal_int(a: Int, b: Int) -> Bool { return Bool(!int_less(b, a)); }
+fn is_nan_int(a: Int) -> Bool { return 0u; }
 fn int_to_bool(a: Int) -> Bool { return Bool(!int_is_zero(a)); }
 
 fn mul_int(a: Int, b: Int) -> Int {

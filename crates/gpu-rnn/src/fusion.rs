@@ -8,9 +8,10 @@ use std::sync::{Arc, OnceLock};
 
 use unspool_cpu::Layout;
 use unspool_ir::{DType, Dim, Graph, Node, Op, ValueId};
-use unspool_shaders::{Class, Expression, Product};
+use unspool_shaders::{Expression, Product};
 
 use crate::device::Pipeline;
+use crate::functions::wgsl;
 use crate::kernels::Tiles;
 use crate::memory::class;
 use crate::plan::Planner;
@@ -284,38 +285,4 @@ impl OpenGroup {
             kernel,
         }
     }
-}
-
-/// One operator as a call of the functions in `floats.wgsl` and `integers.wgsl`.
-fn wgsl(op: &Op, operands: &[String], from: DType, to: DType) -> String {
-    let suffix = |dtype| format!("{:?}", class(dtype)).to_lowercase();
-    let value = match op {
-        Op::Select => {
-            return format!(
-                "select({}, {}, {} == 1u)",
-                operands[2], operands[1], operands[0]
-            );
-        }
-        Op::Cast(_) if class(from) == class(to) => operands[0].clone(),
-        Op::Cast(_) => format!("{}_to_{}({})", suffix(from), suffix(to), operands[0]),
-        _ => format!(
-            "{}_{}({})",
-            op.name().to_lowercase(),
-            suffix(from),
-            operands.join(", ")
-        ),
-    };
-    match to {
-        DType::F16 if matches!(op, Op::Cast(_)) => format!("round_to_half({value})"),
-        _ => wrapped(value, to),
-    }
-}
-
-/// Wraps an integer into the range of its type.
-pub(crate) fn wrapped(value: String, dtype: DType) -> String {
-    if class(dtype) != Class::Int || dtype == DType::I64 {
-        return value;
-    }
-    let (least, greatest) = dtype.integer_range();
-    format!("wrap_int({value}, i32({least}), {}u)", greatest - least)
 }

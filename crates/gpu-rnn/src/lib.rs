@@ -8,6 +8,7 @@
 
 mod cost;
 mod device;
+mod functions;
 mod fusion;
 mod kernels;
 mod loops;

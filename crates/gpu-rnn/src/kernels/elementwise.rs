@@ -9,7 +9,8 @@ use unspool_shaders::{Class, Expression, Kernel, MAP_THREADS, MapParams, Params}
 use super::views::{View, grid, write_views};
 use crate::cost::Cost;
 use crate::device::Pipeline;
-use crate::fusion::{Group, GroupKernel, wrapped};
+use crate::functions::wrapped;
+use crate::fusion::{Group, GroupKernel};
 use crate::memory::{class, element_bytes, words_of};
 use crate::readback::Fault;
 use crate::run::Run;
