@@ -15,7 +15,10 @@ use minijinja::value::Serde;
 use minijinja::{Environment, Value, context};
 use serde::Serialize;
 
-pub use params::{LanesParams, MapParams, Params, ProductParams};
+pub use params::{
+    ElementwiseParams, IndexedParams, LanesParams, Layer, LeftRows, Panels, Params,
+    PersistentParams, ProductParams, Share, StepParams, Sums,
+};
 pub use samples::samples;
 
 /// Bytes of a kernel's uniform block, at most.
@@ -202,13 +205,18 @@ impl Kernel {
     /// The WGSL module, whose entry point is `main`.
     pub fn source(&self) -> String {
         let (template, fields, threads) = match self {
-            Self::Elementwise { .. } => ("elementwise.wgsl", MapParams::FIELDS, MAP_THREADS),
-            Self::Indexed { .. } => ("indexed.wgsl", MapParams::FIELDS, MAP_THREADS),
-            Self::Lanes { .. } => ("lanes.wgsl", LanesParams::FIELDS, LANES_THREADS),
-            Self::Product { .. } => ("product.wgsl", ProductParams::FIELDS, 0),
-            Self::Persistent { .. } => ("persistent.wgsl", ProductParams::FIELDS, 0),
+            Self::Elementwise { .. } => {
+                ("elementwise.wgsl", ElementwiseParams::fields(), MAP_THREADS)
+            }
+            Self::Indexed { .. } => ("indexed.wgsl", IndexedParams::fields(), MAP_THREADS),
+            Self::Lanes { .. } => ("lanes.wgsl", LanesParams::fields(), LANES_THREADS),
+            Self::Product { product, .. } if product.cell.is_some() => {
+                ("product.wgsl", StepParams::fields(), 0)
+            }
+            Self::Product { .. } => ("product.wgsl", ProductParams::fields(), 0),
+            Self::Persistent { .. } => ("persistent.wgsl", PersistentParams::fields(), 0),
         };
-        let variables = context! { fields => fields.to_vec(), threads, ..Value::from(Serde(self)) };
+        let variables = context! { fields, threads, ..Value::from(Serde(self)) };
         TEMPLATES
             .get_template(template)
             .and_then(|template| template.render(variables))

@@ -1,35 +1,55 @@
-//! Each kernel's parameters. One declaration gives both the Rust struct and the fields of the WGSL one.
+//! Each kernel's parameters. One declaration gives both the Rust struct and the fields of the WGSL
+//! one. Kernels that share WGSL share a part, whose fields WGSL sees as the kernel's own.
+//!
+//! Positions and strides count elements, and a negative stride wraps.
 
 /// The words at the start of a kernel's uniform block.
 pub trait Params: Copy {
     /// Their names in WGSL.
-    const FIELDS: &[&str];
+    fn fields() -> Vec<&'static str>;
 
     /// Appends the words.
     fn write(&self, words: &mut Vec<u32>);
 }
 
 macro_rules! params {
-    ($($(#[$doc:meta])* $name:ident { $($(#[$field_doc:meta])* $field:ident,)* })*) => {$(
+    ($($(#[$doc:meta])* $name:ident $([$($part:ident: $Part:ident),*])? {
+        $($(#[$field_doc:meta])* $field:ident,)*
+    })*) => {$(
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, Default)]
         pub struct $name {
+            $($(pub $part: $Part,)*)?
             $($(#[$field_doc])* pub $field: usize,)*
         }
 
         impl Params for $name {
-            const FIELDS: &[&str] = &[$(stringify!($field)),*];
+            fn fields() -> Vec<&'static str> {
+                [$($($Part::fields(),)*)? vec![$(stringify!($field)),*]].concat()
+            }
 
             fn write(&self, words: &mut Vec<u32>) {
+                $($(self.$part.write(words);)*)?
                 words.extend([$(self.$field as u32),*]);
             }
         }
     )*};
 }
 
+// The kernels.
 params! {
-    /// Of `elementwise.wgsl` and `indexed.wgsl`. Here and below, a negative stride wraps.
-    MapParams {
+    /// Of `elementwise.wgsl`.
+    ElementwiseParams {
+        /// Threads.
+        count,
+        /// Elements for each thread.
+        turns,
+        /// What to report in the error word.
+        fault,
+    }
+
+    /// Of `indexed.wgsl`.
+    IndexedParams {
         /// Threads.
         count,
         /// What to report in the error word.
@@ -40,7 +60,7 @@ params! {
         window_start,
         window_size,
         table_stride,
-        /// Elements or indices for each thread.
+        /// Indices for each thread.
         turns,
         index_stride,
         other_stride,
@@ -70,50 +90,92 @@ params! {
         end_turn,
     }
 
-    /// Of `product.wgsl` and `persistent.wgsl`.
-    ProductParams {
+    /// Of a product that ends in `product/expression.wgsl`.
+    ProductParams [share: Share, left: LeftRows, sums: Sums] {
+        /// What to report in the error word.
         fault,
-        rows,
-        depth,
         columns,
-        /// This dispatch's part of the weights.
+        /// Where in the tables the offsets of a window's elements are.
+        offsets,
+        /// Whether to add the stored sums.
+        continues,
+        /// Whether to end the product, instead of storing the sums.
+        finishes,
+    }
+
+    /// Of a product that ends in `product/step.wgsl`.
+    StepParams [share: Share, left: LeftRows, sums: Sums, layer: Layer] {
+        step,
+        /// Where in the state the hidden state before this step is, and where the next one goes.
+        previous,
+        next,
+        /// Where in the state the first of two stages leaves its result.
+        handed_on,
+    }
+
+    /// Of `persistent.wgsl`.
+    PersistentParams [panels: Panels, sums: Sums, layer: Layer] {
+        first_step,
+        end_step,
+        /// Where in the tables the sequences' rows are.
+        row_table,
+        /// Where in the tables each step's first row of sums is, from `first_step` on.
+        first_sums,
+    }
+}
+
+// Their parts.
+params! {
+    /// Where packed weights are in their binding, in groups. See `weights.wgsl`.
+    Panels {
+        weights,
+        matrix_stride,
+        panel_stride,
+    }
+
+    /// The share of a product that one dispatch computes.
+    Share [panels: Panels] {
+        depth,
         first_row,
         first_matrix,
         first_group,
         groups,
-        weights,
-        matrix_stride,
-        panel_stride,
-        /// Where the left operand starts, and the distances between its matrices and along its rows.
+    }
+
+    /// The left operand of a product, whose rows are found through a table.
+    LeftRows {
+        rows,
+        /// Where it starts, and the distances between its matrices and along a row.
         left,
         left_stride,
         depth_stride,
-        /// Where in the tables the rows are, and the offsets of a window's elements or of each step's sums.
+        /// Where in the tables each row's position and number are, and how far apart for matrices.
         row_table,
         row_table_stride,
-        offsets,
-        /// Whether to add the stored sums, and whether to end the product instead of storing them.
-        continues,
-        finishes,
+    }
+
+    /// The buffer of sums that a later dispatch finishes.
+    Sums {
+        /// The row that belongs to this dispatch's row 0.
         sums_first,
         sums_rows,
         sums_groups,
-        /// The rest describe a recurrent layer.
-        step,
-        end_step,
+    }
+
+    /// What all steps of a recurrent layer share.
+    Layer {
         batch,
+        /// Of the hidden state.
         width,
+        /// The directions from this one on run backwards.
         first_reversed,
         /// Where in the tables the lengths are.
         lengths,
         /// Of the output.
         time_stride,
         sequence_stride,
-        /// Where the parts of the state start.
-        previous,
-        next,
+        /// Where in the state the final hidden state is, and the cell state.
         last,
         cell_state,
-        handed_on,
     }
 }

@@ -51,7 +51,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
         h[{{ padded }}u + HIDDEN + local] = 0.0;
     }
 {% endif %}
-    for (var step = p.step; step < min(p.end_step, length); step++) {
+    for (var step = p.first_step; step < min(p.end_step, length); step++) {
         workgroupBarrier();
         let at = turn + first;
         // Two chains of additions, so that neither waits for the adder.
@@ -68,7 +68,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
 {% for other in range(1, split) %}
             past += partial[unit + {{ other * hidden }}u];
 {% endfor %}
-            let given = sums[sum_position(direction, tables[p.offsets + step - p.step] + rank, unit)];
+            let given = sums[sum_position(direction, tables[p.first_sums + step - p.first_step] + rank, unit)];
             own = advance(direction, given, past + bias, peepholes, own.x, own.y);
             h[turn + unit] = own.x;
             write_output(direction, sequence, step, length, unit, own.x);

@@ -144,7 +144,7 @@ fn main(
     }
 {% endif %}
 
-    let bias = select(weight(start, BIAS_ROW), vec4(0.0), p.continues == 1u);
+    let bias = {{ "weight(start, BIAS_ROW)" if cell else "select(weight(start, BIAS_ROW), vec4(0.0), p.continues == 1u)" }};
     // A few rows to a trip, after which the sums move up: indexing them would take them out of the registers.
 {% set few = 4 if R >= 16 else 1 %}
     for (var done = 0u; done < min({{ R }}u, p.rows - first_row); done += {{ few }}u) {

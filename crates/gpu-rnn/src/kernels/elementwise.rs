@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use unspool_cpu::coalesce;
 use unspool_ir::{DType, Node, Result, Shape, Tensor, broadcast_sizes, error};
-use unspool_shaders::{Class, Expression, Kernel, MAP_THREADS, MapParams, Params};
+use unspool_shaders::{Class, ElementwiseParams, Expression, Kernel, MAP_THREADS, Params};
 
 use super::views::{View, grid, write_views};
 use crate::cost::Cost;
@@ -89,11 +89,10 @@ impl Recorder {
             bindings.extend(status);
             let count = views[0].layout.count();
             let mut words = params_with_scalars(
-                MapParams {
+                ElementwiseParams {
                     count,
                     turns,
                     fault: fault.unwrap_or(0),
-                    ..MapParams::default()
                 },
                 scalars,
             );

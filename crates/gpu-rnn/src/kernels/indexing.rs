@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use unspool_cpu::Layout;
 use unspool_ir::{Node, Reduction, Result};
-use unspool_shaders::{Kernel, MAP_THREADS, MapParams};
+use unspool_shaders::{IndexedParams, Kernel, MAP_THREADS};
 
 use super::elementwise::{MAX_THREADS, params_with_scalars};
 use super::lanes::stem;
@@ -100,7 +100,7 @@ impl Recorder {
                         None => (0, self.window(&self.unused, 0, 0)),
                     };
                     bindings.push(status);
-                    let params = MapParams {
+                    let params = IndexedParams {
                         count,
                         fault,
                         size,

@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex};
 
 use unspool_cpu::{Layout, live_rows};
 use unspool_ir::{DType, Graph, Node, Op, Result, Shape, ValueId, Window, ensure};
-use unspool_shaders::{Kernel, PANEL, Product, ProductParams, Staging, Tile};
+use unspool_shaders::{
+    Kernel, LeftRows, PANEL, Panels, Product, ProductParams, Share, Staging, Sums, Tile,
+};
 
 use super::elementwise::{Operands, params_with_scalars};
 use super::lanes::by_group;
@@ -94,6 +96,7 @@ pub(super) struct Launch<'a> {
     pub weights: &'a Weights,
     pub matrices: Range<usize>,
     pub depths: Range<usize>,
+    pub rows: usize,
     /// Those that follow the weights'.
     pub bindings: &'a [Binding],
 }
@@ -109,35 +112,29 @@ impl Recorder {
     }
 
     /// Dispatches a product, in parts if its weights exceed a binding or its work the budget.
-    /// `words` completes the parameters.
+    /// `words` gives the parameters of each share.
     pub(super) fn launch(
         &mut self,
         launch: Launch,
-        mut params: ProductParams,
-        words: impl Fn(ProductParams) -> Vec<u32>,
+        words: impl Fn(Share) -> Vec<u32>,
     ) -> Result<()> {
         let Launch {
             tiles,
             weights,
             matrices,
             depths,
+            rows,
             bindings,
         } = launch;
         let tile = self.tuning.tiles[self.tuning.choose_tile(
-            params.rows,
+            rows,
             weights.groups * matrices.len(),
             depths.len(),
         )];
         let pipeline = tiles.pipeline(&self.gpu, tile)?;
-        (params.depth, params.panel_stride, params.matrix_stride) = (
-            depths.len(),
-            weights.panel_stride(),
-            weights.matrix_stride(),
-        );
-        let (room, one_panel) = (
-            (self.gpu.max_span() / weights.group_bytes) as usize,
-            (MATRIX_ROW + depths.len()) * PANEL.0,
-        );
+        let panels = weights.panels();
+        let room = (self.gpu.max_span() / weights.group_bytes) as usize;
+        let one_panel = (MATRIX_ROW + depths.len()) * PANEL.0;
         ensure!(
             one_panel <= room && depths.len() <= MAX_DEPTH,
             Limit,
@@ -148,16 +145,16 @@ impl Recorder {
         let workgroup = Cost::tile(tile, depths.len(), weights.group_bytes, epilogue);
         // The budget goes to whole rows first, then to whole matrices.
         let max_workgroups = self.gpu.budget().most_side_by_side(workgroup);
-        let max_groups = (((room - one_panel) / params.panel_stride + 1) * PANEL.0)
+        let max_groups = (((room - one_panel) / panels.panel_stride + 1) * PANEL.0)
             .min(MAX_GROUPS * PANEL.0)
             .min(max_workgroups.saturating_mul(tile.width));
         let across = weights.groups.min(max_groups).div_ceil(tile.width);
         let max_row_tiles = max_workgroups / across;
-        let row_tiles = params.rows.div_ceil(tile.rows);
+        let row_tiles = rows.div_ceil(tile.rows);
         let max_matrices = if max_groups < weights.groups {
             1
         } else {
-            (room / params.matrix_stride)
+            (room / panels.matrix_stride)
                 .min(max_row_tiles / row_tiles)
                 .max(1)
         };
@@ -167,11 +164,11 @@ impl Recorder {
                     max_matrices.min(matrices.end - first),
                     max_groups.min(weights.groups - first_group),
                 );
-                let start = first * params.matrix_stride
-                    + first_group / PANEL.0 * params.panel_stride
+                let start = first * panels.matrix_stride
+                    + first_group / PANEL.0 * panels.panel_stride
                     + depths.start * PANEL.0;
-                let span = (count - 1) * params.matrix_stride
-                    + (groups - 1) / PANEL.0 * params.panel_stride
+                let span = (count - 1) * panels.matrix_stride
+                    + (groups - 1) / PANEL.0 * panels.panel_stride
                     + one_panel;
                 let window = self.window(
                     &weights.memory,
@@ -181,13 +178,16 @@ impl Recorder {
                 let start = start - (window.offset / weights.group_bytes) as usize;
                 let bindings = [&[window], bindings].concat();
                 for first_tile in (0..row_tiles).step_by(max_row_tiles) {
-                    let own = ProductParams {
+                    let share = Share {
                         first_row: first_tile * tile.rows,
                         first_matrix: first - matrices.start,
                         first_group,
                         groups,
-                        weights: start,
-                        ..params
+                        depth: depths.len(),
+                        panels: Panels {
+                            weights: start,
+                            ..panels
+                        },
                     };
                     let grid = [
                         groups.div_ceil(tile.width),
@@ -195,7 +195,7 @@ impl Recorder {
                         count,
                     ];
                     let cost = workgroup.side_by_side(grid.iter().product());
-                    self.dispatch(&pipeline, &words(own), &bindings, grid, cost)?;
+                    self.dispatch(&pipeline, &words(share), &bindings, grid, cost)?;
                 }
             }
         }
@@ -479,47 +479,53 @@ impl Recorder {
                 .transpose()?
                 .unzip();
             bindings.extend(status);
-            let words = |params| {
-                let mut words = params_with_scalars(params, &operands.scalars);
-                write_views(
-                    &mut words,
-                    &views[2..],
-                    Some((column_count, &column_strides)),
-                );
-                words
-            };
-            for depths in passes.iter().cloned() {
-                let (start, depth_stride) = (depths.start, inner.strides[0] as usize);
-                let params = ProductParams {
-                    fault: fault.unwrap_or(0),
+            let depth_stride = inner.strides[0] as usize;
+            for depths in &passes {
+                let start = depths.start;
+                let left = LeftRows {
                     rows,
-                    columns: column_count,
                     left: if tiles.product.tabled {
                         0
                     } else {
                         start.wrapping_mul(depth_stride)
                     },
+                    left_stride: 0,
                     depth_stride,
                     row_table,
                     row_table_stride: 2 * rows,
-                    offsets: row_table + table_len + start,
-                    continues: usize::from(start > 0),
-                    finishes: usize::from(depths.end == weights.depth),
-                    sums_rows: rows,
-                    sums_groups: weights.groups,
-                    ..ProductParams::default()
                 };
-                self.launch(
-                    Launch {
-                        tiles,
-                        weights,
-                        matrices: matrices.clone(),
-                        depths,
-                        bindings: &bindings,
-                    },
-                    params,
-                    words,
-                )?;
+                let words = |share| {
+                    let params = ProductParams {
+                        share,
+                        left,
+                        sums: Sums {
+                            sums_first: 0,
+                            sums_rows: rows,
+                            sums_groups: weights.groups,
+                        },
+                        fault: fault.unwrap_or(0),
+                        columns: column_count,
+                        offsets: row_table + table_len + start,
+                        continues: usize::from(start > 0),
+                        finishes: usize::from(depths.end == weights.depth),
+                    };
+                    let mut words = params_with_scalars(params, &operands.scalars);
+                    write_views(
+                        &mut words,
+                        &views[2..],
+                        Some((column_count, &column_strides)),
+                    );
+                    words
+                };
+                let launch = Launch {
+                    tiles,
+                    weights,
+                    matrices: matrices.clone(),
+                    depths: depths.clone(),
+                    rows,
+                    bindings: &bindings,
+                };
+                self.launch(launch, words)?;
             }
         }
         Ok(())

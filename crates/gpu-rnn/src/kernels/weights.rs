@@ -5,7 +5,7 @@ use std::sync::Arc;
 use half::f16;
 use unspool_cpu::Layout;
 use unspool_ir::{DType, Result, Shape, Stored, Tensor, ValueId, ensure};
-use unspool_shaders::PANEL;
+use unspool_shaders::{PANEL, Panels};
 
 use crate::device::lock;
 use crate::memory::Allocation;
@@ -32,13 +32,14 @@ impl Weights {
         self.groups.next_multiple_of(GROUPS_PER_PANEL)
     }
 
-    /// Groups from one panel to the next.
-    pub(super) fn panel_stride(&self) -> usize {
-        (MATRIX_ROW + self.depth) * GROUPS_PER_PANEL
-    }
-
-    pub(super) fn matrix_stride(&self) -> usize {
-        self.groups.div_ceil(GROUPS_PER_PANEL) * self.panel_stride()
+    /// Their layout, in a binding that starts with them.
+    pub(super) fn panels(&self) -> Panels {
+        let panel_stride = (MATRIX_ROW + self.depth) * GROUPS_PER_PANEL;
+        Panels {
+            weights: 0,
+            matrix_stride: self.groups.div_ceil(GROUPS_PER_PANEL) * panel_stride,
+            panel_stride,
+        }
     }
 }
 

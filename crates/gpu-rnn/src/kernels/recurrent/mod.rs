@@ -2,28 +2,21 @@
 //! both directions, or the persistent kernel. The kernels read and write the padded tensors through tables, so
 //! nothing is packed or unpacked by a copy, and nothing touches the padding.
 
-use std::ops::Range;
-use std::sync::Arc;
+mod state;
+mod steps;
+mod tables;
 
 use unspool_cpu::{Layout, Packing};
-use unspool_ir::{
-    Activation, Cell, DType, Direction, Node, Real, Recurrent, Result, Stored, Tensor, ensure,
-};
-use unspool_shaders::{Kernel, Product, ProductParams, Stage};
+use unspool_ir::{Activation, Cell, Node, Real, Recurrent, Result, Stored, ensure};
+use unspool_shaders::{Kernel, Product, Stage};
 
-use super::elementwise::params_with_scalars;
+use self::steps::{Batch, Factor, Prepared};
 use super::lanes::by_group;
-use super::product::{Launch, Tiles};
+use super::product::Tiles;
 use super::views::{MAX_GROUPS, View};
-use super::weights::{Arrangement, BIAS_ROW, MATRIX_ROW, PEEPHOLE_ROW, Part, Role, Weights};
-use crate::cost::Cost;
+use super::weights::{Arrangement, BIAS_ROW, MATRIX_ROW, PEEPHOLE_ROW, Part, Role};
 use crate::run::Run;
 use crate::{DeviceTensor, Recorder};
-
-/// Input sums held at once.
-const MAX_SUMS_BYTES: u64 = 64 << 20;
-/// Steps in one dispatch of the persistent kernel: far below one driver's cap on loops.
-const MAX_PERSISTENT_STEPS: usize = 4096;
 
 fn literal(number: Real) -> String {
     format!("from_bits({}u)", number.0.to_bits())
@@ -50,28 +43,6 @@ fn wgsl(activation: Activation) -> String {
         Activation::Softsign => "x / (1.0 + abs(x))".into(),
         Activation::Softplus => "softplus_float(x)".into(),
     }
-}
-
-/// A layer with its weights and kernels.
-struct Prepared {
-    direction: Direction,
-    input: (Tiles, Arc<Weights>),
-    /// The products of one step.
-    stages: Vec<(Tiles, Arc<Weights>)>,
-    persistent: Option<Kernel>,
-    units: usize,
-    width: usize,
-    has_cell: bool,
-}
-
-/// Some sequences over some steps.
-#[derive(Clone)]
-struct Batch {
-    /// `[time, batch, features]`.
-    x: DeviceTensor,
-    lengths: Vec<i64>,
-    /// `h` and `c`, each `[directions, batch, size]`; zero if missing.
-    state: [Option<DeviceTensor>; 2],
 }
 
 impl Run<'_> {
@@ -237,17 +208,20 @@ impl Run<'_> {
             hidden: units,
             split,
         });
-        let input = (
-            Tiles::new(Product {
+        let input = Factor {
+            tiles: Tiles::new(Product {
                 components: &"xyzw"[..gates],
                 half_weights: half,
                 ..Product::default()
             }),
-            input,
-        );
-        let stages: Vec<_> = stages
+            weights: input,
+        };
+        let stages = stages
             .into_iter()
-            .map(|(stage, weights)| (Tiles::new(product(stage)), weights))
+            .map(|(stage, weights)| Factor {
+                tiles: Tiles::new(product(stage)),
+                weights,
+            })
             .collect();
         Ok(Prepared {
             direction: layer.direction,
@@ -272,7 +246,7 @@ impl Recorder {
         let (time, count, directions) = (y.shape()[0], y.shape()[1], y.shape()[2]);
         let room = (self.gpu.max_span() / 4) as usize;
         // The state takes five floats for each unit, which is more than one step's sums do.
-        let per_step = (5 * directions * layer.input.1.padded_groups().max(layer.width))
+        let per_step = (5 * directions * layer.input.weights.padded_groups().max(layer.width))
             .max(batch.x.shape()[2]);
         let max_count = (room / per_step).min(MAX_GROUPS);
         ensure!(
@@ -344,228 +318,5 @@ impl Recorder {
             }
         }
         Ok(last)
-    }
-
-    /// Runs a batch whose tensors each fit a binding. `y` starts at the beginning of its buffer.
-    fn run_layer(
-        &mut self,
-        layer: &Prepared,
-        batch: &Batch,
-        y: &DeviceTensor,
-    ) -> Result<[DeviceTensor; 2]> {
-        let (time, count, directions) = (y.shape()[0], y.shape()[1], y.shape()[2]);
-        let packing = Packing::new(Some(&Tensor::from(batch.lengths.clone())), time, count)?;
-        // See `step.wgsl` for the parts of the state.
-        let (h_size, c_size) = (
-            directions * count * layer.width,
-            directions * count * layer.units,
-        );
-        let state = self.allocate(y.dtype, &[3 * h_size + 2 * c_size])?;
-        let part = |offset, size| {
-            state.viewed(Layout {
-                offset,
-                ..Layout::dense(&[directions, count, size])
-            })
-        };
-        let last = [part(2 * h_size, layer.width), part(3 * h_size, layer.units)];
-        if batch.state[0].is_none() || layer.has_cell && batch.state[1].is_none() {
-            self.clear(&state)?;
-        }
-        let first_and_last = state.viewed(part(0, layer.width).layout.with_axis(
-            0,
-            2,
-            2 * h_size as isize,
-        ));
-        for (initial, place) in batch.state.iter().zip([&first_and_last, &last[1]]) {
-            initial
-                .as_ref()
-                .map(|initial| self.copy(initial, place))
-                .transpose()?;
-        }
-
-        let row_bytes = (directions * layer.input.1.padded_groups() * 16) as u64;
-        let max_rows =
-            (MAX_SUMS_BYTES.min(self.gpu.max_span() / 2) / row_bytes).min(MAX_GROUPS as u64);
-        let params = ProductParams {
-            batch: count,
-            width: layer.width,
-            first_reversed: usize::from(layer.direction != Direction::Reverse),
-            time_stride: y.layout.strides[0] as usize,
-            sequence_stride: y.layout.strides[1] as usize,
-            last: 2 * h_size,
-            cell_state: 3 * h_size,
-            handed_on: 3 * h_size + c_size,
-            sums_groups: layer.units,
-            ..ProductParams::default()
-        };
-        for steps in packing.stretches(max_rows as usize) {
-            self.run_stretch(layer, &packing, steps, [&batch.x, &state, y], params)?;
-        }
-        Ok(last)
-    }
-
-    fn run_stretch(
-        &mut self,
-        layer: &Prepared,
-        packing: &Packing,
-        steps: Range<usize>,
-        [x, state, y]: [&DeviceTensor; 3],
-        mut params: ProductParams,
-    ) -> Result<()> {
-        let (directions, sequences) = (layer.direction.count(), packing.live(steps.start));
-        let mut x = [View::whole(x)];
-        let (x_binding, x) = (self.bind(&mut x).remove(0), &x[0].layout);
-
-        // The tables: each direction's input rows, each stage's state rows, the lengths, and each step's first sum.
-        let mut table = Vec::<u32>::new();
-        for direction in 0..directions {
-            for (step, rank) in steps
-                .clone()
-                .flat_map(|step| (0..packing.live(step)).map(move |rank| (step, rank)))
-            {
-                let time =
-                    packing.time(rank, step, layer.direction.is_reversed(direction)) as isize;
-                table.extend([
-                    (x.offset as isize
-                        + time * x.strides[0]
-                        + packing.order[rank] as isize * x.strides[1]) as u32,
-                    0,
-                ]);
-            }
-        }
-        let (rows, state_rows) = (table.len() / 2 / directions, table.len());
-        for (_, weights) in &layer.stages {
-            table.extend(
-                packing.order[..sequences]
-                    .iter()
-                    .flat_map(|&sequence| [(sequence * weights.depth) as u32, sequence as u32]),
-            );
-        }
-        let lengths = table.len();
-        table.extend(
-            packing.lengths[..sequences]
-                .iter()
-                .map(|&length| length as u32),
-        );
-        let first_sums = table.len();
-        table.extend(steps.clone().scan(0, |row, step| {
-            Some(std::mem::replace(row, *row + packing.live(step) as u32))
-        }));
-        let (tables, base) = self.tables(&table)?;
-        let sums = self.allocate(
-            DType::F32,
-            &[directions, rows, layer.input.1.padded_groups(), 4],
-        )?;
-        let [sums, state, y] = [&sums, state, y].map(|tensor| self.window(&tensor.memory, 0, 0));
-        (params.sums_rows, params.lengths) = (rows, base + lengths);
-
-        let words = |params| params_with_scalars(params, &[]);
-        let launch = |recorder: &mut Self,
-                      (tiles, weights): &(Tiles, Arc<Weights>),
-                      bindings: &[_],
-                      depths,
-                      params| {
-            recorder.launch(
-                Launch {
-                    tiles,
-                    weights,
-                    matrices: 0..directions,
-                    depths,
-                    bindings,
-                },
-                params,
-                words,
-            )
-        };
-        let (bindings, depth_stride) = (
-            [tables.clone(), sums.clone(), x_binding],
-            x.strides[2] as usize,
-        );
-        for depths in self.depth_passes(&layer.input.1) {
-            let (left, continues) = (
-                depths.start.wrapping_mul(depth_stride),
-                usize::from(depths.start > 0),
-            );
-            let params = ProductParams {
-                rows,
-                left,
-                depth_stride,
-                row_table: base,
-                row_table_stride: 2 * rows,
-                continues,
-                ..params
-            };
-            launch(self, &layer.input, &bindings, depths, params)?;
-        }
-
-        let bindings = [tables, sums, state, y];
-        (params.depth_stride, params.row_table) = (1, base + state_rows);
-        if let Some(kernel) = layer
-            .persistent
-            .as_ref()
-            .filter(|_| self.tuning.prefers_persistent(&packing.lengths, directions))
-        {
-            let pipeline = &self.gpu.pipeline(kernel)?;
-            let weights = &layer.stages[0].1;
-            (params.panel_stride, params.matrix_stride) =
-                (weights.panel_stride(), weights.matrix_stride());
-            let bindings = [&[self.window(&weights.memory, 0, 0)], &bindings[..]].concat();
-            let one = Cost::persistent_step(layer.units);
-            let widest = one.side_by_side(sequences * directions);
-            let max_steps = MAX_PERSISTENT_STEPS.min(self.gpu.budget().most_repeats(widest));
-            for step in steps.clone().step_by(max_steps) {
-                let (end_step, offsets) = (
-                    steps.end.min(step + max_steps),
-                    base + first_sums + step - steps.start,
-                );
-                let grid = [packing.live(step), 1, directions];
-                let cost = one
-                    .side_by_side(grid[0] * directions)
-                    .repeated(end_step - step);
-                self.dispatch(
-                    pipeline,
-                    &words(ProductParams {
-                        step,
-                        end_step,
-                        offsets,
-                        ..params
-                    }),
-                    &bindings,
-                    grid,
-                    cost,
-                )?;
-            }
-            return Ok(());
-        }
-        let h_size = params.last / 2;
-        for (step, &sums_first) in steps.zip(&table[first_sums..]) {
-            (params.step, params.rows, params.sums_first) =
-                (step, packing.live(step), sums_first as usize);
-            (params.previous, params.next) = (step % 2 * h_size, (1 - step % 2) * h_size);
-            for (index, stage) in layer.stages.iter().enumerate() {
-                let (depth, left) = (
-                    stage.1.depth,
-                    if index == 0 {
-                        params.previous
-                    } else {
-                        params.handed_on
-                    },
-                );
-                let row_table = params.row_table + 2 * sequences * index;
-                launch(
-                    self,
-                    stage,
-                    &bindings,
-                    0..depth,
-                    ProductParams {
-                        left,
-                        left_stride: params.batch * depth,
-                        row_table,
-                        ..params
-                    },
-                )?;
-            }
-        }
-        Ok(())
     }
 }

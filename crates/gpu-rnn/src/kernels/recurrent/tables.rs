@@ -1,0 +1,79 @@
+//! The tables through which the recurrent kernels find the live rows of a stretch of steps.
+//!
+//! A sequence's rank is its place when the longest comes first, so a step's live ranks are a prefix.
+
+use std::ops::Range;
+
+use unspool_cpu::{Layout, Packing};
+use unspool_ir::Direction;
+
+/// Words for each row of a product: its position in the left operand, and its number.
+pub(super) const ROW_WORDS: usize = 2;
+
+/// Four tables, one after another. The other fields say where in `words` each starts.
+pub(super) struct Tables {
+    pub words: Vec<u32>,
+    /// For each direction, step and live rank: a row of the input.
+    pub input_rows: usize,
+    /// One for each stage. For each rank: a row of the state, numbered by its sequence.
+    pub state_rows: Vec<usize>,
+    /// For each rank: its sequence's length.
+    pub lengths: usize,
+    /// For each step: its first row among the input's sums.
+    pub first_sums: usize,
+    /// The live rows of all the steps, in one direction.
+    pub row_count: usize,
+}
+
+impl Tables {
+    /// `x` is `[time, batch, features]`, and `depths` are the sizes of each stage's rows.
+    pub fn new(
+        packing: &Packing,
+        steps: Range<usize>,
+        direction: Direction,
+        x: &Layout,
+        depths: impl Iterator<Item = usize>,
+    ) -> Self {
+        let mut words = Vec::new();
+
+        let input_rows = words.len();
+        for index in 0..direction.count() {
+            for step in steps.clone() {
+                for rank in 0..packing.live(step) {
+                    let time = packing.time(rank, step, direction.is_reversed(index)) as isize;
+                    let sequence = packing.order[rank] as isize;
+                    let position =
+                        x.offset as isize + time * x.strides[0] + sequence * x.strides[1];
+                    words.extend([position as u32, 0]);
+                }
+            }
+        }
+
+        let ranks = ..packing.live(steps.start);
+        let mut state_rows = Vec::new();
+        for depth in depths {
+            state_rows.push(words.len());
+            for &sequence in &packing.order[ranks] {
+                words.extend([(sequence * depth) as u32, sequence as u32]);
+            }
+        }
+
+        let lengths = words.len();
+        words.extend(packing.lengths[ranks].iter().map(|&length| length as u32));
+
+        let first_sums = words.len();
+        let mut row_count = 0;
+        for step in steps {
+            words.push(row_count as u32);
+            row_count += packing.live(step);
+        }
+        Self {
+            words,
+            input_rows,
+            state_rows,
+            lengths,
+            first_sums,
+            row_count,
+        }
+    }
+}
