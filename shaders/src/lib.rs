@@ -12,7 +12,7 @@ use std::sync::LazyLock;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
-use minijinja::{Environment, Value, context};
+use minijinja::{Environment, UndefinedBehavior, Value, context};
 use serde::Serialize;
 
 pub use params::{
@@ -177,6 +177,13 @@ pub enum Kernel {
     },
 }
 
+/// The functions on single numbers, which are plain WGSL and the same in every kernel.
+const LIBRARY: &str = concat!(
+    include_str!("../wgsl/floats.wgsl"),
+    include_str!("../wgsl/integers.wgsl"),
+    include_str!("../wgsl/booleans.wgsl"),
+);
+
 macro_rules! templates {
     ($($name:literal)*) => { [$(($name, include_str!(concat!("../wgsl/", $name)))),*] };
 }
@@ -189,9 +196,12 @@ static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
             .build()
             .expect("the delimiters are the default"),
     );
+    environment.set_undefined_behavior(UndefinedBehavior::Strict);
     let sources = templates!(
-        "booleans.wgsl" "cell.wgsl" "common.wgsl" "elementwise.wgsl" "floats.wgsl" "indexed.wgsl" "integers.wgsl" "lanes.wgsl"
-        "macros.wgsl" "persistent.wgsl" "product.wgsl" "step.wgsl" "weights.wgsl"
+        "cell.wgsl" "common.wgsl" "elementwise.wgsl" "indexed.wgsl" "lanes.wgsl" "macros.wgsl"
+        "persistent.wgsl" "weights.wgsl" "product/product.wgsl" "product/expression.wgsl"
+        "product/step.wgsl" "product/direct.wgsl" "product/subgroup.wgsl" "product/workgroup.wgsl"
+        "product/finish_rows.wgsl"
     );
     for (name, source) in sources {
         environment
@@ -204,6 +214,11 @@ static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
 impl Kernel {
     /// The WGSL module, whose entry point is `main`.
     pub fn source(&self) -> String {
+        format!("{}\n\n{LIBRARY}", self.rendered())
+    }
+
+    /// The module without the functions on single numbers.
+    pub fn rendered(&self) -> String {
         let (template, fields, threads) = match self {
             Self::Elementwise { .. } => {
                 ("elementwise.wgsl", ElementwiseParams::fields(), MAP_THREADS)
@@ -211,9 +226,9 @@ impl Kernel {
             Self::Indexed { .. } => ("indexed.wgsl", IndexedParams::fields(), MAP_THREADS),
             Self::Lanes { .. } => ("lanes.wgsl", LanesParams::fields(), LANES_THREADS),
             Self::Product { product, .. } if product.cell.is_some() => {
-                ("product.wgsl", StepParams::fields(), 0)
+                ("product/product.wgsl", StepParams::fields(), 0)
             }
-            Self::Product { .. } => ("product.wgsl", ProductParams::fields(), 0),
+            Self::Product { .. } => ("product/product.wgsl", ProductParams::fields(), 0),
             Self::Persistent { .. } => ("persistent.wgsl", PersistentParams::fields(), 0),
         };
         let variables = context! { fields, threads, ..Value::from(Serde(self)) };
@@ -289,5 +304,18 @@ impl Kernel {
                 format!("persistent, {hidden} units by {split}")
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_misspelt_variable_is_an_error() {
+        let render = |source| TEMPLATES.render_str(source, context! { tabled => true });
+        assert_eq!(render("{% if tabled %}yes{% endif %}").unwrap(), "yes");
+        assert!(render("{% if tabeld %}yes{% endif %}").is_err());
+        assert!(render("{{ tabeld }}").is_err());
     }
 }

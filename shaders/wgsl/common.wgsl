@@ -1,4 +1,4 @@
-// What every kernel starts with: its parameters, and the functions on single numbers.
+// What every kernel starts with: its parameters.
 //
 // Sizes and positions reach a kernel as data, so one kernel serves many shapes.
 
@@ -11,12 +11,6 @@ struct Params {
 }
 
 @group(0) @binding(0) var<uniform> p: Params;
-
-{% include "floats.wgsl" %}
-
-{% include "integers.wgsl" %}
-
-{% include "booleans.wgsl" %}
 
 fn float_from_words(words: vec2<u32>) -> f32 { return bitcast<f32>(words.x); }
 fn int_from_words(words: vec2<u32>) -> Int { return words; }

@@ -1,7 +1,7 @@
 // A chain of elementwise operators on strided views, such as a copy. Each thread finds its place once, and then
 // takes `p.turns` elements along the views' first axis.
 
-{% from "macros.wgsl" import cell, walk, expression_buffers, evaluate %}
+{% from "macros.wgsl" import view_word, walk, expression_buffers, evaluate %}
 {% include "common.wgsl" %}
 
 {{ expression_buffers(expression, 1) }}
@@ -20,7 +20,7 @@ fn main(
 {% set first = expression.scalars | length %}
 {{ walk("index", views, first, 1) }}
 {% for view in range(views) %}
-    let stride{{ view }} = {{ cell(first, views, "1u", view + 1) }};
+    let stride{{ view }} = {{ view_word(first, views, "1u", view + 1) }};
 {% endfor %}
     for (var turn = 0u; turn < p.turns; turn++) {
 {{ evaluate(expression) }}

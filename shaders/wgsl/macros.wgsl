@@ -1,23 +1,23 @@
 {# Strided views. Each row of `p.words` from `first` on has one word for itself and one for each view: first the
    rank and the views' offsets, then each axis's size and their strides, innermost first. Negative strides wrap. #}
-{% macro cell(first, views, row, column) -%}
+{% macro view_word(first, views, row, column) -%}
 p.words[{{ first }}u + ({{ row }}) * {{ views // 4 + 1 }}u + {{ column // 4 }}u][{{ column % 4 }}]
 {%- endmacro %}
 
 {# Declares at0, at1, ...: each view's position at a row-major index over its axes from `skip` on. #}
 {% macro walk(index, views, first=0, skip=0) %}
 {% for view in range(views) %}
-    var at{{ view }} = {{ cell(first, views, "0u", view + 1) }};
+    var at{{ view }} = {{ view_word(first, views, "0u", view + 1) }};
 {% endfor %}
     var rest = {{ index }};
-    let rank = {{ cell(first, views, "0u", 0) }};
+    let rank = {{ view_word(first, views, "0u", 0) }};
     for (var axis = {{ skip + 1 }}u; axis <= rank; axis++) {
-        let size = {{ cell(first, views, "axis", 0) }};
+        let size = {{ view_word(first, views, "axis", 0) }};
         let outer = rest / size;
         let own = rest - outer * size;
         rest = outer;
 {% for view in range(views) %}
-        at{{ view }} += own * {{ cell(first, views, "axis", view + 1) }};
+        at{{ view }} += own * {{ view_word(first, views, "axis", view + 1) }};
 {% endfor %}
     }
 {% endmacro %}

@@ -2,6 +2,8 @@
 // waits for no other. `split` threads share each unit and keep their part of its weights in registers.
 
 {% include "common.wgsl" %}
+{# The weights are loaded only once, so wide loads would gain nothing. #}
+{% set wide_loads = false %}
 {% include "weights.wgsl" %}
 {% include "cell.wgsl" %}
 {% set share = (hidden + split - 1) // split %}

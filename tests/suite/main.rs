@@ -13,6 +13,7 @@ mod import;
 mod import_files;
 mod layers;
 mod passes;
+mod rendered_kernels;
 mod robustness;
 mod streams;
 mod support;

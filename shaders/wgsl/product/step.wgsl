@@ -1,10 +1,14 @@
-// Ends the product of one recurrent step. `left` holds all the state, by sequence: two hidden states that take
-// turns, the final one, the cell state, and what the first of two stages hands to the second.
+// Ends the product of one recurrent step. `left` holds all the state, by sequence: two hidden
+// states that take turns, the final one, the cell state, and what one stage hands to the next.
 
 {% include "cell.wgsl" %}
 
+fn bias_of(thread: Thread) -> vec4<f32> {
+    return weight(thread.weights, BIAS_ROW);
+}
+
 fn finish(direction: u32, rank: u32, unit: u32, start: u32, past: vec4<f32>) {
-    let sequence = row_entry(direction, rank, 1u);
+    let sequence = row_number(direction, rank);
     let slot = direction * p.batch + sequence;
     let of_width = slot * p.width + unit;
     let of_units = slot * p.sums_groups + unit;
