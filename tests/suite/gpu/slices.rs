@@ -38,7 +38,8 @@ fn check_is_cut(what: &str, model: &Model, inputs: &NamedTensors) {
 
 #[test]
 fn each_kind_of_kernel_is_cut_to_the_budget() {
-    let functions: [(&str, fn(Var) -> Var); 7] = [
+    type Function = fn(Var) -> Var;
+    let functions: [(&str, Function); 7] = [
         ("elementwise", |x| x.abs() + 1),
         ("reduction", |x| x.max(1)),
         ("softmax", |x| x.log_softmax(1)),
