@@ -16,7 +16,7 @@ use std::f32::consts::TAU;
 use fastrand::Rng;
 use unspool::{Batching, DType, ExportOptions, Model, OnnxRuntime, Session, Tensor};
 
-use crate::support::{check_export, devices, ints, named, path};
+use crate::support::{Tolerance, check_export, devices, floats, ints, named, path};
 
 #[test]
 fn the_tagger_and_the_custom_cell_agree_with_their_exports() {
@@ -120,11 +120,8 @@ fn silero_on_64_streams_matches_onnx_runtime_on_each_alone() {
         )
         .unwrap()
         .concat();
-        assert!(
-            got.len() == expected.len()
-                && got.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-4),
-            "{device}"
-        );
+        let [got, expected] = [&got, &expected].map(|values| named([("speech", floats(values))]));
+        Tolerance::EACH_ELEMENT.assert(&got, &expected, device);
     }
 }
 

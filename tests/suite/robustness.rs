@@ -159,7 +159,7 @@ fn mutated_files_cause_no_panic() {
     let others = ["lstm.safetensors", "batch.npz", "fortran.npy"]
         .map(|name| std::fs::read(path("tests/data").join(name)).unwrap());
     let scratch = tempfile::NamedTempFile::new().unwrap();
-    let seeds = std::env::var("UNSPOOL_MUTATIONS").map_or(4000, |count| count.parse().unwrap());
+    let seeds = std::env::var("UNSPOOL_MUTATIONS").map_or(6000, |count| count.parse().unwrap());
     let survives = |seed: u64| {
         let (mut rng, kind) = (Rng::with_seed(seed), seed as usize % 8);
         let mut bytes = others

@@ -1,5 +1,4 @@
-//! Chores: `cargo xtask test`, `bench`, `conformance`, `fetch`, `bundle`, `packages` and `installs`. What they fetch
-//! goes under `target/`.
+//! Chores, which `cargo xtask --help` lists. What they fetch goes under `target/`.
 
 mod bundle;
 mod packages;
@@ -15,11 +14,13 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "cargo xtask")]
 enum Task {
-    /// Set up what is missing, and run every test
+    /// Set up what is missing, and run the tests
     Test {
         /// Only the tests whose names hold this
         filter: Option<String>,
     },
+    /// Run the tests that `test` leaves out: the published models, and the GPU with subgroups of 4
+    Long,
     /// Run ONNX's operator tests and the published models on both devices, and print the counts
     Conformance,
     /// Time Unspool beside its peers; `-- --help` lists the options
@@ -115,17 +116,11 @@ fn main() -> Result<()> {
             let python = prepare_tests(&EXAMPLE_MODELS)?;
             run(python
                 .for_command(&mut cargo("test --workspace --no-fail-fast"))
-                .args(&filter))?;
-            if filter.is_none() {
-                eprintln!(
-                    "The kernels whose threads work together again, with subgroups of 4 if the driver is Mesa's software one."
-                );
-                let mut tests = cargo(
-                    "test --workspace --test suite -- in_every_variant persistent any_team_of_threads",
-                );
-                run(tests.env("LP_NATIVE_VECTOR_WIDTH", "128"))?;
-            }
-            Ok(())
+                .args(&filter))
+        }
+        Task::Long => {
+            let mut tests = cargo("test --workspace --test suite -- --ignored --nocapture");
+            run(prepare_tests(&[])?.for_command(&mut tests))
         }
         Task::Conformance => {
             let mut tests = cargo(

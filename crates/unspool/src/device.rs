@@ -63,6 +63,7 @@ impl Device {
     }
 
     /// A slow evaluator on the CPU that computes products and recurrent layers in float64, for checking the others.
+    /// It runs the model as it was built, with no optimisation.
     pub fn reference() -> Self {
         Self(Backend::Cpu(Kernels::Plain))
     }

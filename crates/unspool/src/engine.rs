@@ -75,9 +75,11 @@ impl Engine {
         if let Some(compiled) = cache.get(&variant) {
             return Ok(compiled.clone());
         }
-        let graph = Arc::new(pipelines::for_running(
-            model.with_inputs(&variant.given, labels)?,
-        )?);
+        let graph = model.with_inputs(&variant.given, labels)?;
+        let graph = Arc::new(match kernels {
+            Some(Kernels::Plain) => pipelines::for_reference(graph)?,
+            _ => pipelines::for_running(graph)?,
+        });
         let compiled = match &self.device.0 {
             Backend::Cpu(kernels) => Compiled::Cpu(unspool_cpu::Program::new(graph, *kernels)),
             Backend::Gpu(gpu, _) => Compiled::Gpu(

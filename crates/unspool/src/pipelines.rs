@@ -25,6 +25,21 @@ fn has(graph: &Graph, test: impl Fn(&Op) -> bool) -> bool {
     graph.body.all_nodes().iter().any(|node| test(&node.op))
 }
 
+fn has_packed_values(graph: &Graph) -> bool {
+    let nodes = graph.body.all_nodes();
+    let mut values = nodes.iter().flat_map(|node| &node.outputs);
+    values.any(|&value| matches!(graph.ty(value), Type::Packed(_)))
+}
+
+/// The reference checks the passes, so it runs the graph as built unless that holds lists or
+/// packed sequences, which it has no values for.
+pub(crate) fn for_reference(graph: Graph) -> Result<Graph> {
+    if has_packed_values(&graph) || has(&graph, |op| matches!(op, Op::List(_))) {
+        return lower(graph);
+    }
+    Ok(graph)
+}
+
 /// Leaves only tensors.
 pub(crate) fn lower(mut graph: Graph) -> Result<Graph> {
     if has(&graph, |op| matches!(op, Op::Tuple(_))) {
@@ -33,13 +48,7 @@ pub(crate) fn lower(mut graph: Graph) -> Result<Graph> {
     if has(&graph, |op| matches!(op, Op::List(_))) {
         graph = passes::lower_lists(&graph)?;
     }
-    if graph
-        .body
-        .all_nodes()
-        .iter()
-        .flat_map(|node| &node.outputs)
-        .any(|&value| matches!(graph.ty(value), Type::Packed(_)))
-    {
+    if has_packed_values(&graph) {
         graph = passes::cancel_packs(&passes::sink_packs(&graph)?)?;
     }
     Ok(graph)

@@ -7,6 +7,7 @@ mod layers;
 mod operators;
 mod shaders;
 mod slices;
+mod small_subgroups;
 
 use std::sync::LazyLock;
 

@@ -6,7 +6,8 @@ use unspool_ir::{Draft, Op, Reduction};
 
 use super::check_variants;
 use crate::support::{
-    assert_close, check_devices, check_refused, floats, gpu, ints, named, programs, random, scaled,
+    Tolerance, assert_close, check_devices, check_devices_within, check_refused, floats, gpu, ints,
+    named, programs, random, scaled,
 };
 
 const SPECIAL: [f32; 17] = [
@@ -88,7 +89,11 @@ fn special_floats_give_what_ieee_arithmetic_gives() {
             ),
         );
     });
-    check_devices(&model.unwrap(), &named([("x", floats(&SPECIAL))]));
+    check_devices_within(
+        Tolerance::EACH_ELEMENT,
+        &model.unwrap(),
+        &named([("x", floats(&SPECIAL))]),
+    );
 }
 
 #[test]
@@ -186,6 +191,19 @@ fn functions_of_an_axis_are_right_for_any_team_of_threads() {
             &named([("x", random(&mut rng, &shape))]),
             format_args!("{shape:?}"),
         );
+    }
+}
+
+#[test]
+fn small_probabilities_are_right_to_their_own_size() {
+    let model =
+        Model::build(|g| g.output("y", g.input("x", DType::F32, ["n"]).softmax(0))).unwrap();
+    let mut rng = Rng::with_seed(0);
+    for (count, spread) in [(400_000, 0.01), (700, 30.0)] {
+        let inputs = named([("x", scaled(&mut rng, &[count], spread))]);
+        let outputs = check_devices_within(Tolerance::EACH_ELEMENT, &model, &inputs);
+        let total: f64 = outputs["y"].to_vec::<f64>().iter().sum();
+        assert!((total - 1.0).abs() < 1e-5, "{total}");
     }
 }
 

@@ -1,5 +1,6 @@
 //! What the tests share: devices, random tensors, and comparisons.
 
+mod compare;
 pub mod onnx;
 pub mod programs;
 pub mod recurrent;
@@ -11,7 +12,7 @@ use fastrand::Rng;
 use unspool::{Builder, Device, ExportOptions, Model, NamedTensors, OnnxRuntime, Session, Tensor};
 use unspool_ir::{Draft, Graph, Labels};
 
-pub const TOLERANCE: f64 = 1e-4;
+pub use compare::Tolerance;
 
 pub fn gpu() -> Device {
     static GPU: LazyLock<Device> =
@@ -69,14 +70,18 @@ pub fn run(model: &Model, device: &Device, inputs: &NamedTensors) -> unspool::Re
 
 #[track_caller]
 pub fn assert_close(got: &NamedTensors, expected: &NamedTensors, what: impl std::fmt::Display) {
-    for (name, want) in expected.iter() {
-        let difference = got.largest_difference(&named([(name, want.clone())]));
-        assert!(
-            difference <= TOLERANCE,
-            "{what}: '{name}' is off by {difference}\n got {:?}\nwant {want:?}",
-            got.get(name)
-        );
-    }
+    Tolerance::DEFAULT.assert(got, expected, what);
+}
+
+/// ONNX Runtime loses the other sizes of an empty loop output. This puts the expected ones back.
+pub fn with_empty_shapes_of(expected: &NamedTensors, outputs: NamedTensors) -> NamedTensors {
+    let restore = |(name, tensor): (String, Tensor)| match expected.get(&name) {
+        Some(want) if want.is_empty() && tensor.is_empty() => {
+            (name, tensor.reshape(want.shape()).unwrap())
+        }
+        _ => (name, tensor),
+    };
+    outputs.into_iter().map(restore).collect()
 }
 
 /// Checks that the error says each of `parts`.
@@ -94,10 +99,20 @@ pub fn assert_refused<T>(result: unspool::Result<T>, parts: &[&str]) {
 /// Checks both devices against the float64 reference, and gives its outputs.
 #[track_caller]
 pub fn check_devices(model: &Model, inputs: &NamedTensors) -> NamedTensors {
+    check_devices_within(Tolerance::DEFAULT, model, inputs)
+}
+
+/// [`check_devices`] with another tolerance.
+#[track_caller]
+pub fn check_devices_within(
+    tolerance: Tolerance,
+    model: &Model,
+    inputs: &NamedTensors,
+) -> NamedTensors {
     let expected = run(model, &Device::reference(), inputs).unwrap();
     for device in devices() {
         let got = run(model, &device, inputs).unwrap();
-        assert_close(&got, &expected, &device);
+        tolerance.assert(&got, &expected, &device);
         assert!(
             got.iter()
                 .zip(expected.iter())
@@ -118,8 +133,9 @@ pub fn check_export(
 ) {
     let export = model.to_onnx(options).unwrap();
     let outside = OnnxRuntime::new(&export).and_then(|mut runtime| runtime.run(inputs.iter()));
+    let outside = outside.unwrap_or_else(|error| panic!("{error}\n{export}"));
     assert_close(
-        &outside.unwrap_or_else(|error| panic!("{error}\n{export}")),
+        &with_empty_shapes_of(expected, outside),
         expected,
         format_args!("{export}ONNX Runtime"),
     );
