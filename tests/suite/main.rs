@@ -5,6 +5,7 @@
 mod batching;
 mod conformance;
 mod control_flow;
+mod conversions;
 mod corners;
 mod examples;
 mod export;
@@ -15,5 +16,6 @@ mod layers;
 mod passes;
 mod rendered_kernels;
 mod robustness;
+mod state_dicts;
 mod streams;
 mod support;

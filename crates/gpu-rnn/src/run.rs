@@ -114,14 +114,18 @@ impl Program {
             .iter()
             .map(|&input| planner.placement.is_needed_on_host(input))
             .collect();
-        let mut values = graph
-            .body
-            .all_nodes()
-            .into_iter()
-            .flat_map(|node| &node.outputs);
-        if values.any(|&value| {
-            graph.ty(value).dtype() == Some(DType::F64) && !planner.placement.is_on_host(value)
-        }) {
+        let nodes = graph.body.all_nodes();
+        // Operands count too: an input that is only compared or cast is still rounded first.
+        let mut on_device = nodes
+            .iter()
+            .filter(|node| {
+                !node
+                    .outputs
+                    .iter()
+                    .all(|&value| planner.placement.is_on_host(value))
+            })
+            .flat_map(|node| node.inputs.iter().chain(&node.outputs));
+        if on_device.any(|&value| graph.ty(value).dtype() == Some(DType::F64)) {
             log::warn!(
                 "the GPU computes this model's float64 values in float32; the CPU path keeps all their digits"
             );

@@ -3,7 +3,7 @@
 use half::f16;
 
 use crate::limits::{MAX_TENSOR_BYTES, checked_len};
-use crate::{DType, Result, Tensor, ensure};
+use crate::{DType, Result, Tensor, allocate, ensure};
 
 /// Evaluates `$numbers` with `$T` naming the Rust type of a numeric [`DType`], or else `$booleans`.
 #[macro_export]
@@ -35,8 +35,8 @@ impl Tensor {
         );
         with_element!(
             dtype,
-            T => Self::new(shape, bytes.as_chunks().0.iter().map(|&element| T::from_le_bytes(element)).collect()),
-            Self::new(shape, bytes.iter().map(|&byte| byte != 0).collect())
+            T => Self::new(shape, allocate::collected(bytes.as_chunks().0.iter().map(|&element| T::from_le_bytes(element)))?),
+            Self::new(shape, allocate::collected(bytes.iter().map(|&byte| byte != 0))?)
         )
     }
 

@@ -13,6 +13,7 @@
 //!
 //! This crate is internal to Unspool: only what the `unspool` crate re-exports is stable.
 
+pub mod allocate;
 mod build;
 mod bytes;
 mod dim;
@@ -41,6 +42,6 @@ pub use op::{
 pub use print::to_dot;
 pub use recurrent::{Activation, Cell, Direction, Recurrent, RecurrentOperands};
 pub use rewrite::{Pass, Rewriter, Unchanged, rewrite, shapes_without_trips};
-pub use tensor::{Class, DType, Element, Shape, Stored, Tensor};
+pub use tensor::{Class, DType, Element, Shape, Stored, Tensor, try_cast};
 pub use types::{Dims, TensorType, Type};
 pub use verify::verify;

@@ -10,7 +10,7 @@ use half::f16;
 use smallvec::SmallVec;
 
 use crate::limits::{MAX_TENSOR_BYTES, checked_len};
-use crate::{Result, ensure, error};
+use crate::{Result, allocate, ensure, error};
 
 /// The sizes of a tensor's axes.
 pub type Shape = SmallVec<[usize; 4]>;
@@ -158,6 +158,7 @@ mod sealed {
     pub trait Convert: Sized {
         type Wide: super::Stored;
         fn widen(values: Vec<Self>) -> Vec<Self::Wide>;
+        fn try_widen(values: Vec<Self>) -> crate::Result<Vec<Self::Wide>>;
         fn narrow(value: Self::Wide) -> Self;
         fn borrow(values: &[Self::Wide]) -> Option<&[Self]>;
     }
@@ -227,6 +228,9 @@ macro_rules! stored {
             fn widen(values: Vec<Self>) -> Vec<Self> {
                 values
             }
+            fn try_widen(values: Vec<Self>) -> Result<Vec<Self>> {
+                Ok(values)
+            }
             fn narrow(value: Self) -> Self {
                 value
             }
@@ -248,6 +252,9 @@ macro_rules! widened {
             type Wide = $wide;
             fn widen(values: Vec<Self>) -> Vec<$wide> {
                 values.into_iter().map(Into::into).collect()
+            }
+            fn try_widen(values: Vec<Self>) -> Result<Vec<$wide>> {
+                allocate::collected(values.into_iter().map(Into::into))
             }
             fn narrow(value: $wide) -> Self {
                 $narrow(value)
@@ -296,7 +303,7 @@ impl Tensor {
             "shape {shape:?} needs {len} elements, found {}",
             values.len()
         );
-        Ok(Stored::tensor(T::DTYPE, shape, T::widen(values)))
+        Ok(Stored::tensor(T::DTYPE, shape, T::try_widen(values)?))
     }
 
     /// A tensor with no axes and one element.
@@ -304,10 +311,10 @@ impl Tensor {
         Stored::tensor(T::DTYPE, &[], T::widen(vec![value]))
     }
 
-    /// A tensor of zeros. Fails if it would be larger than the limit on tensors.
+    /// A tensor of zeros. Fails if it would be larger than the limit on tensors, or than the free memory.
     pub fn zeros(dtype: DType, shape: impl AsRef<[usize]>) -> Result<Self> {
         let len = checked_len(dtype, shape.as_ref(), MAX_TENSOR_BYTES)?;
-        Ok(with_stored!(dtype, T => T::tensor(dtype, shape.as_ref(), vec![T::default(); len])))
+        Ok(with_stored!(dtype, T => T::tensor(dtype, shape.as_ref(), allocate::zeroed(len)?)))
     }
 
     /// The type of the elements.
@@ -358,16 +365,24 @@ impl Tensor {
         if dtype.class() != self.dtype.class() {
             cast = with_stored!(dtype, T => T::tensor(dtype, &self.shape, self.to_vec::<T>()));
         }
+        if dtype == DType::F16 || dtype != self.dtype {
+            cast.round_to_dtype();
+        }
+        cast
+    }
+
+    /// Rounds or wraps elements that are held in a wider type than their own.
+    fn round_to_dtype(&mut self) {
+        let dtype = self.dtype;
         if dtype == DType::F16 {
-            f32::view_mut(&mut cast)
+            f32::view_mut(self)
                 .iter_mut()
                 .for_each(|value| *value = f16::from_f32(*value).into());
-        } else if dtype.is_integer() && dtype != DType::I64 && dtype != self.dtype {
-            i64::view_mut(&mut cast)
+        } else if dtype.is_integer() && dtype != DType::I64 {
+            i64::view_mut(self)
                 .iter_mut()
                 .for_each(|value| *value = dtype.wrap(*value));
         }
-        cast
     }
 
     /// The same elements in another shape, without a copy.
@@ -408,6 +423,20 @@ impl Tensor {
     pub fn bytes(&self) -> u64 {
         (self.len() * self.dtype.class().bytes()) as u64
     }
+}
+
+/// [`Tensor::cast`], with an error if there is no memory for the copy.
+pub fn try_cast(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
+    let fills_its_storage = dtype.bytes() == dtype.class().bytes();
+    if fills_its_storage && dtype.class() == tensor.dtype.class() {
+        return Ok(tensor.cast(dtype));
+    }
+    let mut copy = with_stored!(dtype, T => with_stored!(tensor.dtype, S => {
+        let values = S::view(tensor).iter().map(|value| value.convert::<T>());
+        T::tensor(dtype, &tensor.shape, allocate::collected(values)?)
+    }));
+    copy.round_to_dtype();
+    Ok(copy)
 }
 
 impl<T: Element> From<Vec<T>> for Tensor {

@@ -7,6 +7,7 @@
 
 mod attributes;
 mod call;
+mod data_files;
 mod elements;
 mod importer;
 mod layer_inputs;
@@ -23,6 +24,8 @@ use unspool_ir::{
 };
 pub use unspool_onnx_proto::Metadata;
 use unspool_onnx_proto::{GraphProto, ModelProto, TensorProto};
+
+pub use data_files::data_files;
 
 /// The newest opset that is read.
 pub const MAX_OPSET: i64 = 29;

@@ -55,7 +55,12 @@ impl Model {
     /// A state dict counts as the model for one sequence `input: [time, features]`, from a zero state.
     pub fn batch(&self, batching: Batching) -> Result<Self> {
         let one = match &self.0.state_dict {
-            Some(state_dict) => state_dict.for_one_sequence()?,
+            Some(state_dict) => {
+                state_dict
+                    .warning()
+                    .inspect(|warning| log::warn!("{warning}"));
+                state_dict.for_one_sequence()?
+            }
             None => pipelines::trusting(&self.0.source)?,
         };
         let one = pipelines::simplify(&pipelines::lower(one)?, Some(Rule::FoldKeepingNames))?;

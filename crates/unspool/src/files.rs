@@ -1,44 +1,78 @@
 //! Reading the files that users bring, and replacing files without ever leaving half of one.
 
 use std::fs::File;
-use std::io::{BufWriter, Read, Write};
+use std::io::{BufRead, BufReader, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
 use tempfile::NamedTempFile;
 use unspool_ir::limits::MAX_FILE_BYTES;
-use unspool_ir::{Error, Result, bail, ensure};
+use unspool_ir::{Error, Result, allocate, bail, ensure};
 
-/// Reads a file and parses it. Errors name it.
-pub(crate) fn parse<T>(path: &Path, parse: impl FnOnce(Vec<u8>) -> Result<T>) -> Result<T> {
-    read(path)
-        .and_then(parse)
+use crate::unfinished::Unfinished;
+
+/// A file that is open for reading.
+pub(crate) struct Opened {
+    pub reader: BufReader<File>,
+    /// In bytes. A pipe has none, and cannot seek.
+    pub size: Option<u64>,
+}
+
+impl Opened {
+    fn new(path: &Path) -> Result<Self> {
+        if has_extension(path, &["pt", "pth", "ckpt"]) {
+            bail!(
+                Unsupported,
+                "this is a PyTorch pickle, which can run code when it is read. Convert it in Python: \
+                 safetensors.torch.save_file(torch.load(path, weights_only=True), \"model.safetensors\")"
+            );
+        }
+        let file = File::open(path)?;
+        let metadata = file.metadata()?;
+        let size = metadata.len();
+        ensure!(
+            size <= MAX_FILE_BYTES,
+            Limit,
+            "a file of {size} bytes exceeds the limit of {MAX_FILE_BYTES}"
+        );
+        let mut reader = BufReader::new(file);
+        ensure!(
+            !reader.fill_buf()?.starts_with(b"version https://git-lfs"),
+            Damaged,
+            "this is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`"
+        );
+        Ok(Self {
+            reader,
+            size: metadata.is_file().then_some(size),
+        })
+    }
+
+    pub fn into_bytes(self) -> Result<Vec<u8>> {
+        let mut bytes = allocate::room_for(self.size.unwrap_or(0) as usize)?;
+        self.reader.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+}
+
+/// Opens a file for `read`. Errors name it.
+pub(crate) fn open<T>(path: &Path, read: impl FnOnce(Opened) -> Result<T>) -> Result<T> {
+    Opened::new(path)
+        .and_then(read)
         .map_err(|error| error.within(path.display()))
 }
 
-fn read(path: &Path) -> Result<Vec<u8>> {
-    if has_extension(path, &["pt", "pth", "ckpt"]) {
-        bail!(
-            Unsupported,
-            "this is a PyTorch pickle, which can run code when it is read. Convert it in Python: \
-             safetensors.torch.save_file(torch.load(path, weights_only=True), \"model.safetensors\")"
-        );
-    }
-    let file = File::open(path)?;
-    let size = file.metadata()?.len();
-    ensure!(
-        size <= MAX_FILE_BYTES,
-        Limit,
-        "a file of {size} bytes exceeds the limit of {MAX_FILE_BYTES}"
-    );
-    let mut bytes = Vec::with_capacity(size as usize);
-    file.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
-    let is_pointer = bytes.starts_with(b"version https://git-lfs");
-    ensure!(
-        !is_pointer,
-        Damaged,
-        "this is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`"
-    );
-    Ok(bytes)
+/// Reads a whole file and parses it. Errors name it.
+pub(crate) fn parse<T>(path: &Path, parse: impl FnOnce(Vec<u8>) -> Result<T>) -> Result<T> {
+    open(path, |file| parse(file.into_bytes()?))
+}
+
+/// The files that hold an ONNX model's external data.
+#[cfg(feature = "cli")]
+pub fn data_files(model: &Path) -> Result<Vec<PathBuf>> {
+    let locations = parse(model, |bytes| Ok(unspool_onnx_decode::data_files(bytes)))?;
+    Ok(locations
+        .iter()
+        .map(|location| folder_of(model).join(location))
+        .collect())
 }
 
 pub(crate) fn has_extension(path: &Path, extensions: &[&str]) -> bool {
@@ -55,10 +89,60 @@ pub(crate) fn folder_of(path: &Path) -> &Path {
         .unwrap_or(Path::new("."))
 }
 
-/// A file that is whole, and has not yet taken its place.
-pub(crate) struct Written(Option<NamedTempFile>, PathBuf);
+/// A new file beside the one whose place it will take.
+struct Replacement {
+    file: Unfinished<NamedTempFile>,
+    target: PathBuf,
+}
 
-/// Writes beside `path`. A device or a pipe cannot be replaced, and is written directly.
+impl Replacement {
+    /// `None` for a device or a pipe, which cannot be replaced.
+    fn new(path: &Path) -> Result<Option<Self>> {
+        let existing = match path.metadata() {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => None,
+            existing => Some(existing?),
+        };
+        let names_folder = path.to_string_lossy().ends_with(std::path::is_separator);
+        ensure!(
+            !names_folder && !path.is_dir(),
+            Io,
+            "expected a file, found a folder"
+        );
+        let mut target = path.to_path_buf();
+        if let Some(existing) = &existing {
+            if !existing.is_file() {
+                return Ok(None);
+            }
+            // A rename asks only the folder's permission, so the file's is checked here.
+            ensure!(!existing.permissions().readonly(), Io, "it is read-only");
+            File::options().write(true).open(path)?;
+            // A link keeps pointing to the file.
+            target = path.canonicalize()?;
+        }
+        let create = |path: &Path| File::create_new(path);
+        let file =
+            Unfinished::new(|| tempfile::Builder::new().make_in(folder_of(&target), create))?;
+        if let Some(existing) = existing {
+            file.as_file().set_permissions(existing.permissions())?;
+        }
+        Ok(Some(Self { file, target }))
+    }
+}
+
+fn cannot_write(path: &Path) -> impl Fn(Error) -> Error {
+    move |error| error.within(format_args!("cannot write {}", path.display()))
+}
+
+/// Fails as writing to `path` would begin to fail, and changes nothing.
+#[cfg(feature = "cli")]
+pub fn check_writable(path: &Path) -> Result<()> {
+    Replacement::new(path).map(drop).map_err(cannot_write(path))
+}
+
+/// A file that is whole, and has not yet taken its place.
+pub(crate) struct Written(Option<Replacement>);
+
+/// Writes beside `path`, or directly to a device or a pipe.
 pub(crate) fn write<T>(
     path: &Path,
     write: impl FnOnce(&mut BufWriter<&File>) -> Result<T>,
@@ -70,37 +154,24 @@ pub(crate) fn write<T>(
         Ok(result)
     };
     let attempt = || {
-        let existing = path.metadata().ok();
-        if existing
-            .as_ref()
-            .is_some_and(|existing| !existing.is_file())
-        {
-            return Ok((Written(None, path.into()), fill(&File::create(path)?)?));
-        }
-        // A link keeps pointing to the file, and the file keeps its permissions.
-        let target = if existing.is_some() {
-            path.canonicalize()?
-        } else {
-            path.into()
+        let Some(replacement) = Replacement::new(path)? else {
+            return Ok((Written(None), fill(&File::create(path)?)?));
         };
-        let create = |path: &Path| File::create_new(path);
-        let temporary = tempfile::Builder::new().make_in(folder_of(&target), create)?;
-        existing
-            .map(|existing| temporary.as_file().set_permissions(existing.permissions()))
-            .transpose()?;
-        let result = fill(temporary.as_file())?;
-        temporary.as_file().sync_all()?;
-        Ok((Written(Some(temporary), target), result))
+        let result = fill(replacement.file.as_file())?;
+        replacement.file.as_file().sync_all()?;
+        Ok((Written(Some(replacement)), result))
     };
-    attempt().map_err(|error: Error| error.within(format_args!("cannot write {}", path.display())))
+    attempt().map_err(cannot_write(path))
 }
 
 impl Written {
     pub fn commit(self) -> Result<()> {
-        let persisted = self.0.map(|file| file.persist(&self.1)).transpose();
-        persisted.map(drop).map_err(|failure| {
-            Error::from(failure.error).within(format_args!("cannot write {}", self.1.display()))
-        })
+        let Some(Replacement { file, target }) = self.0 else {
+            return Ok(());
+        };
+        file.finish(|file| file.persist(&target).map_err(|failure| failure.error))
+            .map(drop)
+            .map_err(|cause| cannot_write(&target)(cause.into()))
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use unspool_gpu_rnn::Value;
 use unspool_ir::{Result, Tensor, bail, ensure};
 
-use crate::{Device, DeviceTensor, Port};
+use crate::{Device, DeviceTensor, Port, convert};
 
 /// An input of a run. It is made with `into` from a [`Tensor`] or a [`DeviceTensor`], or from a reference to either.
 #[derive(Clone, Debug)]
@@ -65,27 +65,7 @@ pub(crate) fn position<'a>(
 
 /// Converts a tensor to a port's element type, if that loses nothing but the digits of floats.
 pub(crate) fn converted(port: &Port, tensor: &Tensor) -> Result<Tensor> {
-    let (name, wanted, found) = (&port.name, port.dtype, tensor.dtype());
-    if found == wanted {
-        return Ok(tensor.clone());
-    } else if !wanted.is_float() {
-        ensure!(
-            !found.is_float() || tensor.is_empty(),
-            Invalid,
-            "expected input '{name}' to be {wanted}, found {found}"
-        );
-        if let Some(value) = tensor
-            .to_vec::<i64>()
-            .into_iter()
-            .find(|&value| wanted.wrap(value) != value)
-        {
-            bail!(
-                Invalid,
-                "input '{name}' holds {value}, which does not fit in {wanted}"
-            );
-        }
-    }
-    Ok(tensor.cast(wanted))
+    convert::faithfully(tensor, port.dtype, format_args!("input '{}'", port.name))
 }
 
 pub(crate) fn check_shape(port: &Port, shape: &[usize]) -> Result<()> {

@@ -29,6 +29,7 @@
 pub mod arrays;
 mod batching;
 mod collate;
+mod convert;
 mod device;
 mod engine;
 mod export;
@@ -37,6 +38,7 @@ mod inputs;
 mod model;
 mod named;
 pub mod nn;
+mod npy;
 #[cfg(feature = "onnxruntime")]
 mod onnxruntime;
 mod pipelines;
@@ -44,7 +46,16 @@ mod search;
 mod session;
 mod state_dict;
 mod streams;
+mod unfinished;
 mod weights;
+
+/// What the `unspool` command needs besides the public interface; not stable.
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod for_command {
+    pub use crate::files::{check_writable, data_files};
+    pub use crate::unfinished::remove_unfinished_files;
+}
 
 pub use batching::Batching;
 pub use device::{Device, DeviceTensor};

@@ -1,6 +1,7 @@
 //! ONNX Runtime, as the outside check on exports.
 
-use std::path::{Path, PathBuf};
+use std::ffi::OsString;
+use std::path::{Component, Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
@@ -9,9 +10,12 @@ use ort::session::builder::GraphOptimizationLevel;
 use ort::value::{DynValue, PrimitiveTensorElementType};
 use unspool_ir::{Element, Error, Result, Tensor, bail, ensure, error, with_element};
 
+use crate::unfinished::Unfinished;
 use crate::{Export, Model, NamedTensors, inputs};
 
-const FIND_LIBRARY: &str = "import importlib.util, pathlib; \
+/// `python -c` puts the current folder first on its path, as "". Before 3.11 only this takes it off.
+const FIND_LIBRARY: &str = "import sys; sys.path[:] = filter(None, sys.path); \
+    import importlib.util, pathlib; \
     capi = pathlib.Path(importlib.util.find_spec('onnxruntime').origin).parent / 'capi'; \
     print(next(p for name in ('libonnxruntime.*', 'onnxruntime.dll') for p in capi.glob(name)))";
 
@@ -29,10 +33,22 @@ fn failed(cause: impl std::fmt::Display) -> Error {
     error!(Invalid, "ONNX Runtime: {cause}")
 }
 
+/// `PYTHONPATH` without the entries that mean the current folder, such as the empty one that
+/// `PYTHONPATH=$PYTHONPATH:more` leaves.
+fn python_path() -> OsString {
+    let given = std::env::var_os("PYTHONPATH").unwrap_or_default();
+    let elsewhere = std::env::split_paths(&given)
+        .filter(|entry| entry.components().any(|part| part != Component::CurDir));
+    std::env::join_paths(elsewhere).unwrap_or_default()
+}
+
+/// The current folder may be a downloaded model's, so no code from there is run or loaded.
 fn library() -> Option<PathBuf> {
     let ask = |python| {
         Command::new(python)
             .args(["-c", FIND_LIBRARY])
+            .env("PYTHONSAFEPATH", "1")
+            .env("PYTHONPATH", python_path())
             .output()
             .ok()
             .filter(|done| done.status.success())
@@ -88,7 +104,7 @@ impl OnnxRuntime {
 
     /// Loads an export.
     pub fn new(export: &Export) -> Result<Self> {
-        let folder = tempfile::tempdir()?;
+        let folder = Unfinished::new(tempfile::tempdir)?;
         let path = folder.path().join("export.onnx");
         export.save(&path).and_then(|()| Self::load(&path))
     }

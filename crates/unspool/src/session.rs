@@ -131,7 +131,8 @@ impl Session {
         })
     }
 
-    /// Runs the model on named inputs. Floats of any width are converted, and so are integers that fit.
+    /// Runs the model on named inputs. Floats of any width are converted unless they overflow, and
+    /// integers if they stay exact. Booleans are not taken for integers.
     pub fn run(
         &mut self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Argument>)>,

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use unspool_ir::{Axis, Builder, DType, Draft, Graph, Labels, Origin, Result, axes, bail};
 
 use crate::Weights;
+use crate::nn::effective::{WRAPPED, owner, quoted, refuse_strays};
 use crate::nn::{Nonlinearity, Recurrent, RecurrentState, layer_of};
 
 /// What a state dict cannot say about its recurrent module.
@@ -56,56 +57,85 @@ pub(crate) const OPTIONAL_INPUTS: [&str; 3] = ["lengths", "h0", "c0"];
 pub(crate) struct StateDict {
     module: Recurrent,
     batch_first: bool,
+    /// The names of the tensors outside the module.
+    left_out: Vec<String>,
 }
 
-/// What comes before the name of one of a recurrent module's weights.
+/// The prefix of the module, if this names one of a recurrent module's weights or a part of one.
 fn module_prefix(name: &str) -> Option<&str> {
-    let (prefix, own) = name.split_at(name.rfind('.').map_or(0, |dot| dot + 1));
-    layer_of(own).map(|_| prefix)
+    let (prefix, weight) = owner(name);
+    layer_of(weight).map(|_| prefix)
+}
+
+/// The prefix of the recurrent module that the user means.
+fn choose_module(weights: &Weights, wanted: Option<&str>) -> Result<String> {
+    let all: BTreeSet<_> = weights.names().filter_map(module_prefix).collect();
+    let inside = |prefix: &str| all.get(format!("{prefix}{WRAPPED}").as_str()).copied();
+    // A weight-dropout wrapper has only `_raw` weights, and stands for the layer inside it.
+    let is_wrapper = |prefix: &str| {
+        let mut own = weights
+            .names()
+            .filter(|name| module_prefix(name) == Some(prefix));
+        inside(prefix).is_some() && own.all(|name| name.contains("_raw"))
+    };
+    let found: Vec<_> = all
+        .iter()
+        .copied()
+        .filter(|prefix| !is_wrapper(prefix))
+        .collect();
+    let listed = quoted(&found);
+    match (wanted, &found[..]) {
+        (_, []) => bail!(
+            Invalid,
+            "there is no recurrent module: no weight is named like weight_ih_l0"
+        ),
+        (None, [only]) => Ok(only.to_string()),
+        (None, _) => bail!(
+            Invalid,
+            "there are several recurrent modules; choose one with a prefix (--prefix): {listed}"
+        ),
+        (Some(wanted), _) => {
+            let prefix = Weights::default().module(wanted).full_name("");
+            let exact = found.iter().copied().find(|own| *own == prefix);
+            match exact.or_else(|| inside(&prefix)) {
+                Some(prefix) => Ok(prefix.into()),
+                None => bail!(
+                    Invalid,
+                    "no recurrent module has the prefix '{wanted}'; the prefixes are {listed}"
+                ),
+            }
+        }
+    }
 }
 
 impl StateDict {
     pub fn new(weights: &Weights, options: &StateDictOptions) -> Result<Self> {
-        let found: BTreeSet<_> = weights.names().filter_map(module_prefix).collect();
-        let listed = Vec::from_iter(
-            found
-                .iter()
-                .map(|prefix| format!("'{}'", prefix.escape_debug())),
-        )
-        .join(", ");
-        let module = match (&options.prefix, found.first()) {
-            (_, None) => bail!(
-                Invalid,
-                "there is no recurrent module: no weight is named like weight_ih_l0"
-            ),
-            (None, Some(only)) if found.len() == 1 => weights.module(only),
-            (None, _) => {
-                bail!(
-                    Invalid,
-                    "there are several recurrent modules; choose one with a prefix (--prefix): {listed}"
-                )
-            }
-            (Some(prefix), _)
-                if weights
-                    .module(prefix)
-                    .names()
-                    .any(|name| layer_of(name).is_some()) =>
-            {
-                weights.module(prefix)
-            }
-            (Some(prefix), _) => {
-                bail!(
-                    Invalid,
-                    "no recurrent module has the prefix '{prefix}'; the prefixes are {listed}"
-                )
-            }
-        };
-        let module = Recurrent::load(&module)?
+        let prefix = choose_module(weights, options.prefix.as_deref())?;
+        let own = weights.module(&prefix);
+        let module = Recurrent::load(&own)?
             .batch_first(options.batch_first)
             .nonlinearity(options.nonlinearity);
+        // PyTorch's layers have no modules inside them, so one that has computes something else.
+        refuse_strays(&own, own.names().filter(|name| !owner(name).0.is_empty()))?;
+        let wrapper = prefix.strip_suffix(WRAPPED);
+        let is_used = |name: &str| {
+            name.starts_with(&prefix) || wrapper.is_some() && module_prefix(name) == wrapper
+        };
+        let left_out = weights.names().filter(|name| !is_used(name));
         Ok(Self {
             module,
             batch_first: options.batch_first,
+            left_out: left_out.map(|name| weights.full_name(name)).collect(),
+        })
+    }
+
+    /// For whoever makes a file of this, and may take it for their whole model.
+    pub fn warning(&self) -> Option<String> {
+        (!self.left_out.is_empty()).then(|| {
+            format!(
+                "only the recurrent module of the state dict is used, which leaves out {}",
+                quoted(&self.left_out)
+            )
         })
     }
 

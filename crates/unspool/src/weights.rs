@@ -7,8 +7,9 @@ use std::sync::Arc;
 use half::bf16;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
-use unspool_ir::{DType, Result, Tensor, bail, error};
+use unspool_ir::{DType, Result, Tensor, allocate, bail, error};
 
+use crate::convert::faithfully;
 use crate::files;
 
 /// The tensors of a state dict, or of one module in it. Floats of every width become float32.
@@ -27,11 +28,11 @@ pub struct Weights {
     prefix: String,
 }
 
-fn single(tensor: Tensor) -> Tensor {
+fn single(tensor: Tensor) -> Result<Tensor> {
     if tensor.dtype().is_float() {
-        tensor.cast(DType::F32)
+        faithfully(&tensor, DType::F32, "it")
     } else {
-        tensor
+        Ok(tensor)
     }
 }
 
@@ -44,7 +45,7 @@ fn convert(view: &TensorView) -> Result<Tensor> {
                 .0
                 .iter()
                 .map(|&bytes| bf16::from_le_bytes(bytes).to_f32());
-            return Tensor::new(view.shape(), values.collect());
+            return Tensor::new(view.shape(), allocate::collected(values)?);
         }
         Dtype::F16 => DType::F16,
         Dtype::F32 => DType::F32,
@@ -57,7 +58,7 @@ fn convert(view: &TensorView) -> Result<Tensor> {
         Dtype::BOOL => DType::Bool,
         other => bail!(Unsupported, "the element type {other} is not supported"),
     };
-    Tensor::from_le_bytes(dtype, view.shape(), view.data()).map(single)
+    Tensor::from_le_bytes(dtype, view.shape(), view.data()).and_then(single)
 }
 
 impl Weights {
@@ -112,6 +113,15 @@ impl Weights {
         }
     }
 
+    /// The module around this one, if this one is its `child`, such as `rnn.`.
+    pub(crate) fn outside(&self, child: &str) -> Option<Self> {
+        let prefix = self.prefix.strip_suffix(child)?;
+        (prefix.is_empty() || prefix.ends_with('.')).then(|| Self {
+            tensors: self.tensors.clone(),
+            prefix: prefix.into(),
+        })
+    }
+
     pub(crate) fn has(&self, name: &str) -> bool {
         self.tensors.contains_key(&self.full_name(name))
     }
@@ -125,7 +135,7 @@ impl<N: Into<String>> FromIterator<(N, Tensor)> for Weights {
     fn from_iter<I: IntoIterator<Item = (N, Tensor)>>(tensors: I) -> Self {
         let tensors = tensors
             .into_iter()
-            .map(|(name, tensor)| (name.into(), Ok(single(tensor))));
+            .map(|(name, tensor)| (name.into(), single(tensor)));
         Self {
             tensors: Arc::new(tensors.collect()),
             prefix: String::new(),

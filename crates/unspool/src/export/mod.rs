@@ -17,6 +17,7 @@ use unspool_passes::Rule;
 pub use options::{ExportOptions, WeightsAs};
 use signature::{check_renames, renamed};
 
+use crate::state_dict::StateDict;
 use crate::{Model, files, pipelines};
 
 /// A model in ONNX's form. Printing it gives its text, one line for each node.
@@ -55,6 +56,7 @@ impl Model {
             "lengths and an initial state are options for state dicts"
         );
         let (source, mut warnings) = (layer.as_ref().unwrap_or(&self.0.source), Vec::new());
+        warnings.extend(self.0.state_dict.iter().filter_map(StateDict::warning));
         check_renames(&options.parameter_names, "parameter", |old| {
             source
                 .constants()
@@ -174,8 +176,14 @@ fn with_signature(
 
 impl Export {
     /// What the options asked for in vain: dynamic axes of unknown names, and axes given twice.
+    /// Also the tensors of a state dict that are outside its recurrent module, and so not exported.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
+    }
+
+    /// Whether [`save`](Self::save) also writes the weights, to the same path with `.data` added.
+    pub fn has_external_data(&self) -> bool {
+        self.external
     }
 
     /// The bytes of a file that holds its own weights.

@@ -3,7 +3,7 @@
 
 use unspool_ir::{Draft, Result, Var};
 
-use super::{Linear, Nonlinearity, Parameter};
+use super::{Linear, Nonlinearity, Parameter, effective};
 use crate::Weights;
 
 #[derive(Clone, Debug)]
@@ -14,6 +14,8 @@ struct Gates {
 
 impl Gates {
     fn load(weights: &Weights, gates: usize) -> Result<Self> {
+        let weights =
+            &effective::among(weights, &["weight_ih", "weight_hh", "bias_ih", "bias_hh"])?;
         let units = Parameter::load(weights, "weight_hh", &[None, None])?.size(1);
         let (rows, has_bias) = (
             Some(gates * units),

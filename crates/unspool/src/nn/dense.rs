@@ -2,7 +2,7 @@
 
 use unspool_ir::{Draft, Result, Type, Var};
 
-use super::Parameter;
+use super::{Parameter, effective};
 use crate::Weights;
 
 /// A table of vectors, from `weight: [tokens, features]`.
@@ -12,6 +12,7 @@ pub struct Embedding(Parameter);
 impl Embedding {
     /// Reads the module's weights.
     pub fn load(weights: &Weights) -> Result<Self> {
+        let weights = &effective::among(weights, &["weight"])?;
         Parameter::load(weights, "weight", &[None, None]).map(Self)
     }
 
@@ -32,6 +33,7 @@ pub struct Linear {
 impl Linear {
     /// Reads the module's weights.
     pub fn load(weights: &Weights) -> Result<Self> {
+        let weights = &effective::among(weights, &["weight", "bias"])?;
         let weight = Parameter::load(weights, "weight", &[None, None])?;
         Ok(Self {
             bias: Parameter::optional(weights, "bias", &[Some(weight.size(0))])?,
@@ -61,6 +63,7 @@ pub struct LayerNorm {
 impl LayerNorm {
     /// Reads the module's weights.
     pub fn load(weights: &Weights) -> Result<Self> {
+        let weights = &effective::among(weights, &["weight", "bias"])?;
         let shape: Vec<_> = weights
             .get("weight")?
             .shape()
@@ -118,6 +121,14 @@ pub struct BatchNorm {
 impl BatchNorm {
     /// Reads the module's weights.
     pub fn load(weights: &Weights) -> Result<Self> {
+        let names = [
+            "weight",
+            "bias",
+            "running_mean",
+            "running_var",
+            "num_batches_tracked",
+        ];
+        let weights = &effective::among(weights, &names)?;
         let mean = Parameter::load(weights, "running_mean", &[None])?;
         let shape = &[Some(mean.size(0))];
         let (weight, bias) = (

@@ -1,7 +1,8 @@
 //! Layers, with PyTorch's names and layouts for their weights, as they behave in evaluation mode.
 //!
 //! A layer is loaded once, outside any model, and can then be applied in any number of them. Sizes come from the
-//! shapes of its weights.
+//! shapes of its weights. Weights that were dropped, pruned or normalised in training are computed
+//! from their parts, and any other tensor directly in the layer's module is an error.
 //!
 //! ```
 //! use unspool::nn::{Embedding, Linear};
@@ -22,6 +23,7 @@
 
 mod cells;
 mod dense;
+pub(crate) mod effective;
 mod recurrent;
 mod windows;
 

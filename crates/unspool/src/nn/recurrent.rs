@@ -4,7 +4,7 @@ use unspool_ir::{
     Activation, Cell, DType, Direction, Draft, RecurrentOperands, Result, Type, Var, bail, error,
 };
 
-use super::Parameter;
+use super::{Parameter, effective};
 use crate::Weights;
 
 /// The function of a plain RNN, which its weights do not record.
@@ -89,18 +89,16 @@ pub(crate) fn layer_of(name: &str) -> Option<usize> {
         .strip_suffix("_reverse")
         .unwrap_or(name)
         .rsplit_once("_l")?;
-    ["weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh"]
-        .contains(&kind)
-        .then(|| layer.parse().ok())?
+    let is_weight = ["weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh"].contains(&kind);
+    let number: usize = layer.parse().ok()?;
+    (is_weight && number.to_string() == layer).then_some(number)
 }
 
 impl Recurrent {
     /// Reads the module's weights.
     pub fn load(weights: &Weights) -> Result<Self> {
-        let names: Vec<_> = weights
-            .names()
-            .filter(|name| layer_of(name).is_some())
-            .collect();
+        let weights = &effective::weights(weights, |name| layer_of(name).is_some())?;
+        let names: Vec<_> = weights.names().collect();
         let has = |part: &str| names.iter().any(|name| name.contains(part));
         let suffixes = &["", "_reverse"][..1 + usize::from(has("_reverse"))];
         let first = Parameter::load(weights, "weight_hh_l0", &[None, None])?;
@@ -265,6 +263,12 @@ impl Recurrent {
             state.map(|state| batched(draft.check(state, state.size(0).equal(count), &message)))
         });
 
+        // Lengths that are not integers are left for the type rule to refuse.
+        let lengths = lengths.map(|lengths| match lengths.dtype().is_integer() {
+            true => lengths.cast(DType::I64),
+            false => lengths,
+        });
+
         let (mut y, mut finals) = (batched(x), [vec![], vec![]]);
         for (index, passes) in self.layers.iter().enumerate() {
             let stacked = |part: &dyn Fn(&Pass) -> Option<Var<'g>>| {
@@ -283,7 +287,7 @@ impl Recurrent {
                     Some(g.concat(0, &pass.biases.as_ref()?.each_ref().map(gates)))
                 }),
                 projection: stacked(&|pass| Some(pass.projection.as_ref()?.beside(x))),
-                lengths: lengths.map(|lengths| lengths.cast(DType::I64)),
+                lengths,
                 h0,
                 c0,
                 ..RecurrentOperands::new(y, matrices[0].unwrap_or(x), matrices[1].unwrap_or(x))

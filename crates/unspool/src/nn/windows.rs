@@ -2,7 +2,7 @@
 
 use unspool_ir::{Draft, Op, Pooling, Result, Var, Window};
 
-use super::Parameter;
+use super::{Parameter, effective};
 use crate::Weights;
 
 /// A convolution over `N` axes, from `weight: [filters, channels / groups, kernel...]` and maybe `bias: [filters]`.
@@ -65,6 +65,7 @@ fn apply<'g>(op: Op, axes: usize, x: Var<'g>, weights: &[Var<'g>]) -> Var<'g> {
 impl<const N: usize> Conv<N> {
     /// Reads the module's weights. The stride is 1 by default.
     pub fn load(weights: &Weights) -> Result<Self> {
+        let weights = &effective::among(weights, &["weight", "bias"])?;
         let weight = Parameter::load(weights, "weight", &vec![None; N + 2])?;
         Ok(Self {
             bias: Parameter::optional(weights, "bias", &[Some(weight.size(0))])?,

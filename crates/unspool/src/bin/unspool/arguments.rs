@@ -1,6 +1,5 @@
 //! The command line, and its translation into the library's options.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -96,6 +95,11 @@ pub struct ModelFile {
 }
 
 impl ModelFile {
+    pub fn is_state_dict(&self) -> bool {
+        let extension = self.path.extension();
+        extension.is_some_and(|extension| extension.eq_ignore_ascii_case("safetensors"))
+    }
+
     pub fn load(&self) -> Result<Model> {
         let nonlinearity = match self.nonlinearity {
             Function::Tanh => Nonlinearity::Tanh,
@@ -118,11 +122,21 @@ pub struct Inputs {
     pub files: Vec<String>,
 }
 
+/// Splits `NAME=FILE`, unless a file has that whole name.
+fn named_array(given: &str) -> Option<(&str, &str)> {
+    given.split_once('=').filter(|_| !Path::new(given).exists())
+}
+
 impl Inputs {
+    pub fn paths(&self) -> impl Iterator<Item = &str> {
+        let files = self.files.iter();
+        files.map(|given| named_array(given).map_or(given.as_str(), |(_, path)| path))
+    }
+
     pub fn read(&self) -> Result<NamedTensors> {
         let mut all = Vec::new();
         for given in &self.files {
-            match given.split_once('=').filter(|_| !Path::new(given).exists()) {
+            match named_array(given) {
                 Some((name, path)) => all.push((name.to_string(), arrays::read_npy(path)?)),
                 None if given.ends_with(".npy") => {
                     anyhow::bail!(
@@ -218,10 +232,10 @@ enum Weights {
 pub struct Export {
     /// Where the model goes
     #[arg(long, value_name = "OUT.onnx", required_unless_present = "print")]
-    output: Option<PathBuf>,
+    pub output: Option<PathBuf>,
     /// Print the export as text
     #[arg(long)]
-    print: bool,
+    pub print: bool,
     /// From 13 to 28
     #[arg(long, value_name = "N", default_value_t = 17)]
     opset: i64,
@@ -258,7 +272,24 @@ pub struct Export {
 }
 
 impl Export {
-    pub fn write(&self, model: &Model, out: &mut impl Write) -> Result<()> {
+    /// Where external data would go.
+    pub fn data_path(&self) -> Option<PathBuf> {
+        Some(self.output.as_ref()?.with_added_extension("data"))
+    }
+
+    /// The files that the flags ask for.
+    pub fn paths(&self) -> Vec<PathBuf> {
+        let data = self
+            .data_path()
+            .filter(|_| matches!(self.weights, Weights::ExternalData));
+        self.output.iter().cloned().chain(data).collect()
+    }
+
+    pub fn keeps_weights(&self) -> bool {
+        !matches!(self.weights, Weights::Inputs)
+    }
+
+    pub fn options(&self) -> ExportOptions {
         let weights = match self.weights {
             Weights::Initializers => WeightsAs::Initializers,
             Weights::ExternalData => WeightsAs::ExternalData,
@@ -295,25 +326,11 @@ impl Export {
             .fold(options, |options, (old, new)| {
                 options.rename_parameter(old, new)
             });
-        options =
-            self.dynamic_axis
-                .iter()
-                .fold(options, |options, (name, axis, label)| match label {
-                    Some(label) => options.dynamic_axis(name, *axis, label),
-                    None => options.dynamic_axes(name, [*axis]),
-                });
-        let export = model.to_onnx(&options)?;
-        export
-            .warnings()
+        self.dynamic_axis
             .iter()
-            .for_each(|warning| log::warn!("{warning}"));
-        self.output
-            .as_ref()
-            .map(|path| export.save(path))
-            .transpose()?;
-        if self.print {
-            write!(out, "{export}")?;
-        }
-        Ok(())
+            .fold(options, |options, (name, axis, label)| match label {
+                Some(label) => options.dynamic_axis(name, *axis, label),
+                None => options.dynamic_axes(name, [*axis]),
+            })
     }
 }

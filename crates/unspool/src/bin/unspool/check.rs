@@ -137,9 +137,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<ExitCode> {
         false => vec![(String::new(), arguments.inputs.get(&model)?, None)],
     };
     let gpu = Device::gpu().inspect(|gpu| note(format_args!("device: {gpu}")));
-    let is_state_dict = path
-        .extension()
-        .is_some_and(|extension| extension.eq_ignore_ascii_case("safetensors"));
+    let is_state_dict = arguments.model.is_state_dict();
     let mut passed = true;
     for (title, inputs, expected) in cases {
         let cpu = Session::new(&model, &Device::cpu())?.run(inputs.iter())?;

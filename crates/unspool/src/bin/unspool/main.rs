@@ -4,7 +4,9 @@ mod arguments;
 mod bench;
 mod check;
 mod demo;
+mod interrupt;
 mod made_up;
+mod outputs;
 mod terminal;
 
 use std::io::Write;
@@ -14,7 +16,7 @@ use anyhow::Result;
 use clap::Parser;
 use unspool::{Device, Model, Session, arrays};
 
-use arguments::Command;
+use arguments::{Command, Export, ModelFile};
 use terminal::Progress;
 
 fn main() -> ExitCode {
@@ -36,6 +38,8 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command, out: &mut impl Write) -> Result<ExitCode> {
+    interrupt::watch()?;
+    outputs::check(&command)?;
     match command {
         Command::Demo { output } => demo::run(output, out)?,
         Command::Devices => {
@@ -59,7 +63,7 @@ fn run(command: Command, out: &mut impl Write) -> Result<ExitCode> {
             let outputs = progress.during(|| session.run(inputs))?;
             arrays::write_npz(output, outputs.iter())?;
         }
-        Command::Export { model, export } => export.write(&model.load()?, out)?,
+        Command::Export { model, export } => write_export(&model.load()?, &model, &export, out)?,
         Command::Batch {
             model,
             ragged,
@@ -74,7 +78,7 @@ fn run(command: Command, out: &mut impl Write) -> Result<ExitCode> {
             let batching = shared
                 .iter()
                 .fold(batching, |batching, input| batching.shared(input));
-            export.write(&model.load()?.batch(batching)?, out)?;
+            write_export(&model.load()?.batch(batching)?, &model, &export, out)?;
         }
         Command::Inspect { model, graph, dot } => {
             let model = model.load()?;
@@ -88,6 +92,28 @@ fn run(command: Command, out: &mut impl Write) -> Result<ExitCode> {
         Command::Bench(arguments) => bench::run(&arguments, out)?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn write_export(
+    model: &Model,
+    source: &ModelFile,
+    arguments: &Export,
+    out: &mut impl Write,
+) -> Result<()> {
+    let export = model.to_onnx(&arguments.options())?;
+    for warning in export.warnings() {
+        log::warn!("{warning}");
+    }
+    if export.has_external_data() {
+        outputs::check_data_file(arguments, source)?;
+    }
+    if let Some(path) = &arguments.output {
+        export.save(path)?;
+    }
+    if arguments.print {
+        write!(out, "{export}")?;
+    }
+    Ok(())
 }
 
 fn inspect(model: &Model, out: &mut impl Write) -> Result<()> {

@@ -2,6 +2,10 @@
 
 #![cfg(feature = "cli")]
 
+#[cfg(unix)]
+mod files;
+mod warnings;
+
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
