@@ -14,6 +14,7 @@ mod import;
 mod import_files;
 mod layers;
 mod passes;
+mod released;
 mod rendered_kernels;
 mod robustness;
 mod state_dicts;

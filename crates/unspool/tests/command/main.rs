@@ -4,6 +4,7 @@
 
 #[cfg(unix)]
 mod files;
+mod released;
 mod warnings;
 
 use std::path::{Path, PathBuf};
