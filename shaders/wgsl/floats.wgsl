@@ -83,11 +83,14 @@ fn softplus_float(x: f32) -> f32 {
     return relu_float(x) + select(log(1.0 + small), small * (1.0 - small * (0.5 - small / 3.0)), small < 0.01);
 }
 
-// Abramowitz and Stegun's formula 7.1.26, good to 1.5e-7.
+// Abramowitz and Stegun's formula 7.1.26, good to 1.5e-7. Near 0 that is too coarse, and the
+// Taylor series takes over.
 fn erf_float(x: f32) -> f32 {
     let t = 1.0 / (1.0 + 0.3275911 * min(abs(x), 10.0));
     let series = t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))));
-    return keep_nan(with_sign(1.0 - series * exp_float(-x * x), x), x);
+    let square = x * x;
+    let near_zero = 1.1283792 * x * (1.0 - square * (1.0 / 3.0 - square * (0.1 - square / 42.0)));
+    return keep_nan(select(with_sign(1.0 - series * exp_float(-square), x), near_zero, abs(x) < 0.25), x);
 }
 
 // An angle as whole quarter turns and a rest of at most an eighth of a turn.

@@ -122,7 +122,10 @@ fn external(proto: &TensorProto, model: Option<&Path>, length: u64) -> Result<Ve
             Damaged,
             "expected a file of {needed} bytes or more, found {size}"
         );
-        let (mut file, mut bytes) = (File::open(path)?, vec![0; length as usize]);
+        let (mut file, mut bytes) = (
+            File::open(path)?,
+            unspool_ir::allocate::zeroed(length as usize)?,
+        );
         file.seek(SeekFrom::Start(offset))?;
         file.read_exact(&mut bytes)?;
         Ok(bytes)

@@ -97,6 +97,20 @@ fn special_floats_give_what_ieee_arithmetic_gives() {
 }
 
 #[test]
+fn functions_are_right_to_their_own_size_near_zero() {
+    let model = Model::build(|g| {
+        let x = g.input("x", DType::F32, ["n"]);
+        g.output(
+            "y",
+            [Var::erf, Var::tanh, Var::sin, Var::sigmoid, Var::softplus].map(|f| f(x)),
+        );
+    });
+    let sizes = (-200..20).map(|power| 1.25_f32.powi(power));
+    let inputs = named([("x", sizes.flat_map(|size| [size, -size]).collect())]);
+    check_devices_within(Tolerance::EACH_ELEMENT, &model.unwrap(), &inputs);
+}
+
+#[test]
 fn integers_keep_all_64_bits() {
     let model = Model::build(|g| {
         let x = g.input("x", DType::I64, ["n"]);

@@ -127,13 +127,24 @@ fn unary(function: Unary, x: &[f32]) -> Option<Vec<f32>> {
         Unary::Sigmoid => vectorised(rten_vecmath::Sigmoid {}, x),
         Unary::Tanh => vectorised(rten_vecmath::Tanh {}, x),
         Unary::Exp => vectorised(rten_vecmath::Exp {}, x),
-        Unary::Erf => vectorised(rten_vecmath::Erf {}, x),
+        Unary::Erf => with_small_erfs(vectorised(rten_vecmath::Erf {}, x), x),
         Unary::Relu => x.iter().map(|&x| if x < 0.0 { 0.0 } else { x }).collect(),
         Unary::Sqrt => x.iter().map(|x| x.sqrt()).collect(),
         Unary::Neg => x.iter().map(|x| -x).collect(),
         Unary::Abs => x.iter().map(|x| x.abs()).collect(),
         _ => return None,
     })
+}
+
+/// Takes Taylor's series near 0, where the library's error of 1e-7 is most of the value.
+fn with_small_erfs(mut values: Vec<f32>, x: &[f32]) -> Vec<f32> {
+    for (value, &x) in values.iter_mut().zip(x) {
+        let square = x * x;
+        let series = 1.0 - square * (1.0 / 3.0 - square * (0.1 - square / 42.0));
+        let near_zero = std::f32::consts::FRAC_2_SQRT_PI * x * series;
+        *value = if x.abs() < 0.25 { near_zero } else { *value };
+    }
+    values
 }
 
 fn softmax(x: &Tensor, size: usize, log: bool) -> Vec<f32> {

@@ -26,6 +26,7 @@ fn workplace() -> TempDir {
         .read_dir()
         .unwrap()
         .map(Result::unwrap)
+        .filter(|entry| entry.path().is_file())
     {
         std::fs::copy(
             file.path(),

@@ -1,5 +1,7 @@
 //! Every flag of version 0.1.0, with each of its values.
 
+use unspool::{DType, ExportOptions, Model, Tensor, arrays};
+
 use crate::{unspool, workplace};
 
 const MODULE: &str = "data/modules.safetensors --prefix relu --batch-first --nonlinearity relu";
@@ -12,8 +14,17 @@ const EXPORTING: &str = "--output out.onnx --print --opset 18 --dynamic-axis inp
 #[test]
 fn the_command_takes_every_released_flag() {
     let folder = workplace();
-    let x = unspool::Tensor::new([2, 3, 4], vec![0.5_f32; 24]).unwrap();
-    unspool::arrays::write_npz(folder.path().join("x.npz"), [("input", &x)]).unwrap();
+    let x = Tensor::new([2, 3, 4], vec![0.5_f32; 24]).unwrap();
+    arrays::write_npz(folder.path().join("x.npz"), [("input", &x)]).unwrap();
+    let linear = Model::build(|g| {
+        let weight = g.parameter("w", Tensor::from([1.0_f32, 2.0]));
+        g.output(
+            "y",
+            g.input("x", DType::F32, [2]) * weight + g.scalar_input("b", DType::F32),
+        );
+    });
+    let path = folder.path().join("linear.onnx");
+    linear.unwrap().export(path, &ExportOptions::new()).unwrap();
     let lines = [
         "--version".into(),
         "-V".into(),
@@ -36,8 +47,8 @@ fn the_command_takes_every_released_flag() {
         format!("export {LSTM} --print --weights inputs-with-defaults"),
         format!("export {LSTM} --output out.onnx --weights external-data"),
         format!("batch {MODULE} {EXPORTING} --ragged time --weights initializers"),
-        format!("batch {LSTM} --print --rename-parameter bias_ih_l0=b --weights inputs"),
-        "batch demo.onnx --print --shared lengths".into(),
+        "batch linear.onnx --print --rename-parameter w=weight --weights inputs".into(),
+        "batch linear.onnx --print --shared x".into(),
     ];
     for line in lines {
         unspool(&folder, &[], &line, 0);
