@@ -14,6 +14,7 @@ mod import;
 mod import_files;
 mod layers;
 mod passes;
+#[allow(clippy::disallowed_methods, reason = "it names the forwarders too")]
 mod released;
 mod rendered_kernels;
 mod robustness;

@@ -5,6 +5,11 @@
 //!
 //! This crate is internal to Unspool: only what the `unspool` crate re-exports is stable.
 
+#![allow(
+    clippy::disallowed_methods,
+    reason = "not yet on `unspool_ir::internal`"
+)]
+
 mod layout;
 mod packing;
 mod plain;

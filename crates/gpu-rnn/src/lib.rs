@@ -6,6 +6,11 @@
 //!
 //! This crate is internal to Unspool: only what the `unspool` crate re-exports is stable.
 
+#![allow(
+    clippy::disallowed_methods,
+    reason = "not yet on `unspool_ir::internal`"
+)]
+
 mod cost;
 mod device;
 mod functions;

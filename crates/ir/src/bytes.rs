@@ -2,6 +2,7 @@
 
 use half::f16;
 
+use crate::dtype::DTypeInternals;
 use crate::limits::{MAX_TENSOR_BYTES, checked_len};
 use crate::{DType, Result, Tensor, allocate, ensure};
 
@@ -23,10 +24,17 @@ macro_rules! with_element {
     };
 }
 
-impl Tensor {
-    #[doc(hidden)]
-    pub fn from_le_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self> {
-        let expected = checked_len(dtype, shape, MAX_TENSOR_BYTES)? * dtype.bytes();
+/// A tensor to and from the bytes of its elements in a file.
+pub trait FileBytes: Sized {
+    /// Fails unless the bytes fill the shape exactly.
+    fn from_file_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self>;
+    /// The elements in row-major order.
+    fn to_file_bytes(&self) -> Vec<u8>;
+}
+
+impl FileBytes for Tensor {
+    fn from_file_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Self> {
+        let expected = checked_len(dtype, shape, MAX_TENSOR_BYTES)? * dtype.file_bytes();
         ensure!(
             bytes.len() == expected,
             Damaged,
@@ -40,8 +48,7 @@ impl Tensor {
         )
     }
 
-    #[doc(hidden)]
-    pub fn to_le_bytes(&self) -> Vec<u8> {
+    fn to_file_bytes(&self) -> Vec<u8> {
         with_element!(
             self.dtype(),
             T => self.to_vec::<T>().into_iter().flat_map(T::to_le_bytes).collect(),

@@ -1,5 +1,6 @@
 //! Bounds, well above real use, that turn a hostile or damaged model into a quick refusal.
 
+use crate::dtype::DTypeInternals;
 use crate::{DType, Result, ensure};
 
 /// Axes of one tensor.
@@ -33,7 +34,7 @@ pub fn checked_len(dtype: DType, shape: &[usize], max_bytes: u64) -> Result<usiz
     let span = shape
         .iter()
         .try_fold(1_u64, |span, &size| span.checked_mul(size.max(1) as u64));
-    let bytes = span.and_then(|span| span.checked_mul(dtype.class().bytes() as u64));
+    let bytes = span.and_then(|span| span.checked_mul(dtype.storage_class().bytes() as u64));
     ensure!(
         bytes.is_some_and(|bytes| bytes <= max_bytes) && shape.iter().all(|&size| size <= MAX_SIZE),
         Limit,

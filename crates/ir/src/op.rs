@@ -3,6 +3,8 @@
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
+use crate::dtype::DTypeInternals;
+use crate::tensor::TensorInternals;
 use crate::{DType, Recurrent, Tensor};
 
 /// A float attribute, compared by its bits.
@@ -41,8 +43,8 @@ pub struct Constant {
 impl PartialEq for Constant {
     fn eq(&self, other: &Self) -> bool {
         let (a, b) = (&self.tensor, &other.tensor);
-        (&self.name, a.storage_id(), a.dtype(), a.shape())
-            == (&other.name, b.storage_id(), b.dtype(), b.shape())
+        (&self.name, a.storage_address(), a.dtype(), a.shape())
+            == (&other.name, b.storage_address(), b.dtype(), b.shape())
     }
 }
 
@@ -50,7 +52,7 @@ impl Eq for Constant {}
 
 impl Hash for Constant {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.tensor.storage_id().hash(state);
+        self.tensor.storage_address().hash(state);
     }
 }
 
@@ -137,7 +139,7 @@ impl Reduction {
 
     /// The scalar that changes no result, which is also the result for no elements.
     pub fn identity(self, dtype: DType) -> Tensor {
-        let (least, greatest) = dtype.integer_range();
+        let (least, greatest) = dtype.value_range();
         let (float, integer) = match self {
             Self::Sum => (0.0, 0),
             Self::Product => (1.0, 1),

@@ -1,7 +1,4 @@
-//! Host tensors and their element types.
-//!
-//! Nine element types share four kinds of storage ([`Class`]), so each kernel is written four times at most:
-//! float16 is held as `f32`, and every integer as `i64`.
+//! Host tensors.
 
 use std::fmt;
 use std::sync::Arc;
@@ -9,128 +6,12 @@ use std::sync::Arc;
 use half::f16;
 use smallvec::SmallVec;
 
+use crate::dtype::DTypeInternals;
 use crate::limits::{MAX_TENSOR_BYTES, checked_len};
-use crate::{Result, allocate, ensure, error};
+use crate::{Class, DType, Result, allocate, ensure, error};
 
 /// The sizes of a tensor's axes.
 pub type Shape = SmallVec<[usize; 4]>;
-
-/// The type of a tensor's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum DType {
-    /// 16-bit float. Arithmetic on it is done in 32 bits; casts and outputs are rounded.
-    F16,
-    /// 32-bit float.
-    F32,
-    /// 64-bit float. A GPU computes it in 32 bits, with a warning.
-    F64,
-    /// 8-bit unsigned integer.
-    U8,
-    /// 8-bit signed integer.
-    I8,
-    /// 16-bit signed integer.
-    I16,
-    /// 32-bit signed integer.
-    I32,
-    /// 64-bit signed integer.
-    I64,
-    /// Boolean.
-    Bool,
-}
-
-/// How elements are held on the host.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Class {
-    /// As `f32`.
-    Single,
-    /// As `f64`.
-    Double,
-    /// As `i64`.
-    Integer,
-    /// As `bool`.
-    Boolean,
-}
-
-impl Class {
-    /// Bytes of one element.
-    pub fn bytes(self) -> usize {
-        match self {
-            Self::Single => 4,
-            Self::Double | Self::Integer => 8,
-            Self::Boolean => 1,
-        }
-    }
-}
-
-impl DType {
-    /// Whether this is one of the floating-point types.
-    pub fn is_float(self) -> bool {
-        matches!(self.class(), Class::Single | Class::Double)
-    }
-
-    /// Whether this is one of the integer types.
-    pub fn is_integer(self) -> bool {
-        self.class() == Class::Integer
-    }
-
-    #[doc(hidden)]
-    pub fn class(self) -> Class {
-        match self {
-            Self::F16 | Self::F32 => Class::Single,
-            Self::F64 => Class::Double,
-            Self::U8 | Self::I8 | Self::I16 | Self::I32 | Self::I64 => Class::Integer,
-            Self::Bool => Class::Boolean,
-        }
-    }
-
-    /// Bytes of one element in a file.
-    #[doc(hidden)]
-    pub fn bytes(self) -> usize {
-        match self {
-            Self::U8 | Self::I8 | Self::Bool => 1,
-            Self::F16 | Self::I16 => 2,
-            Self::F32 | Self::I32 => 4,
-            Self::F64 | Self::I64 => 8,
-        }
-    }
-
-    /// The least and greatest value of an integer or boolean type.
-    #[doc(hidden)]
-    pub fn integer_range(self) -> (i64, i64) {
-        match self {
-            Self::Bool => (0, 1),
-            Self::U8 => (0, u8::MAX.into()),
-            Self::I8 => (i8::MIN.into(), i8::MAX.into()),
-            Self::I16 => (i16::MIN.into(), i16::MAX.into()),
-            Self::I32 => (i32::MIN.into(), i32::MAX.into()),
-            Self::I64 | Self::F16 | Self::F32 | Self::F64 => (i64::MIN, i64::MAX),
-        }
-    }
-
-    /// Wraps an integer into this type's range, as two's complement does.
-    #[doc(hidden)]
-    pub fn wrap(self, value: i64) -> i64 {
-        let (least, greatest) = self.integer_range();
-        (value.wrapping_sub(least) & greatest.wrapping_sub(least)).wrapping_add(least)
-    }
-}
-
-impl fmt::Display for DType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::F16 => "float16",
-            Self::F32 => "float32",
-            Self::F64 => "float64",
-            Self::U8 => "uint8",
-            Self::I8 => "int8",
-            Self::I16 => "int16",
-            Self::I32 => "int32",
-            Self::I64 => "int64",
-            Self::Bool => "bool",
-        })
-    }
-}
 
 #[derive(PartialEq)]
 enum Storage {
@@ -200,7 +81,7 @@ macro_rules! stored {
             }
             fn tensor(dtype: DType, shape: &[usize], values: Vec<Self>) -> Tensor {
                 debug_assert!(
-                    dtype.class() == Class::$variant
+                    dtype.storage_class() == Class::$variant
                         && shape.iter().product::<usize>() == values.len()
                 );
                 Tensor {
@@ -279,7 +160,7 @@ elements!(f16: F16, f32: F32, f64: F64, u8: U8, i8: I8, i16: I16, i32: I32, i64:
 #[macro_export]
 macro_rules! with_stored {
     ($dtype:expr, $T:ident => $body:expr) => {
-        match $dtype.class() {
+        match $crate::internal::DTypeInternals::storage_class($dtype) {
             $crate::Class::Single => $crate::with_stored!(@as f32, $T, $body),
             $crate::Class::Double => $crate::with_stored!(@as f64, $T, $body),
             $crate::Class::Integer => $crate::with_stored!(@as i64, $T, $body),
@@ -362,7 +243,7 @@ impl Tensor {
             dtype,
             ..self.clone()
         };
-        if dtype.class() != self.dtype.class() {
+        if dtype.storage_class() != self.dtype.storage_class() {
             cast = with_stored!(dtype, T => T::tensor(dtype, &self.shape, self.to_vec::<T>()));
         }
         if dtype == DType::F16 || dtype != self.dtype {
@@ -381,7 +262,7 @@ impl Tensor {
         } else if dtype.is_integer() && dtype != DType::I64 {
             i64::view_mut(self)
                 .iter_mut()
-                .for_each(|value| *value = dtype.wrap(*value));
+                .for_each(|value| *value = dtype.wrapped(*value));
         }
     }
 
@@ -401,34 +282,12 @@ impl Tensor {
             storage: self.storage.clone(),
         })
     }
-
-    /// The one element of an integer or boolean tensor.
-    #[doc(hidden)]
-    pub fn as_integer(&self) -> Option<i64> {
-        match &*self.storage {
-            Storage::Integer(values) if values.len() == 1 => Some(values[0]),
-            Storage::Boolean(values) if values.len() == 1 => Some(values[0].into()),
-            _ => None,
-        }
-    }
-
-    /// Equal for tensors that share their elements.
-    #[doc(hidden)]
-    pub fn storage_id(&self) -> usize {
-        Arc::as_ptr(&self.storage) as usize
-    }
-
-    /// The host memory that the elements take.
-    #[doc(hidden)]
-    pub fn bytes(&self) -> u64 {
-        (self.len() * self.dtype.class().bytes()) as u64
-    }
 }
 
 /// [`Tensor::cast`], with an error if there is no memory for the copy.
 pub fn try_cast(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
-    let fills_its_storage = dtype.bytes() == dtype.class().bytes();
-    if fills_its_storage && dtype.class() == tensor.dtype.class() {
+    let fills_its_storage = dtype.file_bytes() == dtype.storage_class().bytes();
+    if fills_its_storage && dtype.storage_class() == tensor.dtype.storage_class() {
         return Ok(tensor.cast(dtype));
     }
     let mut copy = with_stored!(dtype, T => with_stored!(tensor.dtype, S => {
@@ -437,6 +296,34 @@ pub fn try_cast(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
     }));
     copy.round_to_dtype();
     Ok(copy)
+}
+
+/// What Unspool's crates know about a tensor's storage.
+pub trait TensorInternals {
+    /// The one element of an integer or boolean tensor.
+    fn single_integer(&self) -> Option<i64>;
+    /// Equal for tensors that share their elements.
+    fn storage_address(&self) -> usize;
+    /// The host memory that the elements take.
+    fn host_bytes(&self) -> u64;
+}
+
+impl TensorInternals for Tensor {
+    fn single_integer(&self) -> Option<i64> {
+        match &*self.storage {
+            Storage::Integer(values) if values.len() == 1 => Some(values[0]),
+            Storage::Boolean(values) if values.len() == 1 => Some(values[0].into()),
+            _ => None,
+        }
+    }
+
+    fn storage_address(&self) -> usize {
+        Arc::as_ptr(&self.storage) as usize
+    }
+
+    fn host_bytes(&self) -> u64 {
+        (self.len() * self.dtype.storage_class().bytes()) as u64
+    }
 }
 
 impl<T: Element> From<Vec<T>> for Tensor {

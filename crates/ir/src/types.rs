@@ -4,6 +4,7 @@ use std::fmt;
 
 use smallvec::SmallVec;
 
+use crate::tensor::TensorInternals;
 use crate::{DType, Dim, Result, Tensor, bail};
 
 /// The sizes of a tensor's axes, as far as they are known.
@@ -53,7 +54,7 @@ impl TensorType {
     /// The type of exactly this tensor.
     pub fn of(tensor: &Tensor) -> Self {
         let value = tensor
-            .as_integer()
+            .single_integer()
             .filter(|_| tensor.shape().is_empty())
             .map_or(Dim::Unknown, Dim::Fixed);
         Self {

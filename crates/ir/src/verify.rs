@@ -139,12 +139,13 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
+    use crate::build::BuilderInternals;
     use crate::{Builder, DType, Draft, Labels, Origin};
 
     /// A negation, a branch and a loop.
     fn program() -> Graph {
         let draft = Draft::new(Labels::Trusted);
-        let g = Builder::new(&draft);
+        let g = Builder::for_draft(&draft);
         let x = -g.input("x", DType::F32, [2]);
         let x = g.if_else(g.constant(true), || x.exp(), || x);
         g.output("y", g.for_loop(2, x, |x, _| (x.exp(), ())).0);

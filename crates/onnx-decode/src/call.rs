@@ -1,5 +1,6 @@
 //! One ONNX node being imported: its operands, in the forms that the operators want them.
 
+use unspool_ir::internal::{BuilderInternals, TensorInternals};
 use unspool_ir::{Builder, DType, Dim, Draft, Result, Var, bail, ensure, error};
 use unspool_onnx_proto::NodeProto;
 
@@ -26,7 +27,7 @@ impl<'a, 'g> Call<'a, 'g> {
         Self {
             importer,
             draft: importer.draft,
-            g: Builder::new(importer.draft),
+            g: Builder::for_draft(importer.draft),
             opset: importer.opset,
             node,
             inputs,
@@ -131,7 +132,7 @@ impl<'a, 'g> Call<'a, 'g> {
 
     /// The number that a scalar is, whatever the inputs' sizes are.
     pub fn number(&self, scalar: Var<'g>) -> Option<i64> {
-        self.draft.as_constant(scalar)?.tensor.as_integer()
+        self.draft.as_constant(scalar)?.tensor.single_integer()
     }
 
     /// For each of `rank` axes, its entry in `values` if `axes` lists it. With axes that only the run knows, every

@@ -6,6 +6,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 
 use unspool_cpu::{Layout, evaluate, resolve_index};
+use unspool_ir::internal::{TensorInternals, VarInternals};
 use unspool_ir::{DType, Draft, Lanes, Op, Shape, Tensor, ValueId, Var};
 
 /// Longer tensors are data, not shapes.
@@ -32,7 +33,7 @@ impl<'g> Elements<'g> {
     }
 
     fn follow(&self, tensor: Var<'g>, position: usize, depth: usize) -> Var<'g> {
-        let key = (tensor.id(), position);
+        let key = (tensor.value_id(), position);
         if let Some(&known) = self
             .known
             .borrow()
@@ -48,9 +49,10 @@ impl<'g> Elements<'g> {
             0 => tensor,
             rank => tensor.flatten(0, rank - 1).gather(0, position),
         });
-        self.known
-            .borrow_mut()
-            .extend([(key, element.id()), ((element.id(), 0), element.id())]);
+        self.known.borrow_mut().extend([
+            (key, element.value_id()),
+            ((element.value_id(), 0), element.value_id()),
+        ]);
         element
     }
 
@@ -85,7 +87,7 @@ impl<'g> Elements<'g> {
             self.draft
                 .as_constant(self.follow(operand, at, depth))?
                 .tensor
-                .as_integer()
+                .single_integer()
         };
         let from = |operand, view: Layout| {
             Some(self.follow(operand, *view.positions().get(position)?, depth))
@@ -137,7 +139,7 @@ impl<'g> Elements<'g> {
                 let is_same = operands
                     .iter()
                     .zip(&inputs)
-                    .all(|(new, old)| new.id() == old.id())
+                    .all(|(new, old)| new.value_id() == old.value_id())
                     && operands
                         .iter()
                         .any(|&operand| self.draft.as_constant(operand).is_none());
@@ -166,7 +168,7 @@ impl<'g> Elements<'g> {
             .map_while(|&operand| Some(self.draft.as_constant(operand)?.tensor))
             .collect();
         if let (Op::Select, Some(condition)) = (&op, constants.first()) {
-            return operands[if condition.as_integer() == Some(1) {
+            return operands[if condition.single_integer() == Some(1) {
                 1
             } else {
                 2

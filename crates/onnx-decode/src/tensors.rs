@@ -5,6 +5,7 @@ use std::io::{Read, Seek, SeekFrom};
 use std::path::{Component, Path, PathBuf};
 
 use half::f16;
+use unspool_ir::internal::{DTypeInternals, FileBytes};
 use unspool_ir::limits::{MAX_TENSOR_BYTES, checked_len};
 use unspool_ir::{Axis, DType, Result, Tensor, bail, ensure, error};
 use unspool_onnx_proto::{DataType, TensorProto, TensorType, ValueInfo};
@@ -61,12 +62,12 @@ pub(crate) fn read(proto: &TensorProto, model: Option<&Path>) -> Result<Tensor> 
     let shape: Result<Vec<usize>, _> = proto.dims.iter().map(|&size| size.try_into()).collect();
     let shape =
         shape.map_err(|_| error!(Damaged, "the shape {:?} has a negative size", proto.dims))?;
-    let bytes = checked_len(dtype, &shape, MAX_TENSOR_BYTES)? * dtype.bytes();
+    let bytes = checked_len(dtype, &shape, MAX_TENSOR_BYTES)? * dtype.file_bytes();
     let tensor = match (&proto.raw_data, dtype) {
         _ if proto.is_external => {
-            Tensor::from_le_bytes(dtype, &shape, &external(proto, model, bytes as u64)?)
+            Tensor::from_file_bytes(dtype, &shape, &external(proto, model, bytes as u64)?)
         }
-        (Some(raw), _) if !raw.is_empty() => Tensor::from_le_bytes(dtype, &shape, raw),
+        (Some(raw), _) if !raw.is_empty() => Tensor::from_file_bytes(dtype, &shape, raw),
         (_, DType::F32) => Tensor::new(&shape, proto.float_data.clone()),
         (_, DType::F64) => Tensor::new(&shape, proto.double_data.clone()),
         (_, DType::I64) => Tensor::new(&shape, proto.int64_data.clone()),

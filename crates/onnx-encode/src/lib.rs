@@ -22,6 +22,7 @@ use std::io::Write;
 use std::ops::RangeInclusive;
 
 use prost::Message;
+use unspool_ir::internal::{DTypeInternals, FileBytes};
 use unspool_ir::{Axis, Graph, Result, Tensor, ensure};
 use unspool_onnx_proto::{Entry, Metadata, ModelProto, OperatorSetId};
 
@@ -89,7 +90,7 @@ pub fn encode(graph: &Graph, options: &Options) -> Result<Encoded> {
 }
 
 fn file_bytes(tensor: &Tensor) -> u64 {
-    (tensor.len() * tensor.dtype().bytes()) as u64
+    (tensor.len() * tensor.dtype().file_bytes()) as u64
 }
 
 impl Encoded {
@@ -115,7 +116,7 @@ impl Encoded {
             let length = file_bytes(tensor);
             let Some((location, file)) = external.as_mut().filter(|_| length >= MIN_EXTERNAL_BYTES)
             else {
-                proto.raw_data = Some(tensor.to_le_bytes().into());
+                proto.raw_data = Some(tensor.to_file_bytes().into());
                 continue;
             };
             let entries = [
@@ -132,7 +133,7 @@ impl Encoded {
             proto.is_external = true;
             // Readers map the file, so each tensor starts on a cache line.
             let padding = length.next_multiple_of(64) - length;
-            file.write_all(&tensor.to_le_bytes())?;
+            file.write_all(&tensor.to_file_bytes())?;
             file.write_all(&[0; 64][..padding as usize])?;
             offset += length + padding;
         }

@@ -1,5 +1,6 @@
 //! Attributes, tensors and declarations as ONNX's messages.
 
+use unspool_ir::internal::FileBytes;
 use unspool_ir::{Axis, DType, Tensor};
 use unspool_onnx_proto::{
     Attribute, AttributeKind, DataType, Dimension, GraphProto, ShapeProto, TensorProto, TensorType,
@@ -62,7 +63,7 @@ pub(crate) fn attribute((name, setting): (&str, Setting)) -> Attribute {
         },
         Setting::Tensor(tensor) => {
             let proto = TensorProto {
-                raw_data: Some(tensor.to_le_bytes().into()),
+                raw_data: Some(tensor.to_file_bytes().into()),
                 ..header("", &tensor)
             };
             Attribute {

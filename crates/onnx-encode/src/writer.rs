@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use unspool_ir::internal::FileBytes;
 use unspool_ir::{
     Axis, Block, Constant, DType, Element, Graph, Node, Op, Origin, Result, Tensor, ValueId, error,
 };
@@ -258,7 +259,7 @@ impl<'a> Writer<'a> {
             (
                 tensor.dtype(),
                 tensor.shape().to_vec(),
-                tensor.to_le_bytes(),
+                tensor.to_file_bytes(),
             )
         });
         if let Some(name) = key.as_ref().and_then(|key| self.literal_names.get(key)) {

@@ -5,6 +5,7 @@
 
 use std::collections::HashSet;
 
+use unspool_ir::internal::VarInternals;
 use unspool_ir::{
     Binary, Block, Dim, Graph, Node, Op, Pass, Result, Rewriter, Trip, Unchanged, ValueId, Var,
     limits::MAX_DEPTH, rewrite,
@@ -141,7 +142,7 @@ impl<'g> Analysis<'g> {
             });
             let lengths = lengths.last().map(|less| rewriter.get(less.inputs[1]));
             let times = sequence.builder().range(sequence.size(0)).unsqueeze(1);
-            inputs.extend(lengths.map(|lengths| times.lt(lengths).widen(sequence.rank() - 1)));
+            inputs.extend(lengths.map(|lengths| times.lt(lengths).widen_to(sequence.rank() - 1)));
         }
         rewriter.draft.apply(node.op.clone(), &inputs)
     }

@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 
+use unspool_ir::internal::{BuilderInternals, VarInternals};
 use unspool_ir::{
     Builder, DType, Dim, Draft, Graph, ListOp, Node, Op, Pass, Result, Rewriter, Trip, Type,
     ValueId, Var, bail, error, rewrite,
@@ -226,7 +227,7 @@ impl Lists {
     }
 
     fn set(&mut self, list: ValueId, form: Form<Var>) {
-        self.forms.insert(list, form.map(Var::id));
+        self.forms.insert(list, form.map(Var::value_id));
     }
 
     /// The tensors that stand for `values`, whose types are those of `like`, across the edge of a block.
@@ -239,7 +240,7 @@ impl Lists {
         let tensors = |(&value, &like): (&ValueId, &ValueId)| match rewriter.source.ty(like) {
             list @ Type::List(..) => self
                 .get(rewriter, value)
-                .padded(Builder::new(rewriter.draft), list)
+                .padded(Builder::for_draft(rewriter.draft), list)
                 .to_vec(),
             _ => vec![rewriter.get(value)],
         };
@@ -347,7 +348,7 @@ impl Pass for Lists {
         node: &'g Node,
         inputs: &[Var<'g>],
     ) -> Vec<Var<'g>> {
-        let g = Builder::new(rewriter.draft);
+        let g = Builder::for_draft(rewriter.draft);
         let list = || self.get(rewriter, node.inputs[0]);
         match node.op {
             Op::List(ListOp::Make(_)) => self.set(node.outputs[0], Form::Separate(inputs.to_vec())),

@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 
+use unspool_ir::internal::VarInternals;
 use unspool_ir::{Binary, Block, Graph, Node, Op, Pass, Result, Rewriter, ValueId, Var, rewrite};
 
 /// Gives each such product its third operand.
@@ -107,7 +108,7 @@ impl Pass for Mark {
                 let live = rewriter
                     .get(trip)
                     .lt(rewriter.get(lengths))
-                    .widen(shape.len() - 1);
+                    .widen_to(shape.len() - 1);
                 rewriter
                     .draft
                     .apply_many(node.op.clone(), &[inputs[0], inputs[1], live])

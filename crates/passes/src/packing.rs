@@ -1,5 +1,6 @@
 //! Removes packed sequences: each `Pack` sinks below its consumers until it meets an `Unpack`, and the two cancel.
 
+use unspool_ir::internal::VarInternals;
 use unspool_ir::{
     Dim, Draft, Graph, Node, Op, Pass, RecurrentOperands, Result, Rewriter, Type, Var, bail,
     rewrite,
@@ -49,7 +50,7 @@ fn valid_steps<'g>(x: Var<'g>, lengths: Var<'g>) -> Var<'g> {
         .range(x.size(0))
         .unsqueeze(1)
         .lt(lengths)
-        .widen(x.rank())
+        .widen_to(x.rank())
 }
 
 fn longest(lengths: Var<'_>) -> Var<'_> {
@@ -92,7 +93,7 @@ impl Pass for Sink {
         for &(_, other) in packs
             .iter()
             .flatten()
-            .filter(|(_, other)| other.id() != first_lengths.id())
+            .filter(|(_, other)| other.value_id() != first_lengths.value_id())
         {
             lengths = draft.check(
                 lengths,
@@ -217,7 +218,7 @@ impl Pass for Cancel {
 fn comes_from_layer<'g>(x: Var<'g>, lengths: Var<'g>) -> bool {
     match Draft::of(x).definition(x) {
         Some((Op::Recurrent(layer), inputs)) => {
-            layer.operands(&inputs).lengths.map(Var::id) == Some(lengths.id())
+            layer.operands(&inputs).lengths.map(Var::value_id) == Some(lengths.value_id())
         }
         Some((Op::Reshape | Op::Squeeze(2), inputs)) => {
             Draft::of(x).shape(x).get(..2) == Draft::of(x).shape(inputs[0]).get(..2)

@@ -1,6 +1,7 @@
 //! Removes tuples. While the pass runs, every tuple is the direct result of a `Make`, so taking one apart needs no
 //! node, and the `Make`s are dead at the end.
 
+use unspool_ir::internal::BuilderInternals;
 use unspool_ir::{
     Builder, Draft, Graph, Node, Op, Output, Pass, Result, Rewriter, Trip, TupleOp, Type, ValueId,
     Var, rewrite,
@@ -46,9 +47,9 @@ fn leaves<'g>(values: &[Var<'g>]) -> Vec<Var<'g>> {
 
 /// Nests `leaves` as the source's values `like` are nested.
 fn nest<'g>(rewriter: &Rewriter<'g>, like: &[ValueId], leaves: &[Var<'g>]) -> Vec<Var<'g>> {
-    let (g, mut leaves) = (Builder::new(rewriter.draft), leaves.iter().copied());
+    let (g, mut leaves) = (Builder::for_draft(rewriter.draft), leaves.iter().copied());
     like.iter()
-        .map(|&value| g.assemble(rewriter.source.ty(value), &mut leaves))
+        .map(|&value| g.nest_like(rewriter.source.ty(value), &mut leaves))
         .collect()
 }
 

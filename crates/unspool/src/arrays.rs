@@ -6,6 +6,7 @@
 use std::io::{Cursor, Read, Seek, Write};
 use std::path::Path;
 
+use unspool_ir::internal::TensorInternals;
 use unspool_ir::limits::MAX_FILE_BYTES;
 use unspool_ir::{Error, Result, Tensor, ensure, error};
 use zip::write::SimpleFileOptions;
@@ -94,7 +95,7 @@ fn write_archive<'a>(
     for (name, tensor) in arrays {
         let options = SimpleFileOptions::default()
             .compression_method(CompressionMethod::Stored)
-            .large_file(tensor.bytes() >= 1 << 31);
+            .large_file(tensor.host_bytes() >= 1 << 31);
         archive.start_file(format!("{name}.npy"), options)?;
         npy::write(&mut *archive, tensor)?;
     }

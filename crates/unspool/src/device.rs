@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use unspool_cpu::Kernels;
 use unspool_gpu_rnn::{Gpu, GpuOptions, Recorder, Tuning, Value, adapters};
+use unspool_ir::internal::DeviceInternals;
 use unspool_ir::{DType, Result, Tensor, error};
 
 use crate::SessionOptions;
@@ -54,7 +55,7 @@ impl Device {
     ///
     /// `WGPU_BACKEND`, `WGPU_ADAPTER_NAME` and `WGPU_POWER_PREF` choose among adapters.
     pub fn gpu() -> Result<Self> {
-        Self::gpu_with(GpuOptions::default())
+        Self::open_gpu(GpuOptions::default())
     }
 
     /// The CPU path, which needs no driver. It uses rayon's threads, so `RAYON_NUM_THREADS` limits them.
@@ -91,43 +92,6 @@ impl Device {
         Self(Backend::Gpu(Arc::new(gpu), tuning))
     }
 
-    /// For Unspool's own tests; not stable.
-    #[doc(hidden)]
-    pub fn gpu_with(options: GpuOptions) -> Result<Self> {
-        let missing = || {
-            error!(
-                Device,
-                "there is no GPU adapter; install a Vulkan, Metal or DX12 driver, or use the CPU path"
-            )
-        };
-        Gpu::open(adapters().first().ok_or_else(missing)?, options).map(Self::from_gpu)
-    }
-
-    /// This device under each table of kernels, the default first. For `bench --tune` and the tests; not stable.
-    #[doc(hidden)]
-    pub fn tunings(&self) -> Vec<(String, Self)> {
-        let Backend::Gpu(gpu, _) = &self.0 else {
-            return vec![];
-        };
-        let device = |tuning: Tuning| {
-            (
-                tuning.name.clone(),
-                Self(Backend::Gpu(gpu.clone(), Arc::new(tuning))),
-            )
-        };
-        Tuning::candidates(gpu).into_iter().map(device).collect()
-    }
-
-    /// The kernels compiled so far. For Unspool's own tests; not stable.
-    #[doc(hidden)]
-    pub fn kernels(&self) -> Vec<unspool_gpu_rnn::Kernel> {
-        if let Backend::Gpu(gpu, _) = &self.0 {
-            gpu.kernels()
-        } else {
-            vec![]
-        }
-    }
-
     pub(crate) fn recorder(&self) -> Result<Option<Recorder>> {
         let Backend::Gpu(gpu, tuning) = &self.0 else {
             return Ok(None);
@@ -142,6 +106,60 @@ impl Device {
         } else {
             0
         }
+    }
+}
+
+impl DeviceInternals for Device {
+    type Options = GpuOptions;
+    type Kernel = unspool_gpu_rnn::Kernel;
+
+    fn open_gpu(options: GpuOptions) -> Result<Self> {
+        let missing = || {
+            error!(
+                Device,
+                "there is no GPU adapter; install a Vulkan, Metal or DX12 driver, or use the CPU path"
+            )
+        };
+        Gpu::open(adapters().first().ok_or_else(missing)?, options).map(Self::from_gpu)
+    }
+
+    fn under_each_tuning(&self) -> Vec<(String, Self)> {
+        let Backend::Gpu(gpu, _) = &self.0 else {
+            return vec![];
+        };
+        let device = |tuning: Tuning| {
+            (
+                tuning.name.clone(),
+                Self(Backend::Gpu(gpu.clone(), Arc::new(tuning))),
+            )
+        };
+        Tuning::candidates(gpu).into_iter().map(device).collect()
+    }
+
+    fn compiled_kernels(&self) -> Vec<unspool_gpu_rnn::Kernel> {
+        if let Backend::Gpu(gpu, _) = &self.0 {
+            gpu.kernels()
+        } else {
+            vec![]
+        }
+    }
+}
+
+// Names that the first release had, kept for programs that call them.
+impl Device {
+    #[doc(hidden)]
+    pub fn gpu_with(options: GpuOptions) -> Result<Self> {
+        Self::open_gpu(options)
+    }
+
+    #[doc(hidden)]
+    pub fn tunings(&self) -> Vec<(String, Self)> {
+        self.under_each_tuning()
+    }
+
+    #[doc(hidden)]
+    pub fn kernels(&self) -> Vec<unspool_gpu_rnn::Kernel> {
+        self.compiled_kernels()
     }
 }
 

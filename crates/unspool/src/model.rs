@@ -5,6 +5,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+use unspool_ir::internal::BuilderInternals;
 use unspool_ir::{
     Axis, Builder, Constant, DType, Draft, Graph, Labels, Result, Tensor, ensure, to_dot,
 };
@@ -179,7 +180,7 @@ impl Model {
     /// Input axes with one label must have one size when the model runs.
     pub fn build(build: impl for<'g> FnOnce(Builder<'g>)) -> Result<Self> {
         let draft = Draft::new(Labels::Trusted);
-        build(Builder::new(&draft));
+        build(Builder::for_draft(&draft));
         let graph = draft.finish()?;
         ensure!(
             !graph.outputs.is_empty(),

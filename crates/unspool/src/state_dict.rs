@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use unspool_ir::internal::BuilderInternals;
 use unspool_ir::{Axis, Builder, DType, Draft, Graph, Labels, Origin, Result, axes, bail};
 
 use crate::Weights;
@@ -156,7 +157,7 @@ impl StateDict {
 
     fn build(&self, leading: &[&str], has: impl Fn(&str) -> bool) -> Result<Graph> {
         let draft = Draft::new(Labels::Trusted);
-        let (g, _origin) = (Builder::new(&draft), draft.at(Some(Origin::Internal)));
+        let (g, _origin) = (Builder::for_draft(&draft), draft.at(Some(Origin::Internal)));
         let x = g.input(
             "input",
             DType::F32,

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use half::bf16;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
+use unspool_ir::internal::FileBytes;
 use unspool_ir::{DType, Result, Tensor, allocate, bail, error};
 
 use crate::convert::faithfully;
@@ -58,7 +59,7 @@ fn convert(view: &TensorView) -> Result<Tensor> {
         Dtype::BOOL => DType::Bool,
         other => bail!(Unsupported, "the element type {other} is not supported"),
     };
-    Tensor::from_le_bytes(dtype, view.shape(), view.data()).and_then(single)
+    Tensor::from_file_bytes(dtype, view.shape(), view.data()).and_then(single)
 }
 
 impl Weights {

@@ -6,6 +6,7 @@ use unspool::{
     Batching, Counters, DType, Device, ErrorKind, Model, NamedTensors, Search, Session,
     SessionOptions, StateDictOptions, Tensor, Weights, axes, greedy_search, wgpu,
 };
+use unspool_ir::internal::DeviceInternals;
 
 use crate::support::recurrent::weights;
 use crate::support::{
@@ -88,7 +89,7 @@ fn shapes_near_earlier_ones_compile_nothing_and_none_uploads_a_weight() {
                 12 * (batch * time) as u64
             );
         }
-        device.kernels().len()
+        device.compiled_kernels().len()
     };
     let compiled = kernels_after([(2, 8), (32, 4), (1, 320)]);
     assert_eq!(kernels_after([(2, 7), (31, 4), (1, 319)]), compiled);
@@ -99,7 +100,7 @@ fn a_layer_compiles_only_the_kernels_that_it_runs() {
     let device = Device::gpu().unwrap();
     run(&lstm(), &device, &sequences(4, &[4, 4])).unwrap();
     // The product of the inputs, and the step.
-    assert_eq!(device.kernels().len(), 2);
+    assert_eq!(device.compiled_kernels().len(), 2);
 }
 
 #[test]

@@ -2,11 +2,12 @@
 
 use unspool::{DType, Device, ErrorKind, Model, Session, wgpu};
 use unspool_gpu_rnn::{GpuOptions, check_limits};
+use unspool_ir::internal::DeviceInternals;
 
 use crate::support::{assert_refused, floats};
 
 fn aborting(submit: u64) -> Device {
-    Device::gpu_with(GpuOptions {
+    Device::open_gpu(GpuOptions {
         aborted_submit: Some(submit),
         ..GpuOptions::default()
     })

@@ -13,6 +13,7 @@ use std::sync::LazyLock;
 
 use unspool::{Device, Model, NamedTensors};
 use unspool_gpu_rnn::GpuOptions;
+use unspool_ir::internal::DeviceInternals;
 
 use crate::support::{assert_close, gpu, run};
 
@@ -20,23 +21,23 @@ use crate::support::{assert_close, gpu, run};
 /// optional feature, and with bindings so small that every operand is split.
 fn variants() -> &'static [(String, Device)] {
     static VARIANTS: LazyLock<Vec<(String, Device)>> = LazyLock::new(|| {
-        let mut all = gpu().tunings();
+        let mut all = gpu().under_each_tuning();
         all.retain(|(name, _)| !name.ends_with("the threads"));
-        let baseline = Device::gpu_with(GpuOptions {
+        let baseline = Device::open_gpu(GpuOptions {
             baseline: true,
             ..GpuOptions::default()
         })
         .unwrap();
         all.extend(
             baseline
-                .tunings()
+                .under_each_tuning()
                 .into_iter()
                 .take(2)
                 .map(|(name, device)| (format!("baseline, {name}"), device)),
         );
         all.push((
             "small bindings".into(),
-            Device::gpu_with(GpuOptions {
+            Device::open_gpu(GpuOptions {
                 baseline: true,
                 max_binding_bytes: Some(8192),
                 ..GpuOptions::default()

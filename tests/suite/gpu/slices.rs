@@ -6,6 +6,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use unspool::{DType, Device, Model, NamedTensors, Session, StateDictOptions, Var};
 use unspool_gpu_rnn::GpuOptions;
+use unspool_ir::internal::DeviceInternals;
 
 use crate::support::recurrent::weights;
 use crate::support::{assert_close, floats, gpu, ints, named, random, run};
@@ -17,7 +18,7 @@ fn check_is_cut(what: &str, model: &Model, inputs: &NamedTensors) {
         // A GPU's budget holds forty times the work.
         let is_software = gpu().to_string().contains("software driver");
         let slice = Some(Duration::from_nanos(if is_software { 20_000 } else { 500 }));
-        Device::gpu_with(GpuOptions {
+        Device::open_gpu(GpuOptions {
             slice,
             ..GpuOptions::default()
         })

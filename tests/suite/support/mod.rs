@@ -10,6 +10,7 @@ use std::sync::LazyLock;
 
 use fastrand::Rng;
 use unspool::{Builder, Device, ExportOptions, Model, NamedTensors, OnnxRuntime, Session, Tensor};
+use unspool_ir::internal::BuilderInternals;
 use unspool_ir::{Draft, Graph, Labels};
 
 pub use compare::Tolerance;
@@ -60,7 +61,7 @@ pub fn named<const N: usize>(tensors: [(&str, Tensor); N]) -> NamedTensors {
 
 pub fn graph(build: impl FnOnce(Builder)) -> Graph {
     let draft = Draft::new(Labels::Trusted);
-    build(Builder::new(&draft));
+    build(Builder::for_draft(&draft));
     draft.finish().unwrap()
 }
 

@@ -2,6 +2,7 @@
 
 use prost::Message;
 use unspool::{Model, Tensor};
+use unspool_ir::internal::FileBytes;
 use unspool_onnx_proto::{
     Attribute, AttributeKind, DataType, Dimension, GraphProto, ModelProto, NodeProto,
     OperatorSetId, ShapeProto, TensorProto, TensorType, TypeProto, ValueInfo,
@@ -137,7 +138,7 @@ pub fn initializer(name: &str, tensor: &Tensor) -> TensorProto {
     let dims = tensor.shape().iter().map(|&size| size as i64).collect();
     let (data_type, raw_data) = (
         data_type(&tensor.dtype().to_string()),
-        Some(tensor.to_le_bytes().into()),
+        Some(tensor.to_file_bytes().into()),
     );
     TensorProto {
         name: name.into(),

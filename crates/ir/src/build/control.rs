@@ -1,5 +1,6 @@
 //! Branches and loops, written with closures. Each closure that builds a block is called once.
 
+use super::BuilderInternals;
 use super::{Builder, Operand, State, Var};
 use crate::{Trip, Type, error};
 
@@ -155,21 +156,7 @@ impl<'g> Builder<'g> {
         let state = outputs.next().unwrap_or(self.draft.poison());
         (
             S::from_var(state),
-            C::from_var(self.assemble(&row_type, &mut outputs)),
+            C::from_var(self.nest_like(&row_type, &mut outputs)),
         )
-    }
-
-    /// Nests `leaves` in tuples as `like` is nested.
-    #[doc(hidden)]
-    pub fn assemble(self, like: &Type, leaves: &mut impl Iterator<Item = Var<'g>>) -> Var<'g> {
-        match like {
-            Type::Tuple(elements) => self.tuple(
-                &elements
-                    .iter()
-                    .map(|ty| self.assemble(ty, leaves))
-                    .collect::<Vec<_>>(),
-            ),
-            _ => leaves.next().unwrap_or(self.draft.poison()),
-        }
     }
 }

@@ -1,6 +1,8 @@
 //! Shapes, indexing, joining, padding and packing.
 
+use super::VarInternals;
 use super::{Builder, Operand, Var};
+use crate::tensor::TensorInternals;
 use crate::{Op, error};
 
 /// What [`Var::pad_with`] puts beyond the ends of an axis.
@@ -20,7 +22,12 @@ impl<'g> Builder<'g> {
     #[track_caller]
     pub fn concat(self, axis: impl TryInto<i64>, parts: &[Var<'g>]) -> Var<'g> {
         self.draft.apply(
-            Op::Concat(parts.first().unwrap_or(&self.draft.poison()).axis(axis)),
+            Op::Concat(
+                parts
+                    .first()
+                    .unwrap_or(&self.draft.poison())
+                    .resolve_axis(axis),
+            ),
             parts,
         )
     }
@@ -43,7 +50,7 @@ impl<'g> Var<'g> {
     /// The size of an axis when the model runs, as an int64 scalar.
     #[track_caller]
     pub fn size(self, axis: impl TryInto<i64>) -> Self {
-        self.then(Op::Size(self.axis(axis)), &[])
+        self.then(Op::Size(self.resolve_axis(axis)), &[])
     }
 
     /// The size of every axis.
@@ -58,15 +65,6 @@ impl<'g> Var<'g> {
             .into_iter()
             .map(|size| size.into().index(self.draft))
             .collect()
-    }
-
-    /// The product of int64 scalars.
-    #[doc(hidden)]
-    pub fn product_of(self, sizes: impl IntoIterator<Item = Self>) -> Self {
-        sizes
-            .into_iter()
-            .reduce(|product, size| product * size)
-            .unwrap_or_else(|| self.draft.int(1))
     }
 
     /// The same elements in another shape. One size may be the number -1, which stands for whatever is left.
@@ -88,13 +86,13 @@ impl<'g> Var<'g> {
                 });
                 same.map(|at| whole.remove(at)).is_none()
             });
-            let whole = self.product_of(whole);
+            let whole = self.size_product(whole);
             sizes.insert(
                 rest,
                 if given.is_empty() {
                     whole
                 } else {
-                    whole / self.product_of(given)
+                    whole / self.size_product(given)
                 },
             );
         }
@@ -105,7 +103,11 @@ impl<'g> Var<'g> {
     #[track_caller]
     pub fn flatten(self, first: impl TryInto<i64>, last: impl TryInto<i64>) -> Self {
         let _here = self.draft.here();
-        let (first, last, mut sizes) = (self.axis(first), self.axis(last), self.sizes());
+        let (first, last, mut sizes) = (
+            self.resolve_axis(first),
+            self.resolve_axis(last),
+            self.sizes(),
+        );
         if first > last {
             return self.draft.fail(error!(
                 Invalid,
@@ -114,7 +116,7 @@ impl<'g> Var<'g> {
         } else if first == last {
             return self;
         }
-        let merged = self.product_of(sizes.drain(first..=last).collect::<Vec<_>>());
+        let merged = self.size_product(sizes.drain(first..=last).collect::<Vec<_>>());
         sizes.insert(first, merged);
         self.then(Op::Reshape, &sizes)
     }
@@ -127,7 +129,7 @@ impl<'g> Var<'g> {
         sizes: impl IntoIterator<Item = impl Into<Operand<'g>>>,
     ) -> Self {
         let _here = self.draft.here();
-        let (axis, mut all) = (self.axis(axis), self.sizes());
+        let (axis, mut all) = (self.resolve_axis(axis), self.sizes());
         all.splice(axis..all.len().min(axis + 1), self.indices(sizes));
         self.reshape(all)
     }
@@ -135,7 +137,7 @@ impl<'g> Var<'g> {
     /// Removes an axis of size 1.
     #[track_caller]
     pub fn squeeze(self, axis: impl TryInto<i64>) -> Self {
-        self.then(Op::Squeeze(self.axis(axis)), &[])
+        self.then(Op::Squeeze(self.resolve_axis(axis)), &[])
     }
 
     /// Inserts an axis of size 1.
@@ -144,18 +146,17 @@ impl<'g> Var<'g> {
         self.then(Op::Unsqueeze(self.axis_among(axis, self.rank() + 1)), &[])
     }
 
-    /// Appends axes of size 1 up to this rank, so that broadcasting lines up the first axes.
-    #[doc(hidden)]
-    pub fn widen(self, rank: usize) -> Self {
-        (self.rank()..rank).fold(self, |value, axis| value.unsqueeze(axis))
-    }
-
     /// Reorders the axes: axis `i` of the result is axis `order[i]` of this.
     #[track_caller]
     pub fn permute(self, order: impl IntoIterator<Item = impl TryInto<i64>>) -> Self {
         let _here = self.draft.here();
         self.then(
-            Op::Transpose(order.into_iter().map(|axis| self.axis(axis)).collect()),
+            Op::Transpose(
+                order
+                    .into_iter()
+                    .map(|axis| self.resolve_axis(axis))
+                    .collect(),
+            ),
             &[],
         )
     }
@@ -163,7 +164,7 @@ impl<'g> Var<'g> {
     /// Swaps two axes.
     #[track_caller]
     pub fn transpose(self, a: impl TryInto<i64>, b: impl TryInto<i64>) -> Self {
-        let (a, b) = (self.axis(a), self.axis(b));
+        let (a, b) = (self.resolve_axis(a), self.resolve_axis(b));
         self.permute((0..self.rank()).map(|axis| {
             if axis == a || axis == b {
                 a + b - axis
@@ -176,7 +177,7 @@ impl<'g> Var<'g> {
     /// Moves one axis, and keeps the order of the others.
     #[track_caller]
     pub fn move_axis(self, from: impl TryInto<i64>, to: impl TryInto<i64>) -> Self {
-        let (from, to) = (self.axis(from), self.axis(to));
+        let (from, to) = (self.resolve_axis(from), self.resolve_axis(to));
         let mut order: Vec<_> = (0..self.rank()).filter(|&axis| axis != from).collect();
         order.insert(to, from);
         if from == to {
@@ -215,7 +216,7 @@ impl<'g> Var<'g> {
     ) -> Self {
         let _here = self.draft.here();
         self.then(
-            Op::Slice(self.axis(axis)),
+            Op::Slice(self.resolve_axis(axis)),
             &self.indices([start.into(), end.into(), step.into()]),
         )
     }
@@ -230,7 +231,7 @@ impl<'g> Var<'g> {
     #[track_caller]
     pub fn chunks<const N: usize>(self, axis: impl TryInto<i64>) -> [Self; N] {
         let _here = self.draft.here();
-        let axis = self.axis(axis);
+        let axis = self.resolve_axis(axis);
         let message = format!("axis {axis} cannot be cut into {N} equal parts");
         if self
             .draft
@@ -251,7 +252,7 @@ impl<'g> Var<'g> {
     #[track_caller]
     pub fn gather(self, axis: impl TryInto<i64>, indices: impl Into<Operand<'g>>) -> Self {
         self.then(
-            Op::Gather(self.axis(axis)),
+            Op::Gather(self.resolve_axis(axis)),
             &[indices.into().index(self.draft)],
         )
     }
@@ -260,7 +261,7 @@ impl<'g> Var<'g> {
     #[track_caller]
     pub fn gather_along(self, axis: impl TryInto<i64>, indices: Self) -> Self {
         self.then(
-            Op::GatherAlong(self.axis(axis)),
+            Op::GatherAlong(self.resolve_axis(axis)),
             &[Operand::from(indices).index(self.draft)],
         )
     }
@@ -269,7 +270,7 @@ impl<'g> Var<'g> {
     #[track_caller]
     pub fn scatter(self, axis: impl TryInto<i64>, indices: Self, updates: Self) -> Self {
         self.then(
-            Op::Scatter(self.axis(axis), None),
+            Op::Scatter(self.resolve_axis(axis), None),
             &[Operand::from(indices).index(self.draft), updates],
         )
     }
@@ -284,13 +285,17 @@ impl<'g> Var<'g> {
         value: impl Into<Operand<'g>>,
     ) -> Self {
         let _here = self.draft.here();
-        let (axis, value, sizes) = (self.axis(axis), self.scalar_like(value), self.sizes());
+        let (axis, value, sizes) = (
+            self.resolve_axis(axis),
+            self.scalar_like(value),
+            self.sizes(),
+        );
         let filler = |count: Operand<'g>| {
             let count = count.index(self.draft);
             let is_zero = self
                 .draft
                 .as_constant(count)
-                .is_some_and(|c| c.tensor.as_integer() == Some(0));
+                .is_some_and(|c| c.tensor.single_integer() == Some(0));
             let sizes = sizes
                 .iter()
                 .enumerate()
@@ -318,7 +323,7 @@ impl<'g> Var<'g> {
         mode: PadMode,
     ) -> Self {
         let _here = self.draft.here();
-        let (axis, before) = (self.axis(axis), before.into().index(self.draft));
+        let (axis, before) = (self.resolve_axis(axis), before.into().index(self.draft));
         let size = self.size(axis);
         let positions = self
             .builder()

@@ -1,5 +1,6 @@
 //! Arithmetic, activations, reductions and products.
 
+use super::VarInternals;
 use super::{Operand, Var};
 use crate::{Binary, DType, Lanes, Op, Real, Reduction, Unary};
 
@@ -28,7 +29,7 @@ macro_rules! along_axis {
         $(#[$doc])*
         #[track_caller]
         pub fn $name(self, axis: impl TryInto<i64>) -> Self {
-            let axis = self.axis(axis);
+            let axis = self.resolve_axis(axis);
             let result = self.then(Op::Lanes(axis, $function), &[]);
             if $keep { result } else { result.squeeze(axis) }
         }
@@ -174,7 +175,7 @@ impl<'g> Var<'g> {
     /// The mean along an axis, which is removed.
     #[track_caller]
     pub fn mean(self, axis: impl TryInto<i64>) -> Self {
-        let axis = self.axis(axis);
+        let axis = self.resolve_axis(axis);
         // In a narrow type the sum and the count would overflow where the mean does not.
         let wide = match self.dtype() {
             DType::F16 => DType::F32,
@@ -189,7 +190,7 @@ impl<'g> Var<'g> {
     pub fn normalize(self, epsilon: f32) -> Self {
         self.then(
             Op::Lanes(
-                self.axis(-1),
+                self.resolve_axis(-1),
                 Lanes::Normalize {
                     epsilon: Real(epsilon),
                 },
@@ -201,7 +202,7 @@ impl<'g> Var<'g> {
     /// The `k` largest elements along an axis, largest first, and their indices. Ties go to the lower index.
     #[track_caller]
     pub fn top_k(self, axis: impl TryInto<i64>, k: impl Into<Operand<'g>>) -> (Self, Self) {
-        let op = Op::Lanes(self.axis(axis), Lanes::TopK { largest: true });
+        let op = Op::Lanes(self.resolve_axis(axis), Lanes::TopK { largest: true });
         let outputs = self
             .draft
             .apply_many(op, &[self, k.into().index(self.draft)]);

@@ -1,13 +1,16 @@
 //! The builder that users write models with. The importer and the passes decompose operators with it too.
 
 mod control;
+mod internal;
 mod layout;
 mod math;
 mod tuples;
 
+pub use internal::{BuilderInternals, VarInternals};
 pub use layout::PadMode;
 pub use tuples::{Signature, State};
 
+use crate::dtype::DTypeInternals;
 use crate::{Axis, Constant, DType, Draft, Element, Input, Op, Output, Tensor, ValueId, error};
 
 /// Adds inputs, outputs, constants and control flow to the model being built.
@@ -74,7 +77,7 @@ impl<'g> Operand<'g> {
             Literal::Float(number) if dtype.is_float() => {
                 draft.constant(Tensor::scalar(number).cast(dtype))
             }
-            Literal::Integer(number) if dtype.wrap(number) == number => {
+            Literal::Integer(number) if dtype.wrapped(number) == number => {
                 draft.constant(Tensor::scalar(number).cast(dtype))
             }
             Literal::Float(number) => draft.fail(error!(
@@ -100,11 +103,6 @@ impl<'g> Operand<'g> {
 }
 
 impl<'g> Builder<'g> {
-    #[doc(hidden)]
-    pub fn new(draft: &'g Draft) -> Self {
-        Self { draft }
-    }
-
     /// An input. Each axis is a size or a label; [`axes!`](crate::axes) mixes the two.
     #[track_caller]
     pub fn input(
@@ -178,12 +176,6 @@ impl<'g> Var<'g> {
         Builder { draft: self.draft }
     }
 
-    /// The value's identity, for side tables. `Var` has no `==`, which would be mistaken for [`equal`](Self::equal).
-    #[doc(hidden)]
-    pub fn id(self) -> ValueId {
-        self.id
-    }
-
     /// The type of a tensor's elements.
     pub fn dtype(self) -> DType {
         self.draft.ty(self).dtype().unwrap_or(DType::F32)
@@ -213,13 +205,6 @@ impl<'g> Var<'g> {
             )),
         };
         0
-    }
-
-    /// Counts a negative axis from the end.
-    #[doc(hidden)]
-    #[track_caller]
-    pub fn axis(self, axis: impl TryInto<i64>) -> usize {
-        self.axis_among(axis, self.rank())
     }
 
     #[track_caller]

@@ -1,6 +1,7 @@
 //! Tuples in the graph, and their correspondence with Rust's.
 
 use super::{Builder, Operand, Var};
+use crate::tensor::TensorInternals;
 use crate::{Axis, DType, Op, TupleOp, Type, error};
 
 /// What branches and loops can carry: a [`Var`], or tuples, arrays and vectors of them at any depth.
@@ -132,7 +133,7 @@ impl<'g> Var<'g> {
         match self
             .draft
             .as_constant(index)
-            .and_then(|constant| constant.tensor.as_integer())
+            .and_then(|constant| constant.tensor.single_integer())
         {
             Some(index) if index < -count => self.draft.fail(error!(
                 Invalid,

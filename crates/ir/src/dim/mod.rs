@@ -16,6 +16,7 @@ use std::sync::Arc;
 
 pub use evaluate::Arithmetic;
 
+use crate::dtype::DTypeInternals;
 use crate::{DType, ValueId};
 
 /// Keeps the cost of every operation on dims constant.
@@ -86,7 +87,7 @@ impl Dim {
     }
 
     pub(crate) fn value_of(value: ValueId, dtype: DType) -> Self {
-        Atom::Scalar(value, dtype.integer_range()).into_dim()
+        Atom::Scalar(value, dtype.value_range()).into_dim()
     }
 
     /// The number, if it is known.

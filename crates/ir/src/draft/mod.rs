@@ -15,6 +15,7 @@ pub use control::Trip;
 use crate::graph::ValueInfo;
 use crate::infer::infer;
 use crate::limits::{MAX_RANK, MAX_SIZE, MAX_VALUES};
+use crate::tensor::TensorInternals;
 use crate::{
     Axis, Block, Constant, DType, Dim, Dims, Error, Graph, Input, Node, Op, Origin, Output,
     Recurrent, RecurrentOperands, Result, Tensor, TensorType, Type, ValueId, Var, error, verify,
@@ -123,7 +124,7 @@ impl Draft {
         value.draft
     }
 
-    /// The handle for an id that [`Var::id`] or one of this draft's nodes gave.
+    /// The handle for an id that `Var::value_id` or one of this draft's nodes gave.
     pub fn var(&self, id: ValueId) -> Var<'_> {
         Var { draft: self, id }
     }
@@ -294,7 +295,7 @@ impl Draft {
     pub fn constant(&self, tensor: Tensor) -> Var<'_> {
         let bits = || {
             tensor
-                .as_integer()
+                .single_integer()
                 .unwrap_or_else(|| tensor.to_vec::<f64>()[0].to_bits() as i64)
         };
         let key = tensor.shape().is_empty().then(|| (tensor.dtype(), bits()));

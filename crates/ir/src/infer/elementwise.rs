@@ -1,6 +1,7 @@
 //! Type rules of the elementwise operators, and the arithmetic that they do on symbolic scalars.
 
 use super::{expect_dtype, expect_float};
+use crate::dtype::DTypeInternals;
 use crate::{Binary, DType, Dim, Dims, Result, Shape, TensorType, Unary, ensure, error};
 
 pub(super) fn broadcast_dim(a: &Dim, b: &Dim) -> Option<Dim> {
@@ -37,7 +38,7 @@ fn broadcast_types(a: &TensorType, b: &TensorType) -> Result<Dims> {
 
 /// Dims wrap as int64 does, so a narrower scalar keeps its content only where that fits.
 fn with_value(dtype: DType, shape: Dims, value: Dim) -> TensorType {
-    let fits = value.is_within(dtype.integer_range());
+    let fits = value.is_within(dtype.value_range());
     let value = if fits && shape.is_empty() && !dtype.is_float() {
         value
     } else {

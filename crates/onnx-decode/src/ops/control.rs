@@ -1,5 +1,6 @@
 //! `If`, `Loop`, `Scan` and lists.
 
+use unspool_ir::internal::VarInternals;
 use unspool_ir::{DType, ListOp, Op, Result, Trip, Type, Var, bail, ensure, error};
 use unspool_onnx_proto::GraphProto;
 
@@ -63,7 +64,7 @@ pub(super) fn repeat<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
         .map(|condition| call.scalar(condition))
         .transpose()?;
     let as_declared = |scalar: Var<'g>, index| {
-        scalar.widen(declared_axes(&body.input[index]).map_or(0, |axes| axes.len().min(1)))
+        scalar.widen_to(declared_axes(&body.input[index]).map_or(0, |axes| axes.len().min(1)))
     };
     Ok(call.draft.repeat(
         max_trips,

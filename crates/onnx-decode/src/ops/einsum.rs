@@ -1,5 +1,6 @@
 //! `Einsum`, as diagonals, sums and one product for each pair of operands.
 
+use unspool_ir::internal::VarInternals;
 use unspool_ir::{Result, Var, ensure, error};
 
 use super::{Outputs, one};
@@ -93,7 +94,7 @@ impl<'g> Term<'g> {
         ordered.reshape(
             self.sizes(batch)
                 .into_iter()
-                .chain([rows, columns].map(|labels| self.x.product_of(self.sizes(labels)))),
+                .chain([rows, columns].map(|labels| self.x.size_product(self.sizes(labels)))),
         )
     }
 

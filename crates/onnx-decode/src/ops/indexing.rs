@@ -1,5 +1,6 @@
 //! Gathers, scatters and their kin.
 
+use unspool_ir::internal::VarInternals;
 use unspool_ir::{DType, Op, Reduction, Result, Var, bail, ensure};
 
 use super::{Outputs, one};
@@ -50,7 +51,7 @@ fn flat_indices<'g>(
         let own = axis
             .checked_sub(batch_axes)
             .map(|part| positions.gather(0, tuples.gather(rank, part)));
-        flat * x.size(axis) + own.unwrap_or_else(|| positions.widen(rank - axis))
+        flat * x.size(axis) + own.unwrap_or_else(|| positions.widen_to(rank - axis))
     });
     Ok((x.flatten(0, addressed - 1), flat))
 }
@@ -109,14 +110,14 @@ pub(super) fn scatter_elements<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
 pub(super) fn scatter_nd<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let x = call.input(0)?;
     let (rows, indices) = flat_indices(call, x, 0)?;
-    let count = x.product_of(indices.sizes());
+    let count = x.size_product(indices.sizes());
     let sizes: Vec<_> = [count]
         .into_iter()
         .chain(rows.sizes().into_iter().skip(1))
         .collect();
     let indices = indices
         .reshape([count])
-        .widen(rows.rank())
+        .widen_to(rows.rank())
         .expand(sizes.clone());
     one(scatter(call, 0, rows, indices, call.input(2)?.reshape(sizes))?.reshape(x.sizes()))
 }
@@ -130,7 +131,7 @@ pub(super) fn one_hot<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
         .select(indices + depth, indices)
         .unsqueeze(axis);
     one(hot
-        .equal(call.g.range(depth).widen(indices.rank() + 1 - axis))
+        .equal(call.g.range(depth).widen_to(indices.rank() + 1 - axis))
         .select(values.gather(0, 1), values.gather(0, 0)))
 }
 
@@ -156,6 +157,6 @@ pub(super) fn reverse_sequence<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
         steps
             .lt(lengths)
             .select(lengths - 1 - steps, steps)
-            .widen(x.rank()),
+            .widen_to(x.rank()),
     ))
 }

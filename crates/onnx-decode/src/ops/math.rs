@@ -1,5 +1,6 @@
 //! Activations, reductions, normalisation and `Gemm`.
 
+use unspool_ir::internal::VarInternals;
 use unspool_ir::{DType, Lanes, Op, Real, Reduction, Result, Var, bail, ensure};
 
 use super::shapes::{as_matrix, without_axes};
@@ -235,7 +236,7 @@ pub(super) fn reduce_mean<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
         .iter()
         .enumerate()
         .filter(|(_, flag)| call.number(**flag) != Some(0));
-    let count = x.product_of(listed.map(|(axis, flag)| flag.select(x.size(axis), 1)));
+    let count = x.size_product(listed.map(|(axis, flag)| flag.select(x.size(axis), 1)));
     // The sum of narrow integers may wrap where their mean does not.
     let terms = if x.dtype().is_integer() {
         x.cast(DType::I64)
@@ -289,7 +290,7 @@ pub(super) fn batch_norm<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
             .map(|parameter| parameter.cast(wide(x).dtype()))
     };
     let scale = parameter(1)? / (parameter(4)? + call.float("epsilon", 1e-5)).sqrt();
-    let spread = |parameter: Var<'g>| parameter.widen(x.rank() - 1);
+    let spread = |parameter: Var<'g>| parameter.widen_to(x.rank() - 1);
     one(((wide(x) - spread(parameter(3)?)) * spread(scale) + spread(parameter(2)?)).cast(x.dtype()))
 }
 
@@ -314,8 +315,10 @@ fn normalized<'g>(call: &Call<'_, 'g>, x: Var<'g>, first: usize) -> Var<'g> {
 
 pub(super) fn instance_norm<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let x = call.ranked(0, 3)?;
-    one(normalized(call, x, 2) * call.input(1)?.widen(x.rank() - 1)
-        + call.input(2)?.widen(x.rank() - 1))
+    one(
+        normalized(call, x, 2) * call.input(1)?.widen_to(x.rank() - 1)
+            + call.input(2)?.widen_to(x.rank() - 1),
+    )
 }
 
 pub(super) fn layer_norm<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
@@ -328,7 +331,7 @@ pub(super) fn layer_norm<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
         let mean = lanes.mean(axis);
         let deviations = lanes - mean.unsqueeze(axis);
         let spread = ((deviations * deviations).mean(axis) + call.float("epsilon", 1e-5)).sqrt();
-        outputs.extend([mean, 1 / spread].map(|statistic| statistic.widen(x.rank())));
+        outputs.extend([mean, 1 / spread].map(|statistic| statistic.widen_to(x.rank())));
     }
     Ok(outputs)
 }

@@ -9,6 +9,7 @@ mod reshape;
 mod shapes;
 mod windows;
 
+use unspool_ir::internal::VarInternals;
 use unspool_ir::{Binary, Cell, ListOp, Op, Pooling, Reduction, Result, Unary, Var};
 
 use crate::call::Call;
@@ -195,7 +196,7 @@ pub(crate) const OPERATORS: &[Operator] = &[
     ("Sign", 1, |c| unary(c, Unary::Sign)),
     ("Sin", 1, |c| unary(c, Unary::Sin)),
     ("Size", 1, |c| {
-        c.input(0).and_then(|x| one(x.product_of(x.sizes())))
+        c.input(0).and_then(|x| one(x.size_product(x.sizes())))
     }),
     ("Slice", 1, shapes::slice),
     ("Softmax", 1, |c| math::softmax(c, false)),

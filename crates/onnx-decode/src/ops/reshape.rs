@@ -3,6 +3,7 @@
 //! A size that only the run knows may be either. Testing for that hides which size it is from every
 //! pass, so the test is left out wherever it can be.
 
+use unspool_ir::internal::VarInternals;
 use unspool_ir::{Binary, Dim, Draft, Op, Var};
 
 use super::{Outputs, one};
@@ -26,8 +27,8 @@ pub(super) fn reshape<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     }
     let has_rest = given.iter().any(|&size| call.draft.content(size).is(-1));
     if !has_rest && given.iter().copied().any(is_data) {
-        let others = x.product_of(sizes.iter().map(|size| size.abs()));
-        let rest = x.product_of(x.sizes()) / others.maximum(1);
+        let others = x.size_product(sizes.iter().map(|size| size.abs()));
+        let rest = x.size_product(x.sizes()) / others.maximum(1);
         for (size, _) in sizes
             .iter_mut()
             .zip(given)

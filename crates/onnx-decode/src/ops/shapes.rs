@@ -1,5 +1,6 @@
 //! Constants, and the operators that take sizes, axes or bounds.
 
+use unspool_ir::internal::VarInternals;
 use unspool_ir::limits::MAX_SIZE;
 use unspool_ir::{DType, Draft, PadMode, Result, Tensor, Var, bail, ensure, error};
 
@@ -85,7 +86,7 @@ pub(super) fn as_matrix(x: Var<'_>, axis: i64) -> Result<Var<'_>> {
     } else {
         resolve_axis(axis, sizes.len())?
     });
-    Ok(x.reshape([rows, columns].map(|sizes| x.product_of(sizes.iter().copied()))))
+    Ok(x.reshape([rows, columns].map(|sizes| x.size_product(sizes.iter().copied()))))
 }
 
 pub(super) fn expand<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {

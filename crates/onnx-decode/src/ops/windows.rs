@@ -1,5 +1,6 @@
 //! Convolution and pooling. Padding that depends on the input's size becomes an explicit pad before the window.
 
+use unspool_ir::internal::VarInternals;
 use unspool_ir::limits::{MAX_SIZE, checked_len};
 use unspool_ir::{DType, Lanes, Op, Pooling, Reduction, Result, Var, Window, bail, ensure, error};
 
@@ -230,7 +231,9 @@ pub(super) fn conv_transpose<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
         let missing = (before + length - y.size(at)).maximum(0);
         y = y.pad(at, 0, missing, 0).slice(at, before, before + length);
     }
-    one(call.optional(2).map_or(y, |bias| y + bias.widen(axes + 1)))
+    one(call
+        .optional(2)
+        .map_or(y, |bias| y + bias.widen_to(axes + 1)))
 }
 
 pub(super) fn global<'g>(call: &Call<'_, 'g>, kind: Pooling) -> Outputs<'g> {
@@ -247,7 +250,7 @@ pub(super) fn global<'g>(call: &Call<'_, 'g>, kind: Pooling) -> Outputs<'g> {
     one(if kind == Pooling::Max {
         total
     } else {
-        total / x.product_of(x.sizes().split_off(2)).cast(x.dtype())
+        total / x.size_product(x.sizes().split_off(2)).cast(x.dtype())
     })
 }
 
@@ -366,7 +369,7 @@ fn best_indices<'g>(
     };
     let positions = call
         .g
-        .range(x.product_of(x.sizes()))
+        .range(x.size_product(x.sizes()))
         .reshape(order.iter().map(|&axis| x.size(axis)))
         .permute(order);
     let positions = extra.iter().zip(2..).fold(positions, |x, (extra, axis)| {

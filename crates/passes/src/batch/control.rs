@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 
+use unspool_ir::internal::VarInternals;
 use unspool_ir::{DType, Dim, Node, Op, Result, Trip, Type, Var, bail, ensure};
 
 use super::value::{Extent, Value, column, same};
@@ -160,8 +161,8 @@ impl<'g> Batcher<'g> {
         );
         let ids = |value: &Value| {
             (
-                value.data.id(),
-                Vec::from_iter(value.lengths.iter().map(|own| own.map(Var::id))),
+                value.data.value_id(),
+                Vec::from_iter(value.lengths.iter().map(|own| own.map(Var::value_id))),
             )
         };
         if ids(&yes) == ids(&no) {
@@ -171,7 +172,7 @@ impl<'g> Batcher<'g> {
         for axis in 0..yes.rank() {
             let (a, b) = (yes.extent(axis), no.extent(axis));
             let is_equal = same(&yes.dims[axis], &no.dims[axis])
-                && a.lengths.map(Var::id) == b.lengths.map(Var::id);
+                && a.lengths.map(Var::value_id) == b.lengths.map(Var::value_id);
             lengths.push(if is_equal {
                 a.lengths
             } else {
@@ -506,7 +507,7 @@ impl<'g> Batcher<'g> {
             value.lengths[axis + 1] = Some(lengths);
         }
         self.zero_padded
-            .extend((kind.ragged == 0).then_some(value.data.id()));
+            .extend((kind.ragged == 0).then_some(value.data.value_id()));
         Some(value)
     }
 }

@@ -1,5 +1,6 @@
 //! Gathers, scatters, and the functions of one axis.
 
+use unspool_ir::internal::VarInternals;
 use unspool_ir::{Dim, Lanes, Node, Op, Reduction, Var};
 
 use super::Batcher;
@@ -85,10 +86,10 @@ impl<'g> Batcher<'g> {
                     .collect();
                 let flat = indices
                     .data
-                    .reshape([self.count, x.data.product_of(sizes.clone())]);
+                    .reshape([self.count, x.data.size_product(sizes.clone())]);
                 let spread = (0..axis)
                     .fold(flat, |flat, _| flat.unsqueeze(1))
-                    .widen(x.rank() + 1);
+                    .widen_to(x.rank() + 1);
                 let picked = x.data.gather_along(axis + 1, spread);
                 if sizes.is_empty() {
                     picked.squeeze(axis + 1)

@@ -1,5 +1,6 @@
 //! Reshaping, slicing and joining, which follow each example's own lengths.
 
+use unspool_ir::internal::VarInternals;
 use unspool_ir::{Dim, Node, Var};
 
 use super::Batcher;
@@ -24,8 +25,11 @@ impl<'g> Batcher<'g> {
         let indices = (0..axis).fold(indices.clip(0, x.padded(axis) - 1), |indices, _| {
             indices.unsqueeze(1)
         });
-        x.with(x.data.gather_along(axis + 1, indices.widen(x.rank() + 1)))
-            .with_lengths(axis, Some(lengths))
+        x.with(
+            x.data
+                .gather_along(axis + 1, indices.widen_to(x.rank() + 1)),
+        )
+        .with_lengths(axis, Some(lengths))
     }
 
     pub(super) fn reshape(&self, x: Value<'g>, sizes: &[Value<'g>], dims: &[Dim]) -> Value<'g> {
@@ -97,9 +101,9 @@ impl<'g> Batcher<'g> {
     fn reshape_by_gather(&self, x: Value<'g>, extents: &[Extent<'g>]) -> Value<'g> {
         let (rank, zero) = (extents.len(), self.draft.int(0));
         let counts = [
-            x.data.product_of((0..x.rank()).map(|axis| x.size(axis))),
+            x.data.size_product((0..x.rank()).map(|axis| x.size(axis))),
             x.data
-                .product_of(extents.iter().map(|extent| extent.size())),
+                .size_product(extents.iter().map(|extent| extent.size())),
         ];
         let x = self.require(
             x,
@@ -126,7 +130,7 @@ impl<'g> Batcher<'g> {
             .into_iter()
             .chain(extents.iter().map(|extent| extent.padded))
             .collect();
-        let total = x.data.product_of(padded[1..].iter().copied());
+        let total = x.data.size_product(padded[1..].iter().copied());
         let flat = Value::each(x.data.reshape([self.count, stride]), [None]);
         let picked = self.picked(
             flat,

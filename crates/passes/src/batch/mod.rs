@@ -15,6 +15,7 @@ mod value;
 
 use std::collections::HashMap;
 
+use unspool_ir::internal::{BuilderInternals, VarInternals};
 use unspool_ir::{
     Axis, Block, Builder, DType, Dim, Draft, Graph, Input, Labels, Node, Op, Origin, Output,
     Result, Rewriter, Type, ValueId, Var, bail, ensure,
@@ -96,9 +97,9 @@ pub fn batch(
         );
     }
     let argument = |(input, &data): (&Input, &Var<'_>)| match is_shared(input) {
-        true => Value::shared(draft.var(data.id())),
+        true => Value::shared(draft.var(data.value_id())),
         false => Value::each(
-            draft.var(data.id()),
+            draft.var(data.value_id()),
             input
                 .axes
                 .iter()
@@ -151,7 +152,7 @@ impl<'g> Batcher<'g> {
         Self {
             rewriter,
             draft,
-            g: Builder::new(draft),
+            g: Builder::for_draft(draft),
             count,
             values,
             context,
@@ -333,7 +334,7 @@ impl<'g> Batcher<'g> {
                 value.data,
             );
         }
-        let is_clean = self.zero_padded.contains(&value.data.id());
+        let is_clean = self.zero_padded.contains(&value.data.value_id());
         for axis in 0..value.rank() {
             value = value.lengths[axis].map_or(value.clone(), |lengths| {
                 value.cut(axis, lengths.max(0).maximum(0))

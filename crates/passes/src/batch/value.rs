@@ -1,5 +1,6 @@
 //! A value of the one-example program as the batched graph holds it, and the small steps that all rules share.
 
+use unspool_ir::internal::VarInternals;
 use unspool_ir::{Dim, Dims, Draft, Op, Operand, Var, error};
 
 use super::Batcher;
@@ -37,7 +38,7 @@ pub(super) fn same(a: &Dim, b: &Dim) -> bool {
 
 /// The positions along an axis of a batched tensor of `rank` axes besides the batch's, for broadcasting against it.
 pub(super) fn positions(padded: Var<'_>, axis: usize, rank: usize) -> Var<'_> {
-    padded.builder().range(padded).widen(rank - axis)
+    padded.builder().range(padded).widen_to(rank - axis)
 }
 
 /// A number for each example, or one for all, for broadcasting against such a tensor.
@@ -45,7 +46,7 @@ pub(super) fn column(numbers: Var<'_>, rank: usize) -> Var<'_> {
     if numbers.rank() == 0 {
         numbers
     } else {
-        numbers.widen(rank + 1)
+        numbers.widen_to(rank + 1)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Constant folding, within the limits on how much it may add to a model.
 
+use unspool_ir::internal::TensorInternals;
 use unspool_ir::limits::{MAX_FOLDED_BYTES, MAX_TOTAL_FOLDED_BYTES, checked_len};
 use unspool_ir::{Constant, Draft, Graph, Node, Op, Tensor, Type, Var};
 
@@ -64,7 +65,7 @@ impl Folder {
             return None;
         }
         let operands: Vec<_> = operands.iter().map(|operand| &operand.tensor).collect();
-        let given: u64 = operands.iter().map(|operand| operand.bytes()).sum();
+        let given: u64 = operands.iter().map(|operand| operand.host_bytes()).sum();
         let Type::Tensor(result) = draft.ty(outputs[0]) else {
             return None;
         };
@@ -86,7 +87,7 @@ impl Folder {
         let results = (!is_costly).then(|| unspool_cpu::evaluate(op, &operands).ok())??;
         self.spare_bytes = self
             .spare_bytes
-            .saturating_sub(results[0].bytes().saturating_sub(given));
+            .saturating_sub(results[0].host_bytes().saturating_sub(given));
         let constant = |tensor: Tensor| match &name {
             Some(name) if !tensor.shape().is_empty() => draft.parameter(Constant {
                 name: Some(name.as_str().into()),

@@ -1,5 +1,6 @@
 //! Operators that change nothing, and operands that say nothing.
 
+use unspool_ir::internal::VarInternals;
 use unspool_ir::{Binary, Draft, Op, RecurrentOperands, Type, Unary, Var};
 
 /// Whether `value` is known to be all zeros, and is not a named parameter.
@@ -62,7 +63,7 @@ pub(super) fn same_as<'g>(op: &Op, inputs: &[Var<'g>], result: Var<'g>) -> Optio
         Op::Squeeze(axis) => through(Op::Unsqueeze(*axis))?,
         Op::Unsqueeze(axis) => through(Op::Squeeze(*axis))?,
         Op::Unary(Unary::Not) => through(Op::Unary(Unary::Not))?,
-        Op::Select if is(0, 1) || inputs[1].id() == inputs[2].id() => inputs[1],
+        Op::Select if is(0, 1) || inputs[1].value_id() == inputs[2].value_id() => inputs[1],
         Op::Select if is(0, 0) => inputs[2],
         Op::Binary(Binary::And | Binary::Mul | Binary::Div) if is(1, 1) => inputs[0],
         Op::Binary(Binary::Or | Binary::Add | Binary::Sub) if is(1, 0) => inputs[0],

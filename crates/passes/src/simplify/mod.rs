@@ -5,6 +5,7 @@ mod identities;
 
 use std::collections::HashMap;
 
+use unspool_ir::internal::VarInternals;
 use unspool_ir::{
     Dim, Draft, Graph, Node, Op, Pass, Result, Rewriter, Trip, ValueId, Var, rewrite,
 };
@@ -117,7 +118,7 @@ impl Simplifier<'_> {
         inputs: &[Var<'g>],
     ) -> Vec<Var<'g>> {
         let merges = self.rules.contains(&Rule::Repeats);
-        let key = (op, inputs.iter().map(|&input| input.id()).collect());
+        let key = (op, inputs.iter().map(|&input| input.value_id()).collect());
         if let Some(earlier) = self
             .seen
             .get(&key)
@@ -153,8 +154,10 @@ impl Simplifier<'_> {
             outputs[0] = self.equal_scalar(draft, outputs[0]);
         }
         if merges {
-            self.seen
-                .insert(key, outputs.iter().map(|&output| output.id()).collect());
+            self.seen.insert(
+                key,
+                outputs.iter().map(|&output| output.value_id()).collect(),
+            );
         }
         outputs
     }
@@ -173,7 +176,7 @@ impl Simplifier<'_> {
         match earlier.filter(|&id| draft.is_visible(id) && draft.var(id).dtype() == value.dtype()) {
             Some(earlier) => draft.var(earlier),
             None => {
-                self.scalars.insert(content, value.id());
+                self.scalars.insert(content, value.value_id());
                 value
             }
         }

@@ -1,5 +1,6 @@
 //! Layers that treat each position alone.
 
+use unspool_ir::internal::VarInternals;
 use unspool_ir::{Draft, Result, Type, Var};
 
 use super::{Parameter, effective};
@@ -179,8 +180,8 @@ impl BatchNorm {
             x.size(axis).equal(channels),
             &format!("expected {channels} channels on axis {axis}"),
         );
-        let from_channels_on = x.rank() - x.axis(axis);
-        let spread = |parameter: &Parameter| parameter.beside(x).widen(from_channels_on);
+        let from_channels_on = x.rank() - x.resolve_axis(axis);
+        let spread = |parameter: &Parameter| parameter.beside(x).widen_to(from_channels_on);
         let scale = self.weight.as_ref().map_or(x.scalar_like(1), spread)
             / (spread(&self.variance) + self.epsilon).sqrt();
         let scaled = (x - spread(&self.mean)) * scale;

@@ -1,5 +1,6 @@
 //! A model as it is for one stream: with a batch of 1, its shared inputs bound, and all its state in the open.
 
+use unspool_ir::internal::VarInternals;
 use unspool_ir::{
     Axis, Constant, DType, Dim, Draft, Graph, Input, Labels, Node, Op, Origin, Output, Pass,
     RecurrentOperands, Result, Rewriter, Tensor, Type, ValueId, Var, bail, ensure, error,
@@ -200,7 +201,7 @@ impl Pass for Expose {
         self.state.extend(
             state
                 .into_iter()
-                .zip(outputs[1..].iter().map(|&next| next.id())),
+                .zip(outputs[1..].iter().map(|&next| next.value_id())),
         );
         outputs
     }

@@ -12,6 +12,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 use unspool::{Tensor, arrays};
+use unspool_ir::internal::FileBytes;
 
 fn checkout() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
@@ -195,7 +196,7 @@ fn proto(tensor: &Tensor) -> Vec<u8> {
     let sizes = tensor.shape().iter().flat_map(|&size| [8, size as u8]);
     sizes
         .chain([16, 1, 74, 4 * tensor.len() as u8])
-        .chain(tensor.to_le_bytes())
+        .chain(tensor.to_file_bytes())
         .collect()
 }
 

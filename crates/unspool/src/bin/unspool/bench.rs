@@ -6,6 +6,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use clap::Args;
 use unspool::{Device, Model, NamedTensors, Session};
+use unspool_ir::internal::DeviceInternals;
 
 use crate::arguments::{ModelFile, Running};
 use crate::made_up::GivenOrMadeUp;
@@ -68,7 +69,10 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     } else {
         vec![]
     };
-    let tunings = device.tunings().into_iter().filter(|_| arguments.tune);
+    let tunings = device
+        .under_each_tuning()
+        .into_iter()
+        .filter(|_| arguments.tune);
     let tuned = tunings
         .map(|(name, device)| Ok((name, time(arguments, &model, &device, &inputs)?.1)))
         .collect::<Result<Vec<_>>>()?;
