@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use unspool::nn::{Conv2d, Linear, LstmCell};
-use unspool::{
-    DType, Device, ExportOptions, Model, NamedTensors, StateDictOptions, Tensor, Weights,
-};
+use unspool::{DType, Device, ExportOptions, Model, StateDictOptions, Tensor, Weights};
 
-use crate::support::{assert_close, assert_refused, check_export, floats, named, path, run};
+use crate::support::{
+    assert_close, assert_refused, check_export, floats, named, path, pytorch, run,
+};
 
 type Tensors = BTreeMap<String, Tensor>;
 /// Stores a weight of this name in another form.
@@ -19,16 +19,6 @@ fn module(name: &str) -> Tensors {
     let own = all.module(name);
     own.names()
         .map(|name| (name.into(), own.get(name).unwrap()))
-        .collect()
-}
-
-/// PyTorch's inputs or results, of the module `lstm` if it has its own.
-fn pytorch(names: &[&str]) -> NamedTensors {
-    let all = Weights::load(path("tests/data/results.safetensors")).unwrap();
-    let find = |name| all.module("lstm").get(name).or_else(|_| all.get(name));
-    names
-        .iter()
-        .map(|&name| (name, find(name).unwrap()))
         .collect()
 }
 

@@ -2,24 +2,14 @@
 
 use std::path::PathBuf;
 
-use unspool::{
-    Device, Model, NamedTensors, Session, StreamOptions, Streams, Tensor, Weights, arrays,
-};
+use unspool::{Device, Model, Session, StreamOptions, Streams, Tensor, arrays};
 
-use crate::support::{assert_close, check_everywhere, devices, floats, ints, named, path, run};
+use crate::support::{
+    assert_close, check_everywhere, devices, floats, ints, named, path, pytorch, run,
+};
 
 fn stored(name: &str) -> PathBuf {
     path("tests/data/released").join(name)
-}
-
-/// PyTorch's inputs or results for the module `lstm`.
-fn pytorch(names: &[&str]) -> NamedTensors {
-    let all = Weights::load(path("tests/data/results.safetensors")).unwrap();
-    let find = |name| all.module("lstm").get(name).or_else(|_| all.get(name));
-    names
-        .iter()
-        .map(|&name| (name, find(name).unwrap()))
-        .collect()
 }
 
 #[test]

@@ -32,6 +32,16 @@ pub fn path(relative: &str) -> PathBuf {
         .join(relative)
 }
 
+/// PyTorch's inputs or results, of the module `lstm` if it has its own.
+pub fn pytorch(names: &[&str]) -> NamedTensors {
+    let all = unspool::Weights::load(path("tests/data/results.safetensors")).unwrap();
+    let find = |name| all.module("lstm").get(name).or_else(|_| all.get(name));
+    names
+        .iter()
+        .map(|&name| (name, find(name).unwrap()))
+        .collect()
+}
+
 /// From -1 to 1.
 pub fn random(rng: &mut Rng, shape: &[usize]) -> Tensor {
     scaled(rng, shape, 1.0)
