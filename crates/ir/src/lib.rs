@@ -25,6 +25,7 @@ mod graph;
 mod infer;
 pub mod internal;
 pub mod limits;
+mod loops;
 mod op;
 mod print;
 mod recurrent;
@@ -40,6 +41,7 @@ pub use dtype::{Class, DType};
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Axis, Block, Graph, Input, Node, Origin, Output, ValueId};
 pub use infer::{broadcast_sizes, infer_concrete, slice_bounds};
+pub use loops::{LoopInputs, LoopParts};
 pub use op::{
     Binary, Constant, Lanes, ListOp, Op, Pooling, Real, Reduction, TupleOp, Unary, Window,
 };
