@@ -89,7 +89,7 @@ fn part(batch: &NamedTensors, index: usize) -> NamedTensors {
 
 #[test]
 fn random_programs_give_each_example_what_it_gets_alone() {
-    for seed in 0..160 {
+    for seed in 0..300 {
         let is_exported = seed % 4 == 0;
         let (one, mut rng) = (
             Model::build(|g| programs::build(g, seed, !is_exported)).unwrap(),

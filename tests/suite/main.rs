@@ -3,6 +3,7 @@
 //! Those under `gpu` need only an adapter, so the bundle can run them on any host.
 
 mod batching;
+mod batching_corners;
 mod conformance;
 mod control_flow;
 mod conversions;

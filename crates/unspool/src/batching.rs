@@ -1,6 +1,6 @@
 //! Turning a model for one example into one for a batch.
 
-use unspool_ir::{DType, Result, ensure};
+use unspool_ir::{Axis, DType, Graph, Input, Result, ensure};
 use unspool_passes::Rule;
 
 use crate::model::Inner;
@@ -12,6 +12,7 @@ use crate::{Model, Port, pipelines};
 pub struct Batching {
     ragged: Vec<String>,
     shared: Vec<String>,
+    pinned: Vec<(String, usize)>,
 }
 
 impl Batching {
@@ -34,6 +35,35 @@ impl Batching {
         self.shared.push(input.into());
         self
     }
+
+    /// Fixes the size of the input axes with this label before batching, so that branches on it are
+    /// decided. A ragged label's size is the padded one, and the new axis's label fixes the batch.
+    #[must_use]
+    pub fn dim(mut self, label: &str, size: usize) -> Self {
+        self.pinned.push((label.into(), size));
+        self
+    }
+}
+
+fn has_label(graph: &Graph, label: &str) -> bool {
+    let mut axes = graph.inputs.iter().flat_map(|input| &input.axes);
+    axes.any(|axis| axis.label() == Some(label))
+}
+
+/// The same program, with these sizes in place of their labels.
+fn with_sizes(graph: Graph, pinned: &[&(String, usize)]) -> Result<Graph> {
+    pinned.iter().try_fold(graph, |graph, (label, size)| {
+        let fixed = |axis: &Axis| match axis.label() == Some(label) {
+            true => Axis::Fixed(*size),
+            false => axis.clone(),
+        };
+        pipelines::rebind(&graph, graph.labels, |draft, input| {
+            draft.input(Input {
+                axes: input.axes.iter().map(fixed).collect(),
+                ..input.clone()
+            })
+        })
+    })
 }
 
 /// What batching made of a model.
@@ -63,6 +93,11 @@ impl Model {
             }
             None => pipelines::trusting(&self.0.source)?,
         };
+        let (before, after): (Vec<_>, Vec<_>) = batching
+            .pinned
+            .iter()
+            .partition(|(label, _)| has_label(&one, label) && !batching.ragged.contains(label));
+        let one = with_sizes(one, &before)?;
         let one = pipelines::simplify(&pipelines::lower(one)?, Some(Rule::FoldKeepingNames))?;
         for name in &batching.shared {
             ensure!(
@@ -71,18 +106,20 @@ impl Model {
                 "there is no input '{name}' to share"
             );
         }
-        let is_free = |label: &String| {
-            !one.inputs
-                .iter()
-                .flat_map(|input| &input.axes)
-                .any(|axis| axis.label() == Some(label))
-        };
         let label = ["batch".into()]
             .into_iter()
             .chain((1..).map(|number| format!("batch_{number}")))
-            .find(is_free)
+            .find(|label| !has_label(&one, label))
             .unwrap_or_default();
+        for (pinned, _) in &after {
+            ensure!(
+                *pinned == label || has_label(&one, pinned),
+                Invalid,
+                "no input has an axis labelled '{pinned}'"
+            );
+        }
         let graph = unspool_passes::batch(&one, &label, &batching.ragged, &batching.shared)?;
+        let graph = with_sizes(graph, &after)?;
         let batched = Batched {
             label,
             own_outputs: one

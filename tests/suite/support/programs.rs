@@ -2,12 +2,16 @@
 //!
 //! A program is valid for every input. Its values are *sequences* `[n, 3]`, *vectors* `[3]`, integers and flags, and
 //! what could fault is only done on the side of a branch where it does not.
+//!
+//! Some shapes of program are there for batching: sides that no example takes and that would fault,
+//! loops that some or all examples leave without a trip, and numbers that padding could disturb.
 
 use std::cell::RefCell;
 
 use fastrand::Rng;
 use unspool::nn::{Conv1d, Pool, Recurrent};
 use unspool::{Builder, DType, NamedTensors, PadMode, Tensor, Var, Weights, axes, sizes};
+use unspool_ir::{Draft, Lanes, Op};
 
 use super::{named, random, recurrent};
 
@@ -24,8 +28,10 @@ pub fn inputs(rng: &mut Rng, least: usize) -> NamedTensors {
     ])
 }
 
-/// Builds the program of a seed. Recurrent layers are optional, because ONNX Runtime cannot run empty ones.
-pub fn build(g: Builder, seed: u64, with_layers: bool) {
+/// Builds the program of a seed. ONNX Runtime can run it unless it is `unrestricted`: that cannot
+/// run an empty recurrent layer, gives NaN no order, and checks indices and divisors that an empty
+/// result never uses.
+pub fn build(g: Builder, seed: u64, unrestricted: bool) {
     let sequences = vec![
         g.input("a", DType::F32, axes!["time", 3]),
         g.input("b", DType::F32, axes!["other", 3]),
@@ -39,7 +45,7 @@ pub fn build(g: Builder, seed: u64, with_layers: bool) {
         g,
         rng: RefCell::new(Rng::with_seed(seed)),
         visible: RefCell::new(visible),
-        with_layers,
+        unrestricted,
     };
     g.output("sequence", writer.sequence(DEPTH));
     g.output("pair", (writer.vector(DEPTH), writer.integer(DEPTH)));
@@ -50,7 +56,7 @@ struct Writer<'g> {
     rng: RefCell<Rng>,
     /// Sequences, vectors and integers.
     visible: RefCell<[Vec<Var<'g>>; 3]>,
-    with_layers: bool,
+    unrestricted: bool,
 }
 
 impl<'g> Writer<'g> {
@@ -86,11 +92,83 @@ impl<'g> Writer<'g> {
         }
     }
 
+    /// A flag that differs between examples for all that the types know, but is true for none.
+    fn never(&self) -> Var<'g> {
+        self.any(1).gather(0, 0).tanh().gt(2)
+    }
+
+    /// A vector whose computation faults or never ends, for reasons that all examples share.
+    fn faulty(&self, depth: usize) -> Var<'g> {
+        let g = self.g;
+        let v = self.vector(depth);
+        // The types cannot tell that this is 0.
+        let zero = g
+            .while_loop(g.constant(2_i64), |n| n.gt(0), |n| (n - 1, ()))
+            .0;
+        match self.below(7) {
+            0 => v.slice(0, 0, zero).gather(0, -1) + v,
+            1 => v.reshape([zero + 2]).sum(0) + v,
+            2 => g.range(zero - 1).sum(0).cast(DType::F32) + v,
+            3 => v.slice(0, 0, zero + 2).matmul(v) + v,
+            4 => v.top_k(0, zero + 4).0.sum(0) + v,
+            5 => v.slice(0, 0, zero).argmax(0).cast(DType::F32) + v,
+            _ => g.while_loop(v, |_| zero.equal(0), |v| (v.sin(), ())).0,
+        }
+    }
+
+    /// `[trips, n, 3]`, from a loop that may make no trip. No value outside has the size `n`.
+    fn rows(&self, depth: usize) -> Var<'g> {
+        let g = self.g;
+        let x = self.sequence(depth);
+        let count = match self.below(3) {
+            0 => self.never().cast(DType::I64),
+            _ => self.any(2).minimum(3),
+        };
+        match self.below(4) {
+            0 => {
+                g.for_loop(count, (), |(), _| ((), x.slice(0, 1, i64::MAX)))
+                    .1
+            }
+            1 => {
+                let start = self.any(2).clip(-2, 2);
+                g.for_loop(count, (), |(), _| ((), x.slice(0, start, 5))).1
+            }
+            2 => {
+                let step = |x: Var<'g>, _| {
+                    let longer = g.concat(0, &[x, x.slice(0, 0, 1)]);
+                    (self.flag(0), x.sin(), longer)
+                };
+                g.repeat(count, x, step).1
+            }
+            _ => {
+                // The state grows, and the one trip that there may be collects it as it was.
+                let grow = |x: Var<'g>, _| (x.pad(0, 0, 1, 0.5), x);
+                g.for_loop(count.minimum(1), x, grow).1
+            }
+        }
+    }
+
     fn integer(&self, depth: usize) -> Var<'g> {
         let Some(inner) = depth.checked_sub(1) else {
             return self.any(2);
         };
-        match self.below(6) {
+        match self.below(9) {
+            6 if self.unrestricted => {
+                // Alone, an empty sequence divides nothing by its length.
+                let x = self.sequence(inner);
+                ((x.gt(0.0123).cast(DType::I64) * 9) / x.size(0))
+                    .sum(0)
+                    .sum(0)
+            }
+            7 => {
+                let narrow = [DType::U8, DType::I8, DType::I16][self.below(3)];
+                let x = self.sequence(inner).gt(0.0123).cast(narrow);
+                let x = self
+                    .g
+                    .if_else(self.flag(0), || x.reverse(0), || x.slice(0, 1, 4));
+                x.slice(0, 0, 2).cast(DType::I64).sum(0).max(0)
+            }
+            8 => self.rows(inner).size(1),
             0 => self.sequence(inner).size(0),
             1 => self.integer(inner) + self.integer(inner) - 2,
             2 => {
@@ -116,7 +194,20 @@ impl<'g> Writer<'g> {
             let x = self.sequence(inner);
             g.if_else(x.size(0).gt(0), || pick(x), || self.any(1))
         };
-        match self.below(14) {
+        match self.below(17) {
+            14 => g.if_else(self.never(), || self.faulty(inner), || self.vector(inner)),
+            15 => {
+                // A loop of a fixed number of trips, on a side that few examples take or none.
+                let steps = g.stack(0, &vec![self.vector(inner); 1 + self.below(2)]);
+                let taken = [self.never(), self.flag(0)][self.below(2)];
+                let sums = || g.scan(steps, self.any(1), |sum, v| (sum + v, sum + v)).1;
+                g.if_else(taken, sums, || -steps).sum(0)
+            }
+            16 if self.unrestricted => {
+                // Only an example with elements can look at an index, and for it this one fits.
+                let x = self.sequence(inner);
+                x.gather(1, x.size(0).gt(0).select(1, 7)).sum(0) + self.any(1)
+            }
             0 => (self.vector(inner) * self.vector(inner)
                 + self.integer(inner).cast(DType::F32) * 0.1)
                 .tanh(),
@@ -169,7 +260,7 @@ impl<'g> Writer<'g> {
                     .gather(0, 1)
                     * self.vector(inner)
             }
-            12 if self.with_layers => self
+            12 if self.unrestricted => self
                 .layer()
                 .forward(self.sequence(inner))
                 .last_state()
@@ -201,7 +292,25 @@ impl<'g> Writer<'g> {
         let at_least = |steps: usize, change: &dyn Fn() -> Var<'g>| {
             g.if_else(x.size(0).ge(steps), change, || x)
         };
-        match self.below(20) {
+        match self.below(24) {
+            20 => self.rows(inner).sum(0),
+            21 => self.rows(inner).flatten(0, 1),
+            22 => {
+                let scanned = || g.scan(x, self.any(1), |sum, v| (sum + v, sum.sin())).1;
+                g.if_else([self.never(), self.flag(0)][self.below(2)], scanned, || x)
+            }
+            23 => {
+                // The smallest, among infinities and, unless it is for ONNX Runtime, NaN.
+                let odd = x.gt(0.6).select(f32::INFINITY, x);
+                let odd = if self.unrestricted {
+                    x.lt(-0.4).select(f32::NAN, odd)
+                } else {
+                    odd
+                };
+                let k = x.size(0).minimum(2 + self.below(4));
+                let smallest = Op::Lanes(0, Lanes::TopK { largest: false });
+                x.gather_along(0, Draft::of(x).apply_many(smallest, &[odd, k])[1])
+            }
             0 => (x * self.vector(inner).expand(x.sizes()) + x.reverse(0)).tanh(),
             1 => g.concat(0, &[x, self.vector(inner).unsqueeze(0), self.any(0)]),
             2 => x.slice_by(0, self.integer(inner), self.any(2) + 3, 1 + self.below(2)),
@@ -265,7 +374,7 @@ impl<'g> Writer<'g> {
                 })
                 .1
                 .flatten(0, 1),
-            18 if self.with_layers => self.layer().forward(x).output.slice(1, 1, 4),
+            18 if self.unrestricted => self.layer().forward(x).output.slice(1, 1, 4),
             _ => x.gather(0, g.range(x.size(0) / 2) * 2 - x.size(0)),
         }
     }

@@ -104,19 +104,24 @@ impl<'g> Batcher<'g> {
         target.lengths
     }
 
-    /// A divisor that is 1 wherever it does not count.
-    pub(super) fn safe_divisor(&self, divisor: &Value<'g>) -> Value<'g> {
-        let is_safe = divisor.data.dtype().is_float()
-            || self
-                .draft
-                .content(divisor.data)
-                .fixed()
-                .is_some_and(|number| number != 0);
-        if is_safe {
-            divisor.clone()
-        } else {
-            self.filled(divisor, 1)
-        }
+    /// Whether dividing by this cannot fault. Some runtimes trap on the least integer over -1.
+    pub(super) fn is_safe_divisor(&self, divisor: &Value<'g>) -> bool {
+        let is_safe = |number: &i64| !matches!(number, -1 | 0);
+        let constant = self.draft.as_constant(divisor.data);
+        divisor.data.dtype().is_float()
+            || constant.is_some_and(|known| known.tensor.to_vec::<i64>().iter().all(is_safe))
+    }
+
+    /// A divisor that is 1 wherever the quotient does not count. That goes by the quotient's padding
+    /// and not its own: an empty example may well have a divisor of 0.
+    fn safe_divisor(&self, dividend: &Value<'g>, divisor: Value<'g>) -> Value<'g> {
+        let only_dividends = (0..dividend.rank()).filter(|&axis| {
+            let own = (axis + divisor.rank()).checked_sub(dividend.rank());
+            own.is_none_or(|own| divisor.lengths[own].is_none())
+        });
+        let inside = dividend.within(only_dividends);
+        let divisor = self.filled(&divisor, 1);
+        divisor.with(inside.map_or(divisor.data, |inside| inside.select(divisor.data, 1)))
     }
 
     pub(super) fn elementwise(&self, op: &Op, inputs: Vec<Value<'g>>) -> Value<'g> {
@@ -137,8 +142,10 @@ impl<'g> Batcher<'g> {
             .zip(originals)
             .filter(|(operand, _)| !operand.each)
             .for_each(|(operand, original)| *operand = original);
-        if matches!(op, Op::Binary(function) if function.divides()) {
-            operands[1] = self.safe_divisor(&operands[1]);
+        if matches!(op, Op::Binary(function) if function.divides())
+            && !self.is_safe_divisor(&operands[1])
+        {
+            operands[1] = self.safe_divisor(&operands[0], operands[1].clone());
         }
         Value::each(
             self.draft.apply(

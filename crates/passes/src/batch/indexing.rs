@@ -3,8 +3,8 @@
 use unspool_ir::internal::VarInternals;
 use unspool_ir::{Dim, Lanes, Node, Op, Reduction, Var};
 
-use super::Batcher;
-use super::value::{Value, column};
+use super::value::{Extent, Value, column};
+use super::{Batcher, Context};
 
 impl<'g> Batcher<'g> {
     /// Indices that are 0 wherever they do not count, for an axis that is not ragged.
@@ -42,25 +42,49 @@ impl<'g> Batcher<'g> {
         )
     }
 
-    /// `x` and indices that can be used on its padded data.
-    fn addressable(&self, x: Value<'g>, axis: usize, indices: Value<'g>) -> (Value<'g>, Value<'g>) {
-        if x.lengths[axis].is_none() {
-            let indices = self.safe_indices(&indices, &x.dims[axis]);
-            return (x, indices);
+    /// `x` and indices that can be used on its padded data. `others` are the result's axes that do
+    /// not come from the indices: an example that is empty on one of them looks at no index.
+    fn addressable(
+        &mut self,
+        x: Value<'g>,
+        axis: usize,
+        indices: Value<'g>,
+        others: &[Extent<'g>],
+    ) -> (Value<'g>, Value<'g>) {
+        let is_ragged = x.lengths[axis].is_some();
+        let one = self.draft.int(1);
+        // Whether the padded result can have elements though no example's own has any.
+        let may_be_all_padding = self.context.any.is_some()
+            || indices.is_ragged()
+            || others.iter().any(|other| other.lengths.is_some());
+        let has_element = Dim::Fixed(1).at_most(&x.dims[axis]);
+        let needs_own = is_ragged || may_be_all_padding && !has_element;
+        // Where the padded result is empty too, the operator itself looks at no index.
+        let may_be_empty = others.iter().filter(|other| {
+            other.lengths.is_some()
+                || needs_own && self.draft.content(other.padded).size() <= Some(0)
+        });
+        let looks = may_be_empty.map(|other| other.size().gt(0));
+        let context = match looks.reduce(|all, one| all & one) {
+            None => self.context,
+            Some(looks) => Context::maybe_none(match self.context.active {
+                Some(active) => active & looks,
+                None => looks.expand([self.count]),
+            }),
+        };
+        let indices = self.within(context, |this| match needs_own {
+            true => this.own_indices(indices, &x, axis),
+            false => this.safe_indices(&indices, &x.dims[axis]),
+        });
+        if needs_own && may_be_all_padding {
+            (x.at_least(axis, one), indices)
+        } else {
+            (self.roomy(x, axis, one), indices)
         }
-        let (one, indices) = (self.draft.int(1), self.own_indices(indices, &x, axis));
-        (
-            if indices.is_ragged() {
-                x.at_least(axis, one)
-            } else {
-                self.roomy(x, axis, one)
-            },
-            indices,
-        )
     }
 
     pub(super) fn gather(
-        &self,
+        &mut self,
         node: &Node,
         axis: usize,
         x: Value<'g>,
@@ -68,14 +92,12 @@ impl<'g> Batcher<'g> {
     ) -> Value<'g> {
         let lengths = [&x.lengths[..axis], &indices.lengths, &x.lengths[axis + 1..]].concat();
         // A loop over the axis itself stays within each active example, and takes one step of all of them at once.
-        let is_counter = self
-            .counters
-            .get(&node.inputs[1])
-            .is_some_and(|bound| bound.at_most(&x.dims[axis]));
-        let (x, indices) = if is_counter {
+        let (x, indices) = if self.counts_below(node.inputs[1], &x.dims[axis]) {
             (x, indices)
         } else {
-            self.addressable(x, axis, indices)
+            let others = (0..x.rank()).filter(|&other| other != axis);
+            let others: Vec<_> = others.map(|other| x.extent(other)).collect();
+            self.addressable(x, axis, indices, &others)
         };
         let data = match (x.each, indices.each) {
             (_, false) => x.data.gather(axis + 1, indices.data),
@@ -101,7 +123,7 @@ impl<'g> Batcher<'g> {
         Value::each(data, lengths)
     }
 
-    pub(super) fn gather_along(&self, axis: usize, mut operands: Vec<Value<'g>>) -> Value<'g> {
+    pub(super) fn gather_along(&mut self, axis: usize, mut operands: Vec<Value<'g>>) -> Value<'g> {
         let own = operands[1].lengths[axis];
         let lengths: Vec<_> = (0..operands[0].rank())
             .map(|other| {
@@ -112,7 +134,11 @@ impl<'g> Batcher<'g> {
                 }
             })
             .collect();
-        let (x, indices) = self.addressable(operands[0].clone(), axis, operands[1].clone());
+        let others = (0..lengths.len())
+            .filter(|&other| other != axis && operands[1].lengths[other].is_none());
+        let others: Vec<_> = others.map(|other| operands[0].extent(other)).collect();
+        let (x, indices) =
+            self.addressable(operands[0].clone(), axis, operands[1].clone(), &others);
         let [x, indices] = [x, indices].map(|value| {
             if value.each {
                 value.data
@@ -217,10 +243,13 @@ impl<'g> Batcher<'g> {
                     k.size().le(x.size(axis)),
                     "an example has too few elements",
                 );
-                (
-                    apply(function, &losing(x, largest, k.size(), padded), &[padded]),
-                    k.lengths.map(|lengths| lengths.minimum(padded)),
-                )
+                let x = losing(x, largest, k.size(), padded);
+                let results = if own.is_some() && !largest && x.data.dtype().is_float() {
+                    self.smallest(x.data, axis + 1, padded, x.within(axis..axis + 1))
+                } else {
+                    apply(function, &x, &[padded])
+                };
+                (results, k.lengths.map(|lengths| lengths.minimum(padded)))
             }
             Lanes::CumSum => (apply(function, &x, &[]), own),
             Lanes::Softmax { .. } => (apply(function, &neutral(&x, Reduction::Max), &[]), own),
@@ -245,5 +274,29 @@ impl<'g> Batcher<'g> {
             .into_iter()
             .map(|data| x.with(data).with_lengths(axis, lengths))
             .collect()
+    }
+
+    /// The `k` smallest floats and their indices, where all but those `inside` is infinite padding.
+    ///
+    /// NaN comes after infinity, but must come before the padding. Padding with NaN would say so,
+    /// but ONNX gives NaN no order. So the numbers are ranked first, and what is left by its class.
+    fn smallest(
+        &self,
+        x: Var<'g>,
+        axis: usize,
+        k: Var<'g>,
+        inside: Option<Var<'g>>,
+    ) -> Vec<Var<'g>> {
+        let ranked = |keys: Var<'g>| {
+            let op = Op::Lanes(axis, Lanes::TopK { largest: false });
+            self.draft.apply_many(op, &[keys, k])
+        };
+        let is_nan = x.is_nan();
+        let by_number = ranked(is_nan.select(f64::INFINITY, x));
+        let is_last = inside.map_or(is_nan, |inside| is_nan | !inside);
+        let classes = is_last.select(2.0, x.lt(f64::INFINITY).select(0.0, 1.0));
+        let is_number = by_number[0].lt(f64::INFINITY);
+        let indices = is_number.select(by_number[1], ranked(classes)[1]);
+        vec![x.gather_along(axis, indices), indices]
     }
 }

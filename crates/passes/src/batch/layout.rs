@@ -6,6 +6,34 @@ use unspool_ir::{Dim, Node, Var};
 use super::Batcher;
 use super::value::{Extent, Value, column, positions, same};
 
+/// The elements that a slice takes. Each field is `[batch]`, or a scalar for all.
+pub(super) struct Span<'g> {
+    first: Var<'g>,
+    step: Var<'g>,
+    pub length: Var<'g>,
+}
+
+impl<'g> Span<'g> {
+    /// With ONNX's clamping. The step is bounded so that nothing overflows.
+    pub fn new(size: Var<'g>, start: Var<'g>, end: Var<'g>, step: Var<'g>) -> Self {
+        let forwards = step.gt(0);
+        let step = step.clip(-i32::MAX, i32::MAX);
+        let highest = forwards.select(size, size - 1);
+        let clamp = |index: Var<'g>, lowest: Var<'g>| {
+            let from_start = index.lt(0).select(index.minimum(0) + size, index);
+            from_start.maximum(lowest).minimum(highest)
+        };
+        let first = clamp(start, size.scalar_like(0));
+        let stride = step.abs().maximum(1);
+        let distance = (clamp(end, forwards.select(0, -1)) - first) * forwards.select(1, -1);
+        Self {
+            first,
+            step,
+            length: (distance.maximum(0) + stride - 1) / stride,
+        }
+    }
+}
+
 impl<'g> Batcher<'g> {
     pub(super) fn squeeze(&self, mut x: Value<'g>, axis: usize) -> Value<'g> {
         if let Some(lengths) = x.lengths[axis] {
@@ -157,19 +185,12 @@ impl<'g> Batcher<'g> {
                 .map_or(Dim::Unknown, |ty| ty.value.clone())
         });
         let x = self.require(x, !step.equal(0), "a slice's step cannot be 0");
-        // ONNX's clamping. The step is bounded so that nothing overflows.
-        let (size, step, forwards) = (x.size(axis), step.clip(-i32::MAX, i32::MAX), step.gt(0));
-        let highest = forwards.select(size, size - 1);
-        let clamp = |index: Var<'g>, lowest| {
-            index
-                .lt(0)
-                .select(index.minimum(0) + size, index)
-                .maximum(lowest)
-                .minimum(highest)
-        };
-        let (first, stride) = (clamp(start, self.draft.int(0)), step.abs().maximum(1));
-        let distance = (clamp(end, forwards.select(0, -1)) - first) * forwards.select(1, -1);
-        let lengths = ((distance.maximum(0) + stride - 1) / stride).expand([self.count]);
+        let Span {
+            first,
+            step,
+            length,
+        } = Span::new(x.size(axis), start, end, step);
+        let lengths = length.expand([self.count]);
 
         if !inputs[1].each
             && known_start.is_natural()

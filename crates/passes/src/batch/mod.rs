@@ -4,13 +4,18 @@
 //! Each value is shared, or else has a new first axis, and then each of its axes may be ragged: padded at the end,
 //! with a vector of lengths beside it. Padding may hold anything, and is replaced by `select` just before an operator
 //! would read it. Inside a branch or a loop only some examples are *active*; the others compute garbage that must
-//! not fault and is never kept.
+//! not fault and is never kept. Code that could fault with no example active does not run then.
 
+mod branches;
 mod broadcast;
-mod control;
+mod edges;
+mod harmless;
 mod indexing;
 mod layers;
 mod layout;
+mod loops;
+mod rows;
+mod sizes;
 mod value;
 
 use std::collections::HashMap;
@@ -22,7 +27,7 @@ use unspool_ir::{
 };
 
 use crate::packing::checked_lengths;
-use control::Kinds;
+use edges::{Kinds, any};
 use value::{Extent, Value};
 
 /// Gives every input but the `shared` ones, and every output, a first axis labelled `batch_label`.
@@ -125,6 +130,24 @@ struct Context<'g> {
     active: Option<Var<'g>>,
     /// Whether any example is active; `None` if that is known.
     any: Option<Var<'g>>,
+}
+
+impl<'g> Context<'g> {
+    /// For code that runs only if one of these examples is active.
+    fn some_of(active: Var<'g>) -> Self {
+        Self {
+            active: Some(active),
+            any: None,
+        }
+    }
+
+    /// For code that runs even if none is.
+    fn maybe_none(active: Var<'g>) -> Self {
+        Self {
+            active: Some(active),
+            any: Some(any(active)),
+        }
+    }
 }
 
 struct Batcher<'g> {
@@ -283,7 +306,7 @@ impl<'g> Batcher<'g> {
             }
             Op::Recurrent(layer) => return self.recurrent(layer, &inputs),
             Op::If => return self.branch(node, x),
-            Op::Loop => return self.repeat(node, &inputs),
+            Op::Loop => return self.repeat(node),
             Op::Constant(_)
             | Op::Undefined { .. }
             | Op::Pack
@@ -303,7 +326,9 @@ impl<'g> Batcher<'g> {
     fn shared(&self, op: &Op, mut inputs: Vec<Value<'g>>) -> Vec<Value<'g>> {
         match op {
             Op::Check(_) => inputs[1] = self.filled(&inputs[1], true),
-            Op::Binary(function) if function.divides() => inputs[1] = self.safe_divisor(&inputs[1]),
+            Op::Binary(function) if function.divides() && !self.is_safe_divisor(&inputs[1]) => {
+                inputs[1] = self.filled(&inputs[1], 1)
+            }
             Op::Gather(axis) | Op::GatherAlong(axis) | Op::Scatter(axis, _) => {
                 inputs[1] = self.safe_indices(&inputs[1], &inputs[0].dims[*axis])
             }

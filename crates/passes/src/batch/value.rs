@@ -98,6 +98,23 @@ impl<'g> Value<'g> {
         self.lengths[axis].unwrap_or_else(|| self.padded(axis))
     }
 
+    /// Whether the two are known to have one size on an axis, and one vector of lengths if any.
+    pub fn shares_size(&self, other: &Self, axis: usize) -> bool {
+        same(&self.dims[axis], &other.dims[axis])
+            && self.lengths[axis].map(Var::value_id) == other.lengths[axis].map(Var::value_id)
+    }
+
+    /// With zeros for the examples that are not `active`. Saying that nothing reads their rows lets
+    /// products skip them.
+    pub fn only_for(self, active: Option<Var<'g>>) -> Self {
+        let Some(active) = active else { return self };
+        Self {
+            data: column(active, self.rank()).select(self.data, 0),
+            each: true,
+            ..self
+        }
+    }
+
     pub fn with(&self, data: Var<'g>) -> Self {
         Self {
             data,
@@ -255,9 +272,12 @@ impl<'g> Batcher<'g> {
         )
     }
 
-    /// A value with at least `size` on a ragged axis, which an operator needs even if no example is active.
+    /// A value with the `size` that an operator needs on a ragged axis. An active example that is
+    /// valid brings that much. But padding of a fixed size that is too short would be refused now,
+    /// though no example may ever come here.
     pub(super) fn roomy(&self, value: Value<'g>, axis: usize, size: Var<'g>) -> Value<'g> {
-        if self.context.any.is_some() && value.lengths[axis].is_some() {
+        let is_fixed = self.draft.dim(value.data, value.at(axis)).fixed().is_some();
+        if is_fixed && value.lengths[axis].is_some() {
             value.at_least(axis, size)
         } else {
             value

@@ -272,6 +272,19 @@ pub struct Export {
 }
 
 impl Export {
+    /// Takes the sizes that `--dim` gives, but for labels that only `--dynamic-axis` brings in.
+    pub fn take_dims(&mut self) -> Vec<(String, usize)> {
+        let is_new = |label: &str| {
+            self.dynamic_axis.iter().any(|(name, _, new)| match new {
+                Some(new) => new == label,
+                None => label.starts_with(&format!("{name}_dynamic_axes_")),
+            })
+        };
+        self.dim
+            .extract_if(.., |(label, _)| !is_new(label))
+            .collect()
+    }
+
     /// Where external data would go.
     pub fn data_path(&self) -> Option<PathBuf> {
         Some(self.output.as_ref()?.with_added_extension("data"))

@@ -68,7 +68,7 @@ fn run(command: Command, out: &mut impl Write) -> Result<ExitCode> {
             model,
             ragged,
             shared,
-            export,
+            mut export,
         } => {
             let batching = ragged
                 .iter()
@@ -78,6 +78,12 @@ fn run(command: Command, out: &mut impl Write) -> Result<ExitCode> {
             let batching = shared
                 .iter()
                 .fold(batching, |batching, input| batching.shared(input));
+            let batching = export
+                .take_dims()
+                .iter()
+                .fold(batching, |batching, (label, size)| {
+                    batching.dim(label, *size)
+                });
             write_export(&model.load()?.batch(batching)?, &model, &export, out)?;
         }
         Command::Inspect { model, graph, dot } => {
