@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 
 use crate::{
-    Axis, Block, DType, Dim, Draft, Graph, Input, Labels, Node, Op, Origin, Result, Shape,
-    TensorType, Trip, ValueId, Var,
+    Axis, Block, DType, Dim, Draft, Graph, Input, Labels, LoopInputs, LoopParts, Node, Op, Origin,
+    Result, Shape, TensorType, Trip, ValueId, Var,
 };
 
 /// A translation, node by node.
@@ -123,16 +123,20 @@ impl<'g> Rewriter<'g> {
     pub fn inline_trip(
         &self,
         pass: &mut impl Pass,
-        body: &'g Block,
+        parts: LoopParts<'g>,
         trip: Var<'g>,
         carried: &[Var<'g>],
     ) -> Trip<'g> {
-        let results = self.inline(pass, body, &[&[trip], carried].concat());
-        let (carried, collected) = results[1..].split_at(carried.len());
+        self.inline(pass, parts.body, &[&[trip], carried].concat());
+        self.trip_results(parts)
+    }
+
+    /// What a loop's body hands on, once its nodes are translated.
+    pub fn trip_results(&self, parts: LoopParts) -> Trip<'g> {
         Trip {
-            condition: results[0],
-            carried: carried.to_vec(),
-            collected: collected.to_vec(),
+            condition: self.get(parts.go_on),
+            carried: self.get_all(parts.next),
+            collected: self.get_all(parts.rows),
         }
     }
 
@@ -142,11 +146,14 @@ impl<'g> Rewriter<'g> {
             Op::If => self
                 .draft
                 .lenient_branch(inputs[0], |yes| self.inline(pass, node.side(yes), &[])),
-            Op::Loop => self
-                .draft
-                .repeat(inputs[0], inputs[1], &inputs[2..], |trip, carried| {
-                    self.inline_trip(pass, &node.blocks[0], trip, carried)
-                }),
+            Op::Loop => {
+                let given = LoopInputs::new(inputs);
+                let body = |trip, carried: &[Var<'g>]| {
+                    self.inline_trip(pass, node.loop_parts(), trip, carried)
+                };
+                self.draft
+                    .repeat(given.max_trips, given.condition, given.initial, body)
+            }
             op => self.draft.apply_many(op.clone(), inputs),
         }
     }
@@ -195,17 +202,10 @@ pub fn shapes_without_trips(
             known.unwrap_or_else(|| draft.input(Input::new(index.to_string(), dtype, axes))),
         );
     }
-    let body = &node.blocks[0];
-    let trip = rewriter.inline_trip(
-        &mut Unchanged,
-        body,
-        draft.int(0),
-        &rewriter.get_all(&node.inputs[2..]),
-    );
-    let rows = trip
-        .collected
-        .iter()
-        .zip(&body.results[body.params.len()..]);
+    let parts = node.loop_parts();
+    let initial = rewriter.get_all(parts.initial);
+    let trip = rewriter.inline_trip(&mut Unchanged, parts, draft.int(0), &initial);
+    let rows = trip.collected.iter().zip(parts.rows);
     rows.map(|(&inferred, &row)| {
         let shape = if draft.has_failed() {
             graph.shape(row).into()

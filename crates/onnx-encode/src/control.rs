@@ -15,14 +15,15 @@ impl Writer<'_> {
     }
 
     pub fn repeat(&mut self, node: &Node, inputs: &[&str]) -> Result<Vec<String>> {
-        let body = self.subgraph(node, &node.blocks[0])?;
+        let parts = node.loop_parts();
+        let body = self.subgraph(node, parts.body)?;
         let mut inputs = inputs.to_vec();
         // ONNX leaves out the count of a loop that only its condition ends.
-        if self.graph.integer(node.inputs[0]) == Some(i64::MAX) {
+        if self.graph.integer(parts.max_trips) == Some(i64::MAX) {
             inputs[0] = "";
         }
         let mut outputs = self.add_many("Loop", &inputs, vec![("body", body)], node.outputs.len());
-        self.restore_row_shapes(node, &mut outputs);
+        self.restore_row_shapes(parts, &mut outputs);
         Ok(outputs)
     }
 

@@ -5,24 +5,21 @@
 
 use std::collections::HashMap;
 
-use unspool_ir::{Arithmetic, Binary, DType, Dim, Node, Op, ValueId};
+use unspool_ir::{Arithmetic, Binary, DType, Dim, LoopParts, Node, Op, ValueId};
 
 use crate::shapes::Entry;
 use crate::writer::Writer;
 
 impl Writer<'_> {
-    /// Gives each collected value among `outputs`, which are those of the loop `node`, its shape.
-    pub fn restore_row_shapes(&mut self, node: &Node, outputs: &mut [String]) {
+    /// Gives each collected value among `outputs`, which are all of a loop's, its shape.
+    pub fn restore_row_shapes(&mut self, parts: LoopParts, outputs: &mut [String]) {
         let graph = self.graph;
-        let body = &node.blocks[0];
-        let carried = node.inputs.len() - 2;
-        let rows = &body.results[1 + carried..];
         let is_declared = |&row: &ValueId| graph.shape(row).iter().all(|dim| dim.fixed().is_some());
-        if rows.iter().all(is_declared) {
+        if parts.rows.iter().all(is_declared) {
             return;
         }
-        let mut first_trip = FirstTrip::new(self, node);
-        for (output, row) in outputs[carried..].iter_mut().zip(rows) {
+        let mut first_trip = FirstTrip::new(self, parts);
+        for (output, row) in outputs[parts.finals.len()..].iter_mut().zip(parts.rows) {
             if is_declared(row) {
                 continue;
             }
@@ -53,16 +50,15 @@ struct FirstTrip<'a, 'g> {
 }
 
 impl<'a, 'g> FirstTrip<'a, 'g> {
-    fn new(writer: &'a mut Writer<'g>, node: &Node) -> Self {
-        let body = &node.blocks[0];
-        let carried = body.params[1..].iter().copied();
+    fn new(writer: &'a mut Writer<'g>, parts: LoopParts) -> Self {
+        let carried = parts.params.iter().copied();
         let mut first_trip = Self {
             writer,
-            counter: body.params[0],
-            initial: carried.zip(node.inputs[2..].iter().copied()).collect(),
+            counter: parts.trip,
+            initial: carried.zip(parts.initial.iter().copied()).collect(),
             broadcasts: HashMap::new(),
         };
-        for inner in &body.nodes {
+        for inner in &parts.body.nodes {
             first_trip.note_broadcasts(inner);
         }
         first_trip

@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 
-use unspool_ir::{Block, Graph, Node, Op, Pass, Result, Rewriter, Trip, ValueId, Var, rewrite};
+use unspool_ir::{
+    Graph, LoopInputs, LoopParts, Node, Op, Pass, Result, Rewriter, Trip, ValueId, Var, rewrite,
+};
 
 /// Removes the nodes, branch results and carried values that no output depends on.
 pub fn remove_dead(graph: &Graph) -> Result<Graph> {
@@ -11,40 +13,30 @@ pub fn remove_dead(graph: &Graph) -> Result<Graph> {
 
 /// Whether `roots` depend on each value, by [`ValueId::index`].
 pub(crate) fn live_values(graph: &Graph, roots: &[ValueId]) -> Vec<bool> {
-    let loops = graph
-        .body
-        .all_nodes()
-        .into_iter()
-        .filter(|node| node.op == Op::Loop);
-    let carried: HashMap<_, _> = loops
-        .flat_map(|node| {
-            node.blocks[0]
-                .params
-                .iter()
-                .enumerate()
-                .skip(1)
-                .map(move |(at, &param)| (param, (node, at)))
-        })
-        .collect();
+    // What each carried value's parameter gets its content from.
+    let mut sources = HashMap::new();
+    for parts in graph.body.all_nodes().into_iter().filter_map(Node::as_loop) {
+        for (at, &param) in parts.params.iter().enumerate() {
+            sources.insert(param, [parts.initial[at], parts.next[at]]);
+        }
+    }
     let (mut live, mut pending) = (vec![false; graph.value_count()], roots.to_vec());
     while let Some(value) = pending.pop() {
         if std::mem::replace(&mut live[value.index()], true) {
             continue;
         }
-        if let Some(&(node, at)) = carried.get(&value) {
-            pending.extend([node.inputs[1 + at], node.blocks[0].results[at]]);
-        }
+        pending.extend(sources.get(&value).into_iter().flatten());
         let Some(node) = graph.definition(value) else {
             continue;
         };
         let at = value.index() - node.outputs[0].index();
-        match &node.blocks[..] {
-            [yes, no] => pending.extend([node.inputs[0], yes.results[at], no.results[at]]),
-            [body] => {
-                let source = body.params.get(1 + at).unwrap_or(&body.results[1 + at]);
-                pending.extend([node.inputs[0], node.inputs[1], body.results[0], *source]);
-            }
-            _ => pending.extend(&node.inputs),
+        if let Some(parts) = node.as_loop() {
+            let source = parts.params.iter().chain(parts.rows).nth(at);
+            pending.extend([parts.max_trips, parts.condition, parts.go_on]);
+            pending.extend(source);
+        } else {
+            pending.extend(&node.inputs);
+            pending.extend(node.blocks.iter().map(|side| side.results[at]));
         }
     }
     live
@@ -66,31 +58,25 @@ impl Live {
     fn repeat<'g>(
         &mut self,
         rewriter: &Rewriter<'g>,
-        node: &'g Node,
-        body: &'g Block,
-        inputs: &[Var<'g>],
+        parts: LoopParts<'g>,
+        given: LoopInputs<Var<'g>>,
     ) {
-        let params = &body.params[1..];
-        let (finals, stacked) = node.outputs.split_at(params.len());
-        let outputs = rewriter.draft.repeat(
-            inputs[0],
-            inputs[1],
-            &self.keep(&inputs[2..], params),
-            |trip, carried| {
-                rewriter.set_all(&self.keep(params, params), carried);
-                let results = rewriter.inline(self, body, &[trip]);
-                let (next, rows) = results[1..].split_at(params.len());
-                Trip {
-                    condition: results[0],
-                    carried: self.keep(next, params),
-                    collected: self.keep(rows, stacked),
-                }
-            },
-        );
-        rewriter.set_all(
-            &[self.keep(finals, params), self.keep(stacked, stacked)].concat(),
-            &outputs,
-        );
+        let LoopParts { params, stacks, .. } = parts;
+        let initial = self.keep(given.initial, params);
+        let body = |trip, carried: &[Var<'g>]| {
+            rewriter.set_all(&self.keep(params, params), carried);
+            let all = rewriter.inline_trip(self, parts, trip, &[]);
+            Trip {
+                condition: all.condition,
+                carried: self.keep(&all.carried, params),
+                collected: self.keep(&all.collected, stacks),
+            }
+        };
+        let outputs = rewriter
+            .draft
+            .repeat(given.max_trips, given.condition, &initial, body);
+        let kept = [self.keep(parts.finals, params), self.keep(stacks, stacks)].concat();
+        rewriter.set_all(&kept, &outputs);
     }
 }
 
@@ -101,17 +87,19 @@ impl Pass for Live {
         node: &'g Node,
         inputs: &[Var<'g>],
     ) -> Vec<Var<'g>> {
-        match &node.blocks[..] {
-            _ if !node.outputs.iter().any(|output| self.0[output.index()]) => {}
-            [] => return rewriter.copy(self, node, inputs),
-            [body] => self.repeat(rewriter, node, body, inputs),
-            _ => {
-                let outputs = rewriter.draft.lenient_branch(inputs[0], |taken| {
-                    let results = rewriter.inline(self, node.side(taken), &[]);
-                    self.keep(&results, &node.outputs)
-                });
-                rewriter.set_all(&self.keep(&node.outputs, &node.outputs), &outputs);
-            }
+        if !node.outputs.iter().any(|output| self.0[output.index()]) {
+            return vec![];
+        }
+        if let Some(parts) = node.as_loop() {
+            self.repeat(rewriter, parts, LoopInputs::new(inputs));
+        } else if node.op == Op::If {
+            let outputs = rewriter.draft.lenient_branch(inputs[0], |taken| {
+                let results = rewriter.inline(self, node.side(taken), &[]);
+                self.keep(&results, &node.outputs)
+            });
+            rewriter.set_all(&self.keep(&node.outputs, &node.outputs), &outputs);
+        } else {
+            return rewriter.copy(self, node, inputs);
         }
         vec![]
     }

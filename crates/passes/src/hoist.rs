@@ -7,8 +7,8 @@ use std::collections::HashSet;
 
 use unspool_ir::internal::VarInternals;
 use unspool_ir::{
-    Binary, Block, Dim, Graph, Node, Op, Pass, Result, Rewriter, Trip, Unchanged, ValueId, Var,
-    limits::MAX_DEPTH, rewrite,
+    Binary, Block, Dim, Graph, LoopInputs, LoopParts, Node, Op, Pass, Result, Rewriter, Unchanged,
+    ValueId, Var, limits::MAX_DEPTH, rewrite,
 };
 
 use crate::remove_dead;
@@ -39,7 +39,7 @@ struct Hoist {
 /// What varies in one loop's body.
 struct Analysis<'g> {
     graph: &'g Graph,
-    body: &'g Block,
+    parts: LoopParts<'g>,
     varying: HashSet<ValueId>,
     /// Scalars that follow from the trip's number. An index that follows from data may touch little of a large table.
     counters: HashSet<ValueId>,
@@ -53,27 +53,22 @@ struct Step<'g> {
 }
 
 impl<'g> Analysis<'g> {
-    fn new(graph: &'g Graph, body: &'g Block) -> Self {
+    fn new(graph: &'g Graph, parts: LoopParts<'g>) -> Self {
         let advances = |(&param, &result): (&ValueId, &ValueId)| {
             let add = graph
                 .definition(result)
                 .filter(|node| node.op == Op::Binary(Binary::Add))?;
             (add.inputs[0] == param && graph.integer(add.inputs[1]).is_some()).then_some(param)
         };
-        let counters = body
-            .params
-            .iter()
-            .zip(&body.results)
-            .filter_map(advances)
-            .chain([body.params[0]])
-            .collect();
+        let carried = parts.params.iter().zip(parts.next);
+        let counters = carried.filter_map(advances).chain([parts.trip]).collect();
         let mut analysis = Self {
             graph,
-            body,
-            varying: body.params.iter().copied().collect(),
+            parts,
+            varying: parts.body.params.iter().copied().collect(),
             counters,
         };
-        for node in &body.nodes {
+        for node in &parts.body.nodes {
             if !analysis.is_invariant(node) {
                 let counts = |value| {
                     analysis.counters.contains(&value) || !analysis.varying.contains(&value)
@@ -135,7 +130,7 @@ impl<'g> Analysis<'g> {
         if let Some(lengths) = node
             .inputs
             .get(2)
-            .filter(|_| step.gather.inputs[1] == self.body.params[0])
+            .filter(|_| step.gather.inputs[1] == self.parts.trip)
         {
             let lengths = std::iter::successors(self.graph.definition(*lengths), |node| {
                 self.graph.definition(node.inputs[0])
@@ -154,11 +149,12 @@ impl Hoist {
         &mut self,
         rewriter: &Rewriter<'g>,
         analysis: &Analysis<'g>,
-        inputs: &[Var<'g>],
+        given: LoopInputs<Var<'g>>,
     ) -> Vec<Var<'g>> {
-        let (draft, body) = (rewriter.draft, analysis.body);
+        let draft = rewriter.draft;
+        let parts = analysis.parts;
         let mut remaining = Vec::new();
-        for node in &body.nodes {
+        for node in &parts.body.nodes {
             let _origin = draft.at(Some(node.origin.clone()));
             if analysis.is_invariant(node) {
                 rewriter.translate(self, node);
@@ -171,11 +167,12 @@ impl Hoist {
             }
         }
         draft.repeat(
-            inputs[0],
+            given.max_trips,
             draft.flag(true),
-            &inputs[2..],
+            given.initial,
             |trip, carried| {
-                rewriter.set_all(&body.params, &[&[trip], carried].concat());
+                rewriter.set(parts.trip, trip);
+                rewriter.set_all(parts.params, carried);
                 for (node, product) in &remaining {
                     let Some((all_steps, gather)) = product else {
                         rewriter.translate(self, node);
@@ -187,13 +184,7 @@ impl Hoist {
                         all_steps.gather(0, rewriter.get(gather.inputs[1])),
                     );
                 }
-                let mut carried = rewriter.get_all(&body.results[1..]);
-                let collected = carried.split_off(inputs.len() - 2);
-                Trip {
-                    condition: rewriter.get(body.results[0]),
-                    carried,
-                    collected,
-                }
+                rewriter.trip_results(parts)
             },
         )
     }
@@ -206,32 +197,33 @@ impl Pass for Hoist {
         node: &'g Node,
         inputs: &[Var<'g>],
     ) -> Vec<Var<'g>> {
-        let (Op::Loop, 1..) = (&node.op, self.spare_depth) else {
+        let (Some(parts), 1..) = (node.as_loop(), self.spare_depth) else {
             return rewriter.copy(self, node, inputs);
         };
-        let (draft, analysis) = (
-            rewriter.draft,
-            Analysis::new(rewriter.source, &node.blocks[0]),
-        );
-        if !analysis
-            .body
-            .nodes
-            .iter()
-            .any(|node| analysis.is_invariant(node) || analysis.multiplied_step(node).is_some())
-        {
+        let analysis = Analysis::new(rewriter.source, parts);
+        let can_move =
+            |node| analysis.is_invariant(node) || analysis.multiplied_step(node).is_some();
+        if !parts.body.nodes.iter().any(|node| can_move(node)) {
             return rewriter.copy(self, node, inputs);
-        } else if draft.content(inputs[1]).is(1) && Dim::Fixed(1).at_most(&draft.content(inputs[0]))
+        }
+        let draft = rewriter.draft;
+        let given = LoopInputs::new(inputs);
+        if draft.content(given.condition).is(1)
+            && Dim::Fixed(1).at_most(&draft.content(given.max_trips))
         {
-            return self.hoisted(rewriter, &analysis, inputs);
+            return self.hoisted(rewriter, &analysis, given);
         }
         self.spare_depth -= 1;
-        let outputs = draft.lenient_branch(inputs[1] & inputs[0].gt(0), |runs| match runs {
-            true => self.hoisted(rewriter, &analysis, inputs),
-            false => rewriter.copy(
-                &mut Unchanged,
-                node,
-                &[&[draft.int(0), draft.flag(true)], &inputs[2..]].concat(),
-            ),
+        let outputs = draft.lenient_branch(given.condition & given.max_trips.gt(0), |runs| {
+            if runs {
+                return self.hoisted(rewriter, &analysis, given);
+            }
+            draft.repeat(
+                draft.int(0),
+                draft.flag(true),
+                given.initial,
+                |trip, carried| rewriter.inline_trip(&mut Unchanged, parts, trip, carried),
+            )
         });
         self.spare_depth += 1;
         outputs

@@ -7,8 +7,8 @@ use std::collections::HashMap;
 
 use unspool_ir::internal::{BuilderInternals, VarInternals};
 use unspool_ir::{
-    Builder, DType, Dim, Draft, Graph, ListOp, Node, Op, Pass, Result, Rewriter, Trip, Type,
-    ValueId, Var, bail, error, rewrite,
+    Builder, DType, Dim, Draft, Graph, ListOp, LoopInputs, LoopParts, Node, Op, Pass, Result,
+    Rewriter, Trip, Type, ValueId, Var, bail, error, rewrite,
 };
 
 use crate::remove_dead;
@@ -272,16 +272,17 @@ impl Lists {
 
     /// The element that a loop appends to its carried value `at` on each trip, if that is all it does with it, and
     /// the elements either cannot differ in shape or must not.
-    fn appended(&self, graph: &Graph, node: &Node, at: usize) -> Option<ValueId> {
-        let body = &node.blocks[0];
-        let (param, result, output) = (body.params[1 + at], body.results[1 + at], node.outputs[at]);
+    fn appended(&self, graph: &Graph, parts: LoopParts, at: usize) -> Option<ValueId> {
+        let param = parts.params[at];
+        let result = parts.next[at];
+        let output = parts.finals[at];
         let append = graph
             .definition(result)
             .filter(|append| append.op == Op::List(ListOp::Insert))?;
         let [list, element] = append.inputs[..] else {
             return None;
         };
-        let steady = |dim: &Dim| !dim.mentions(&|value| value >= body.params[0]);
+        let steady = |dim: &Dim| !dim.mentions(&|value| value >= parts.trip);
         let shape = graph.shape(element);
         let readers = self.readers.get(&output).map_or(&[][..], Vec::as_slice);
         let needs_one_shape = |reader: &Op| matches!(reader, Op::List(ListOp::Join { axis, new_axis }) if *new_axis || steady(&shape[*axis]));
@@ -292,10 +293,15 @@ impl Lists {
         (private && (shape.iter().all(steady) || only_joined)).then_some(element)
     }
 
-    fn repeat<'g>(&mut self, rewriter: &Rewriter<'g>, node: &'g Node, inputs: &[Var<'g>]) {
-        let (body, count) = (&node.blocks[0], inputs.len() - 2);
+    fn repeat<'g>(
+        &mut self,
+        rewriter: &Rewriter<'g>,
+        parts: LoopParts<'g>,
+        given: LoopInputs<Var<'g>>,
+    ) {
+        let count = parts.params.len();
         let appended: Vec<_> = (0..count)
-            .map(|at| self.appended(rewriter.source, node, at))
+            .map(|at| self.appended(rewriter.source, parts, at))
             .collect();
         let kept = |all: &[ValueId]| {
             (0..count)
@@ -303,40 +309,41 @@ impl Lists {
                 .map(|at| all[at])
                 .collect::<Vec<_>>()
         };
-        let params = kept(&body.params[1..]);
-        let initial = self.flatten(rewriter, &kept(&node.inputs[2..]), &params);
-        let outputs = rewriter
-            .draft
-            .repeat(inputs[0], inputs[1], &initial, |trip, carried| {
+        let params = kept(parts.params);
+        let initial = self.flatten(rewriter, &kept(parts.initial), &params);
+        let outputs = rewriter.draft.repeat(
+            given.max_trips,
+            given.condition,
+            &initial,
+            |trip, carried| {
                 self.bind(rewriter, &params, carried);
-                let condition = rewriter.inline(self, body, &[trip])[0];
-                let rows = body.results[1 + count..]
-                    .iter()
-                    .chain(appended.iter().flatten());
-                let carried = self.flatten(rewriter, &kept(&body.results[1..]), &params);
+                let condition = rewriter.inline_trip(self, parts, trip, &[]).condition;
+                let rows = parts.rows.iter().chain(appended.iter().flatten());
+                let carried = self.flatten(rewriter, &kept(parts.next), &params);
                 Trip {
                     condition,
                     carried,
                     collected: rows.map(|&row| rewriter.get(row)).collect(),
                 }
-            });
+            },
+        );
         let stacks = self.bind(
             rewriter,
-            &[&kept(&node.outputs), &node.outputs[count..]].concat(),
+            &[&kept(parts.finals), parts.stacks].concat(),
             &outputs,
         );
         for (at, &rows) in (0..count).filter(|&at| appended[at].is_some()).zip(stacks) {
-            let form = match self.get(rewriter, node.inputs[2 + at]) {
+            let form = match self.get(rewriter, parts.initial[at]) {
                 Form::Separate(elements) if elements.is_empty() => Form::Uniform(rows),
                 before => {
                     let [rows, shapes] = chain(&[
-                        before.padded(rows.builder(), rewriter.source.ty(node.outputs[at])),
+                        before.padded(rows.builder(), rewriter.source.ty(parts.finals[at])),
                         uniform(rows),
                     ]);
                     Form::Ragged(rows, shapes)
                 }
             };
-            self.set(node.outputs[at], form);
+            self.set(parts.finals[at], form);
         }
     }
 }
@@ -377,7 +384,7 @@ impl Pass for Lists {
                 });
                 self.bind(rewriter, &node.outputs, &outputs);
             }
-            Op::Loop => self.repeat(rewriter, node, inputs),
+            Op::Loop => self.repeat(rewriter, node.loop_parts(), LoopInputs::new(inputs)),
             _ => return rewriter.copy(self, node, inputs),
         }
         vec![]

@@ -6,29 +6,26 @@
 use std::collections::HashMap;
 
 use unspool_ir::internal::VarInternals;
-use unspool_ir::{Binary, Block, Graph, Node, Op, Pass, Result, Rewriter, ValueId, Var, rewrite};
+use unspool_ir::{
+    Binary, Graph, LoopParts, Node, Op, Pass, Result, Rewriter, ValueId, Var, rewrite,
+};
 
 /// Gives each such product its third operand.
 pub fn mark_live_rows(graph: &Graph) -> Result<Graph> {
     let mut products = HashMap::new();
-    for node in graph
-        .body
-        .all_nodes()
-        .into_iter()
-        .filter(|node| node.op == Op::Loop)
-    {
-        find(graph, &node.blocks[0], &mut products);
+    for parts in graph.body.all_nodes().into_iter().filter_map(Node::as_loop) {
+        find(graph, parts, &mut products);
     }
     rewrite(graph, &mut Mark(products))
 }
 
 /// The outer vector `lengths`, if `mask` is `trip < lengths` along its first axis.
-fn lengths_of(graph: &Graph, body: &Block, mask: ValueId) -> Option<ValueId> {
+fn lengths_of(graph: &Graph, trip: ValueId, mask: ValueId) -> Option<ValueId> {
     let node = graph.definition(mask)?;
     match (&node.op, &node.inputs[..]) {
-        (Op::Unsqueeze(1..), [inner]) => lengths_of(graph, body, *inner),
-        (Op::Binary(Binary::Less), &[trip, lengths])
-            if trip == body.params[0] && graph.shape(lengths).len() == 1 =>
+        (Op::Unsqueeze(1..), [inner]) => lengths_of(graph, trip, *inner),
+        (Op::Binary(Binary::Less), &[left, lengths])
+            if left == trip && graph.shape(lengths).len() == 1 =>
         {
             Some(lengths).filter(|&lengths| lengths < trip)
         }
@@ -58,7 +55,8 @@ fn keeps_rows(graph: &Graph, node: &Node, operand: usize) -> bool {
     is_float && along_rows && node.outputs.len() == 1
 }
 
-fn find(graph: &Graph, body: &Block, products: &mut HashMap<ValueId, (ValueId, ValueId)>) {
+fn find(graph: &Graph, parts: LoopParts, products: &mut HashMap<ValueId, (ValueId, ValueId)>) {
+    let body = parts.body;
     // For each value, the lengths under which all its readers so far read it; `None` if some reader needs every row.
     let mut read_under: HashMap<_, _> = body.results.iter().map(|&result| (result, None)).collect();
     for node in body.nodes.iter().rev() {
@@ -69,14 +67,14 @@ fn find(graph: &Graph, body: &Block, products: &mut HashMap<ValueId, (ValueId, V
         if let Some(lengths) =
             own.filter(|_| matches!(node.op, Op::MatMul { .. }) && node.inputs.len() == 2)
         {
-            products.insert(node.outputs[0], (body.params[0], lengths));
+            products.insert(node.outputs[0], (parts.trip, lengths));
         }
         for (operand, value) in node.reads().enumerate() {
             let masks = node.op == Op::Select
                 && operand == 1
                 && graph.shape(node.inputs[0]).len() == graph.shape(value).len();
             let masked = masks
-                .then(|| lengths_of(graph, body, node.inputs[0]))
+                .then(|| lengths_of(graph, parts.trip, node.inputs[0]))
                 .flatten();
             let lengths = masked.or_else(|| {
                 own.filter(|_| node.blocks.is_empty() && keeps_rows(graph, node, operand))

@@ -3,8 +3,8 @@
 
 use unspool_ir::internal::BuilderInternals;
 use unspool_ir::{
-    Builder, Draft, Graph, Node, Op, Output, Pass, Result, Rewriter, Trip, TupleOp, Type, ValueId,
-    Var, rewrite,
+    Builder, Draft, Graph, LoopInputs, Node, Op, Output, Pass, Result, Rewriter, Trip, TupleOp,
+    Type, ValueId, Var, rewrite,
 };
 
 use crate::remove_dead;
@@ -123,24 +123,24 @@ impl Pass for Everywhere {
             Op::If => draft.lenient_branch(inputs[0], |taken| {
                 leaves(&rewriter.inline(self, node.side(taken), &[]))
             }),
-            Op::Loop => draft.repeat(
-                inputs[0],
-                inputs[1],
-                &leaves(&inputs[2..]),
-                |trip, carried| {
-                    let body = &node.blocks[0];
-                    let trip = rewriter.inline_trip(
-                        self,
-                        body,
-                        trip,
-                        &nest(rewriter, &body.params[1..], carried),
-                    );
+            Op::Loop => {
+                let parts = node.loop_parts();
+                let given = LoopInputs::new(inputs);
+                let body = |trip, carried: &[Var<'g>]| {
+                    let params = nest(rewriter, parts.params, carried);
+                    let trip = rewriter.inline_trip(self, parts, trip, &params);
                     Trip {
                         carried: leaves(&trip.carried),
                         ..trip
                     }
-                },
-            ),
+                };
+                draft.repeat(
+                    given.max_trips,
+                    given.condition,
+                    &leaves(given.initial),
+                    body,
+                )
+            }
             _ => return InPlace.node(rewriter, node, inputs),
         };
         let has_tuple = node

@@ -7,7 +7,8 @@ use std::collections::HashMap;
 
 use unspool_ir::internal::VarInternals;
 use unspool_ir::{
-    Dim, Draft, Graph, Node, Op, Pass, Result, Rewriter, Trip, ValueId, Var, rewrite,
+    Dim, Draft, Graph, LoopInputs, LoopParts, Node, Op, Pass, Result, Rewriter, Trip, ValueId, Var,
+    rewrite,
 };
 
 use crate::remove_dead;
@@ -81,7 +82,7 @@ impl Pass for Simplifier<'_> {
                 None => rewriter.copy(self, node, inputs),
             },
             Op::Loop if self.rules.contains(&Rule::Identities) => {
-                self.repeat(rewriter, node, inputs)
+                self.repeat(rewriter, node.loop_parts(), LoopInputs::new(inputs))
             }
             Op::Loop => rewriter.copy(self, node, inputs),
             op => {
@@ -186,12 +187,11 @@ impl Simplifier<'_> {
     fn repeat<'g>(
         &mut self,
         rewriter: &Rewriter<'g>,
-        node: &'g Node,
-        inputs: &[Var<'g>],
+        parts: LoopParts<'g>,
+        given: LoopInputs<Var<'g>>,
     ) -> Vec<Var<'g>> {
-        let (body, initial) = (&node.blocks[0], &inputs[2..]);
-        let changes =
-            |at: usize| ![body.params[1 + at], node.inputs[2 + at]].contains(&body.results[1 + at]);
+        let initial = given.initial;
+        let changes = |at: usize| ![parts.params[at], parts.initial[at]].contains(&parts.next[at]);
         let changing = |all: &[Var<'g>]| {
             (0..all.len())
                 .filter(|&at| changes(at))
@@ -211,11 +211,11 @@ impl Simplifier<'_> {
             all.into_iter().chain(some).collect::<Vec<_>>()
         };
         restore(&rewriter.draft.repeat(
-            inputs[0],
-            inputs[1],
+            given.max_trips,
+            given.condition,
             &changing(initial),
             |trip, carried| {
-                let trip = rewriter.inline_trip(self, body, trip, &restore(carried));
+                let trip = rewriter.inline_trip(self, parts, trip, &restore(carried));
                 Trip {
                     carried: changing(&trip.carried),
                     ..trip
