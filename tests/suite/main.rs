@@ -2,6 +2,7 @@
 //!
 //! Those under `gpu` need only an adapter, so the bundle can run them on any host.
 
+mod axes;
 mod batching;
 mod batching_corners;
 mod conformance;

@@ -14,6 +14,7 @@
 //! This crate is internal to Unspool: only what the `unspool` crate re-exports is stable.
 
 pub mod allocate;
+mod axes;
 mod build;
 mod bytes;
 mod dim;
@@ -34,6 +35,7 @@ mod tensor;
 mod types;
 mod verify;
 
+pub use axes::AxisUse;
 pub use build::{Builder, Operand, PadMode, Signature, State, Var};
 pub use dim::{Arithmetic, Dim};
 pub use draft::{Draft, Labels, OriginGuard, Trip};
@@ -43,7 +45,7 @@ pub use graph::{Axis, Block, Graph, Input, Node, Origin, Output, ValueId};
 pub use infer::{broadcast_sizes, infer_concrete, slice_bounds};
 pub use loops::{LoopInputs, LoopParts};
 pub use op::{
-    Binary, Constant, Lanes, ListOp, Op, Pooling, Real, Reduction, TupleOp, Unary, Window,
+    Binary, Constant, Hazard, Lanes, ListOp, Op, Pooling, Real, Reduction, TupleOp, Unary, Window,
 };
 pub use print::to_dot;
 pub use recurrent::{Activation, Cell, Direction, Recurrent, RecurrentOperands};

@@ -315,6 +315,17 @@ pub enum Op {
     List(ListOp),
 }
 
+/// How the content of an operator's second operand can make it fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Hazard {
+    /// An index may be out of range for this axis of the first operand.
+    Index(usize),
+    /// An integer divisor may be 0.
+    Divisor,
+    /// A condition may be false.
+    Condition,
+}
+
 impl Op {
     /// The plain matrix product.
     pub const MATMUL: Self = Self::MatMul {
@@ -323,11 +334,79 @@ impl Op {
     };
 
     /// Whether each element of the result depends only on the same element of each (broadcast) operand.
+    #[deny(clippy::wildcard_enum_match_arm)]
     pub fn is_elementwise(&self) -> bool {
-        matches!(
-            self,
-            Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast(_)
-        )
+        match self {
+            Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast(_) => true,
+            Self::Constant(_)
+            | Self::Undefined { .. }
+            | Self::Check(_)
+            | Self::Size(_)
+            | Self::Rank
+            | Self::AssumeRank(_)
+            | Self::Iota
+            | Self::Reshape
+            | Self::Squeeze(_)
+            | Self::Unsqueeze(_)
+            | Self::Transpose(_)
+            | Self::Expand
+            | Self::Slice(_)
+            | Self::Concat(_)
+            | Self::Gather(_)
+            | Self::GatherAlong(_)
+            | Self::Scatter(..)
+            | Self::Lanes(..)
+            | Self::MatMul { .. }
+            | Self::Conv { .. }
+            | Self::Pool { .. }
+            | Self::Recurrent(_)
+            | Self::If
+            | Self::Loop
+            | Self::Pack
+            | Self::Unpack
+            | Self::Tuple(_)
+            | Self::List(_) => false,
+        }
+    }
+
+    /// What a pass must keep out of the second operand wherever that holds padding. Sizes, and a
+    /// recurrent layer's lengths, can be wrong too, but they are never padded.
+    #[deny(clippy::wildcard_enum_match_arm)]
+    pub fn hazard(&self) -> Option<Hazard> {
+        match self {
+            Self::Gather(axis) | Self::GatherAlong(axis) | Self::Scatter(axis, _) => {
+                Some(Hazard::Index(*axis))
+            }
+            Self::Binary(function) => function.divides().then_some(Hazard::Divisor),
+            Self::Check(_) => Some(Hazard::Condition),
+            Self::Constant(_)
+            | Self::Undefined { .. }
+            | Self::Size(_)
+            | Self::Rank
+            | Self::AssumeRank(_)
+            | Self::Iota
+            | Self::Unary(_)
+            | Self::Select
+            | Self::Cast(_)
+            | Self::Reshape
+            | Self::Squeeze(_)
+            | Self::Unsqueeze(_)
+            | Self::Transpose(_)
+            | Self::Expand
+            | Self::Slice(_)
+            | Self::Concat(_)
+            | Self::Lanes(..)
+            | Self::MatMul { .. }
+            | Self::Conv { .. }
+            | Self::Pool { .. }
+            | Self::Recurrent(_)
+            | Self::If
+            | Self::Loop
+            | Self::Pack
+            | Self::Unpack
+            | Self::Tuple(_)
+            | Self::List(_) => None,
+        }
     }
 
     /// A short name for messages and counts.

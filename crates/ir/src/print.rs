@@ -112,6 +112,7 @@ impl<'a> Names<'a> {
 }
 
 /// An operator's name and attributes.
+#[deny(clippy::wildcard_enum_match_arm)]
 fn operator(op: &Op) -> String {
     let attributes = match op {
         Op::Size(n)
@@ -157,7 +158,22 @@ fn operator(op: &Op) -> String {
                 }
             )
         }
-        _ => return op.name(),
+        Op::Tuple(TupleOp::Make | TupleOp::Choose)
+        | Op::Constant(_)
+        | Op::Undefined { .. }
+        | Op::Rank
+        | Op::Iota
+        | Op::Unary(_)
+        | Op::Binary(_)
+        | Op::Select
+        | Op::Cast(_)
+        | Op::Reshape
+        | Op::Expand
+        | Op::If
+        | Op::Loop
+        | Op::Pack
+        | Op::Unpack
+        | Op::List(_) => return op.name(),
     };
     format!("{}<{attributes}>", op.name())
 }

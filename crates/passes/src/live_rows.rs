@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use unspool_ir::internal::VarInternals;
 use unspool_ir::{
-    Binary, Graph, LoopParts, Node, Op, Pass, Result, Rewriter, ValueId, Var, rewrite,
+    AxisUse, Binary, Graph, LoopParts, Node, Op, Pass, Result, Rewriter, ValueId, Var, rewrite,
 };
 
 /// Gives each such product its third operand.
@@ -35,24 +35,10 @@ fn lengths_of(graph: &Graph, trip: ValueId, mask: ValueId) -> Option<ValueId> {
 
 /// Whether row `r` of the node's result is all that reads row `r` of an operand, and any content of it is harmless.
 fn keeps_rows(graph: &Graph, node: &Node, operand: usize) -> bool {
-    let (input, output) = (node.inputs[operand], node.outputs[0]);
-    let is_float = graph
-        .ty(input)
-        .dtype()
-        .is_some_and(|dtype| dtype.is_float());
-    let (from, to) = (graph.shape(input), graph.shape(output));
-    let along_rows = match &node.op {
-        op if op.is_elementwise() => from.len() == to.len(),
-        Op::Slice(axis)
-        | Op::Concat(axis)
-        | Op::Squeeze(axis)
-        | Op::Unsqueeze(axis)
-        | Op::Lanes(axis, _) => *axis > 0,
-        Op::Reshape => from.first() == to.first(),
-        Op::MatMul { transpose_a, .. } => operand == 0 && !transpose_a && from.len() == to.len(),
-        _ => false,
-    };
-    is_float && along_rows && node.outputs.len() == 1
+    let input = graph.ty(node.inputs[operand]).tensor();
+    input.is_some_and(|input| input.dtype.is_float() && input.rank() > 0)
+        && node.outputs.len() == 1
+        && graph.axis_use(node, operand, 0) == AxisUse::Kept(0)
 }
 
 fn find(graph: &Graph, parts: LoopParts, products: &mut HashMap<ValueId, (ValueId, ValueId)>) {

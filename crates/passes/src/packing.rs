@@ -2,8 +2,8 @@
 
 use unspool_ir::internal::VarInternals;
 use unspool_ir::{
-    Dim, Draft, Graph, Node, Op, Pass, RecurrentOperands, Result, Rewriter, Type, Var, bail,
-    rewrite,
+    AxisUse, Dim, Draft, Graph, Hazard, Node, Op, Pass, RecurrentOperands, Result, Rewriter, Type,
+    ValueId, Var, bail, rewrite,
 };
 
 use crate::remove_dead;
@@ -17,7 +17,7 @@ pub fn sink_packs(graph: &Graph) -> Result<Graph> {
 /// Replaces each `Unpack` of a `Pack` by what the pair does. Any packed value that is left is an error.
 pub fn cancel_packs(graph: &Graph) -> Result<Graph> {
     let graph = remove_dead(&rewrite(graph, &mut Cancel)?)?;
-    let is_packed = |value: &unspool_ir::ValueId| matches!(graph.ty(*value), Type::Packed(_));
+    let is_packed = |value: &ValueId| matches!(graph.ty(*value), Type::Packed(_));
     let nodes = graph.body.all_nodes();
     let reader = nodes.iter().find(|node| {
         node.inputs.iter().any(is_packed) || node.op == Op::If && node.outputs.iter().any(is_packed)
@@ -108,11 +108,15 @@ impl Pass for Sink {
         };
         let mut padded: Vec<_> = packs.iter().zip(inputs).map(unpacked).collect();
         // Whatever the padding holds must not be a bad index or a zero divisor.
-        let can_fault =
-            matches!(node.op, Op::Gather(_)) || matches!(node.op, Op::Binary(f) if f.divides());
-        if can_fault && packs[1].is_some() && padded[1].dtype().is_integer() {
-            padded[1] = valid_steps(padded[1], lengths)
-                .select(padded[1], i64::from(node.op.is_elementwise()));
+        let harmless = node.op.hazard().map(|hazard| match hazard {
+            Hazard::Index(_) => 0,
+            Hazard::Divisor | Hazard::Condition => 1,
+        });
+        if let Some(harmless) = harmless
+            && packs[1].is_some()
+            && !padded[1].dtype().is_float()
+        {
+            padded[1] = valid_steps(padded[1], lengths).select(padded[1], harmless);
         }
         let mut outputs = match &node.op {
             Op::Recurrent(layer) => draft.recurrent(
@@ -132,39 +136,27 @@ impl Pass for Sink {
 /// Whether a node with packed operands gives, at each step of each sequence, a function of that step alone, or is a
 /// recurrent layer over the steps.
 fn treats_steps_alone(graph: &Graph, node: &Node) -> bool {
-    let packed: Vec<_> = node
-        .inputs
-        .iter()
-        .map(|&input| matches!(graph.ty(input), Type::Packed(_)))
-        .collect();
-    let only = |index: usize| (0..packed.len()).all(|at| packed[at] == (at == index));
-    let (x, result) = (graph.shape(node.inputs[0]), graph.shape(node.outputs[0]));
-    match &node.op {
-        op if op.is_elementwise() => node.inputs.iter().zip(&packed).all(|(&input, &packed)| {
-            let shape = graph.shape(input);
-            if packed {
-                shape.len() == result.len()
-            } else {
-                shape.len() < result.len() || shape[0].is(1)
-            }
-        }),
-        Op::Concat(axis) => *axis >= 2 && packed.iter().all(|&packed| packed),
-        Op::Gather(0) => only(1),
-        Op::Lanes(axis, _) => *axis >= 2 && only(0) && node.outputs.len() == 1,
-        Op::Gather(axis) | Op::Slice(axis) | Op::Squeeze(axis) | Op::Unsqueeze(axis) => {
-            *axis >= 2 && only(0)
-        }
-        Op::Transpose(order) => order.starts_with(&[0, 1]),
-        Op::Reshape => result.get(..2) == x.get(..2),
-        Op::MatMul { transpose_a, .. } => {
-            only(0) && x.len() >= 3 && !transpose_a && graph.shape(node.inputs[1]).len() == 2
-        }
-        Op::Recurrent(layer) => {
-            only(0) && !layer.batch_first && layer.operands(&node.inputs).lengths.is_none()
-        }
-        Op::Check(_) => only(0),
-        _ => false,
+    let is_layer = matches!(node.op, Op::Recurrent(_));
+    if matches!(&node.op, Op::Recurrent(layer) if layer.operands(&node.inputs).lengths.is_some()) {
+        return false;
     }
+    let fits = |(operand, &input): (usize, &ValueId)| {
+        let shape = graph.shape(input);
+        let use_of = |axis| graph.axis_use(node, operand, axis);
+        if matches!(graph.ty(input), Type::Packed(_)) {
+            shape.len() >= 2
+                && matches!(use_of(0), AxisUse::Kept(0) | AxisUse::Scanned(0))
+                && use_of(1) == AxisUse::Kept(1)
+        } else {
+            // Packed steps have no position in time that a plain tensor could be lined up with.
+            (0..shape.len()).all(|axis| match use_of(axis) {
+                AxisUse::Kept(0) => shape[axis].is(1),
+                other => other != AxisUse::Scanned(0),
+            })
+        }
+    };
+    // Only a node's first result is packed. A layer's others are its last states.
+    (node.outputs.len() == 1 || is_layer) && node.inputs.iter().enumerate().all(fits)
 }
 
 struct Cancel;

@@ -1,6 +1,6 @@
 //! Making operands agree on an axis, exactly or by broadcasting, and the rules that need little else.
 
-use unspool_ir::{Dim, Op};
+use unspool_ir::{Dim, Hazard, Op};
 
 use super::Batcher;
 use super::value::{Extent, Value, column, positions, same};
@@ -142,9 +142,7 @@ impl<'g> Batcher<'g> {
             .zip(originals)
             .filter(|(operand, _)| !operand.each)
             .for_each(|(operand, original)| *operand = original);
-        if matches!(op, Op::Binary(function) if function.divides())
-            && !self.is_safe_divisor(&operands[1])
-        {
+        if op.hazard() == Some(Hazard::Divisor) && !self.is_safe_divisor(&operands[1]) {
             operands[1] = self.safe_divisor(&operands[0], operands[1].clone());
         }
         Value::each(

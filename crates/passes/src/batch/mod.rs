@@ -22,8 +22,8 @@ use std::collections::HashMap;
 
 use unspool_ir::internal::{BuilderInternals, VarInternals};
 use unspool_ir::{
-    Axis, Block, Builder, DType, Dim, Draft, Graph, Input, Labels, Node, Op, Origin, Output,
-    Result, Rewriter, Type, ValueId, Var, bail, ensure,
+    Axis, Block, Builder, DType, Dim, Draft, Graph, Hazard, Input, Labels, Node, Op, Origin,
+    Output, Result, Rewriter, Type, ValueId, Var, bail, ensure,
 };
 
 use crate::packing::checked_lengths;
@@ -324,15 +324,15 @@ impl<'g> Batcher<'g> {
 
     /// A node of shared operands stays as it is, but must not fault on behalf of no example.
     fn shared(&self, op: &Op, mut inputs: Vec<Value<'g>>) -> Vec<Value<'g>> {
-        match op {
-            Op::Check(_) => inputs[1] = self.filled(&inputs[1], true),
-            Op::Binary(function) if function.divides() && !self.is_safe_divisor(&inputs[1]) => {
+        match op.hazard() {
+            Some(Hazard::Condition) => inputs[1] = self.filled(&inputs[1], true),
+            Some(Hazard::Index(axis)) => {
+                inputs[1] = self.safe_indices(&inputs[1], &inputs[0].dims[axis])
+            }
+            Some(Hazard::Divisor) if !self.is_safe_divisor(&inputs[1]) => {
                 inputs[1] = self.filled(&inputs[1], 1)
             }
-            Op::Gather(axis) | Op::GatherAlong(axis) | Op::Scatter(axis, _) => {
-                inputs[1] = self.safe_indices(&inputs[1], &inputs[0].dims[*axis])
-            }
-            _ => {}
+            Some(Hazard::Divisor) | None => {}
         }
         self.draft
             .apply_many(

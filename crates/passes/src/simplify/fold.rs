@@ -10,6 +10,44 @@ use crate::dead::live_values;
 /// The plain kernels are slow, so a larger product of constants is left to the runtime.
 const MAX_FOLDED_MULTIPLICATIONS: usize = 1 << 26;
 
+/// Whether a node of constant operands, with `count` elements in its result, is better not folded.
+#[deny(clippy::wildcard_enum_match_arm)]
+fn is_left_to_runtime(op: &Op, count: usize, operands: &[&Tensor]) -> bool {
+    match op {
+        Op::MatMul { .. } => count.saturating_mul(operands[0].len()) > MAX_FOLDED_MULTIPLICATIONS,
+        Op::Conv { .. } | Op::Pool { .. } | Op::Recurrent(_) => true,
+        // As a constant it would no longer be known for a placeholder.
+        Op::Undefined { .. } => true,
+        Op::Constant(_)
+        | Op::Check(_)
+        | Op::Size(_)
+        | Op::Rank
+        | Op::AssumeRank(_)
+        | Op::Iota
+        | Op::Unary(_)
+        | Op::Binary(_)
+        | Op::Select
+        | Op::Cast(_)
+        | Op::Reshape
+        | Op::Squeeze(_)
+        | Op::Unsqueeze(_)
+        | Op::Transpose(_)
+        | Op::Expand
+        | Op::Slice(_)
+        | Op::Concat(_)
+        | Op::Gather(_)
+        | Op::GatherAlong(_)
+        | Op::Scatter(..)
+        | Op::Lanes(..)
+        | Op::If
+        | Op::Loop
+        | Op::Pack
+        | Op::Unpack
+        | Op::Tuple(_)
+        | Op::List(_) => false,
+    }
+}
+
 pub(super) struct Folder {
     /// The source values into which named parameters may be folded; `None` for all.
     may_absorb_names: Option<Vec<bool>>,
@@ -75,16 +113,8 @@ impl Folder {
             given + MAX_FOLDED_BYTES.min(self.spare_bytes),
         )
         .ok()?;
-        let is_costly = match op {
-            Op::MatMul { .. } => {
-                count.saturating_mul(operands[0].len()) > MAX_FOLDED_MULTIPLICATIONS
-            }
-            other => matches!(
-                other,
-                Op::Conv { .. } | Op::Pool { .. } | Op::Recurrent(_) | Op::Undefined { .. }
-            ),
-        };
-        let results = (!is_costly).then(|| unspool_cpu::evaluate(op, &operands).ok())??;
+        let results = (!is_left_to_runtime(op, count, &operands))
+            .then(|| unspool_cpu::evaluate(op, &operands).ok())??;
         self.spare_bytes = self
             .spare_bytes
             .saturating_sub(results[0].host_bytes().saturating_sub(given));

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use unspool_ir::{Dim, Direction, Graph, Node, Op, Result, ValueId, bail, ensure};
+use unspool_ir::{AxisUse, Dim, Direction, Graph, Node, Op, Result, ValueId, bail, ensure};
 
 /// How a value depends on time. Any other is the same for every chunk.
 #[derive(Clone, Copy, PartialEq)]
@@ -56,7 +56,11 @@ pub(super) fn layers_over_time(graph: &Graph) -> Result<Vec<*const Node>> {
         else {
             continue;
         };
-        roles.extend(node.outputs.iter().map(|&output| (output, role)));
+        roles.extend(node.outputs.iter().map(|&output| match role {
+            // A layer's states have their axes in another order than its output.
+            Role::Steps(axis) => (output, Role::Steps(axis_of(output).unwrap_or(axis))),
+            Role::Summary | Role::Length => (output, role),
+        }));
         if matches!(&node.op, Op::Recurrent(layer) if role == Role::Steps(layer.time_and_batch_axes().0))
         {
             roles.extend(
@@ -149,31 +153,18 @@ fn role(
         let Role::Steps(own) = role else {
             return Err("it gives every step something of the whole chunk");
         };
-        let shape = graph.shape(node.inputs[at]);
-        let mixes_steps = match &node.op {
-            Op::Lanes(along, _) | Op::Slice(along) | Op::Concat(along) | Op::Scatter(along, _) => {
-                *along == own
+        match graph.axis_use(node, at, own) {
+            AxisUse::Kept(to) if to == axis => {}
+            AxisUse::Measured | AxisUse::Checked => {}
+            AxisUse::Scanned(_) => {
+                if !matches!(&node.op, Op::Recurrent(layer) if layer.direction == Direction::Forward)
+                {
+                    return Err("it reads its sequence in reverse");
+                }
             }
-            Op::Gather(along) | Op::GatherAlong(along) => at == 0 && *along == own,
-            Op::Reshape => Dim::product(&shape[..own]) != Dim::product(&result[..axis]),
-            Op::Conv { window, .. } | Op::Pool { window, .. } => {
-                at > 0 || own >= 2 && window.pads[own - 2] != (0, 0)
+            AxisUse::Kept(_) | AxisUse::Repeated(_) | AxisUse::Windowed(_) | AxisUse::Mixed => {
+                return Err("it mixes the steps of the time axis");
             }
-            Op::MatMul {
-                transpose_a,
-                transpose_b,
-            } => own + 1 + usize::from([*transpose_a, !*transpose_b][at.min(1)]) == shape.len(),
-            Op::Recurrent(layer)
-                if own == layer.time_and_batch_axes().0
-                    && layer.direction != Direction::Forward =>
-            {
-                return Err("it reads its sequence in reverse");
-            }
-            Op::Recurrent(_) => at > 0,
-            _ => false,
-        };
-        if mixes_steps {
-            return Err("it mixes the steps of the time axis");
         }
     }
     if data.is_empty() && node.op != Op::Expand {
