@@ -27,6 +27,7 @@ mod infer;
 pub mod internal;
 pub mod limits;
 mod loops;
+mod no_trips;
 mod op;
 mod print;
 mod recurrent;
@@ -44,12 +45,13 @@ pub use error::{Error, ErrorKind, Result};
 pub use graph::{Axis, Block, Graph, Input, Node, Origin, Output, ValueId};
 pub use infer::{broadcast_sizes, infer_concrete, slice_bounds};
 pub use loops::{LoopInputs, LoopParts};
+pub use no_trips::shapes_without_trips;
 pub use op::{
     Binary, Constant, Hazard, Lanes, ListOp, Op, Pooling, Real, Reduction, TupleOp, Unary, Window,
 };
 pub use print::to_dot;
 pub use recurrent::{Activation, Cell, Direction, Recurrent, RecurrentOperands};
-pub use rewrite::{Pass, Rewriter, Unchanged, rewrite, shapes_without_trips};
+pub use rewrite::{Pass, Rewriter, Unchanged, rewrite};
 pub use tensor::{Element, Shape, Stored, Tensor, try_cast};
 pub use types::{Dims, TensorType, Type};
 pub use verify::verify;

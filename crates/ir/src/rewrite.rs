@@ -3,8 +3,7 @@
 use std::cell::RefCell;
 
 use crate::{
-    Axis, Block, DType, Dim, Draft, Graph, Input, Labels, LoopInputs, LoopParts, Node, Op, Origin,
-    Result, Shape, TensorType, Trip, ValueId, Var,
+    Block, Draft, Graph, LoopInputs, LoopParts, Node, Op, Origin, Result, Trip, ValueId, Var,
 };
 
 /// A translation, node by node.
@@ -167,58 +166,4 @@ impl<'g> Rewriter<'g> {
         }
         self.draft.finish()
     }
-}
-
-/// The collected outputs of a `Loop` that makes no trip: `[0, ...]` with the sizes that a first trip would have
-/// given, or 0 where those are unknown. `actual` gives the type of each tensor that the node reads.
-pub fn shapes_without_trips(
-    graph: &Graph,
-    node: &Node,
-    actual: impl Fn(ValueId) -> Option<TensorType>,
-) -> Vec<(DType, Shape)> {
-    let draft = Draft::new(Labels::Untrusted);
-    let rewriter = Rewriter::new(graph, &draft);
-    for (index, value) in node
-        .reads()
-        .filter(|&value| graph.constant(value).is_none())
-        .enumerate()
-    {
-        let Some(TensorType {
-            dtype,
-            shape,
-            value: content,
-        }) = actual(value)
-        else {
-            continue;
-        };
-        let axes = shape
-            .iter()
-            .map(|dim| dim.size().map_or(Axis::Any, Axis::Fixed));
-        let known = content
-            .fixed()
-            .map(|number| draft.constant(crate::Tensor::scalar(number).cast(dtype)));
-        rewriter.set(
-            value,
-            known.unwrap_or_else(|| draft.input(Input::new(index.to_string(), dtype, axes))),
-        );
-    }
-    let parts = node.loop_parts();
-    let initial = rewriter.get_all(parts.initial);
-    let trip = rewriter.inline_trip(&mut Unchanged, parts, draft.int(0), &initial);
-    let rows = trip.collected.iter().zip(parts.rows);
-    rows.map(|(&inferred, &row)| {
-        let shape = if draft.has_failed() {
-            graph.shape(row).into()
-        } else {
-            draft.shape(inferred)
-        };
-        let sizes = [0]
-            .into_iter()
-            .chain(shape.iter().map(|dim: &Dim| dim.size().unwrap_or(0)));
-        (
-            graph.ty(row).dtype().expect("collected values are tensors"),
-            sizes.collect(),
-        )
-    })
-    .collect()
 }
