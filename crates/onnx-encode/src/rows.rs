@@ -45,8 +45,8 @@ struct FirstTrip<'a, 'g> {
     counter: ValueId,
     /// What each carried value starts as.
     initial: HashMap<ValueId, ValueId>,
-    /// The sizes in the body that come from broadcasting two sizes that may differ.
-    broadcasts: HashMap<(ValueId, usize), String>,
+    /// The sizes in the body that the types have no expression for, from broadcasts and slices.
+    computed: HashMap<(ValueId, usize), String>,
 }
 
 impl<'a, 'g> FirstTrip<'a, 'g> {
@@ -56,10 +56,15 @@ impl<'a, 'g> FirstTrip<'a, 'g> {
             writer,
             counter: parts.trip,
             initial: carried.zip(parts.initial.iter().copied()).collect(),
-            broadcasts: HashMap::new(),
+            computed: HashMap::new(),
         };
         for inner in &parts.body.nodes {
             first_trip.note_broadcasts(inner);
+            if let Op::Slice(axis) = inner.op
+                && let Some(size) = first_trip.sliced(inner, axis)
+            {
+                first_trip.computed.insert((inner.outputs[0], axis), size);
+            }
         }
         first_trip
     }
@@ -112,7 +117,7 @@ impl<'a, 'g> FirstTrip<'a, 'g> {
                     .nth(shape.len() - 1 - axis)
             });
             if let Some(size) = self.broadcast(aligned) {
-                self.broadcasts.insert((result, axis), size);
+                self.computed.insert((result, axis), size);
             }
         }
     }
@@ -126,6 +131,28 @@ impl<'a, 'g> FirstTrip<'a, 'g> {
             size = self.writer.add("Where", &[&yields, &other, &size]);
         }
         Some(size)
+    }
+
+    /// The size of a slice whose bounds may have either sign: that of the same slice of a range.
+    fn sliced(&mut self, slice: &Node, axis: usize) -> Option<String> {
+        let graph = self.writer.graph;
+        let result = slice.outputs[0];
+        if graph.shape(result)[axis].source() != Some((result, Some(axis))) {
+            return None;
+        }
+        let step = graph.integer(slice.inputs[3])?;
+        let size = graph.shape(slice.inputs[0])[axis].evaluate(self)?;
+        let [start, end] = [1, 2].map(|at| {
+            let bound = graph.ty(slice.inputs[at]).tensor()?.value.evaluate(self)?;
+            Some(self.writer.vector(&[Entry::Scalar(bound)]))
+        });
+        let [axes, steps] = [0, step].map(|number| self.writer.vector(&[Entry::Number(number)]));
+        let [zero, one] = [0, 1].map(|number| self.number(number));
+        let range = self.writer.add("Range", &[&zero, &size, &one]);
+        let part = self
+            .writer
+            .add("Slice", &[&range, &start?, &end?, &axes, &steps]);
+        Some(self.writer.size(&part, 0))
     }
 
     /// The value outside the loop that `value` is in the first trip.
@@ -150,7 +177,7 @@ impl Arithmetic for FirstTrip<'_, '_> {
             return Some(self.number(0));
         }
         let Some(outer) = self.outside(value) else {
-            return self.broadcasts.get(&(value, axis)).cloned();
+            return self.computed.get(&(value, axis)).cloned();
         };
         let name = self.writer.name(outer);
         let is_counter = self.writer.graph.ty(outer).ranks() == 1;
