@@ -5,8 +5,8 @@ use std::collections::{BTreeSet, HashMap};
 use fastrand::Rng;
 use unspool::nn::{Conv1d, Pool, Recurrent};
 use unspool::{Builder, DType, Tensor, Weights};
-use unspool_cpu::evaluate;
 use unspool_ir::{AxisUse, Graph, Node, Op, ValueId};
+use unspool_oracle::evaluate;
 
 use crate::support::{graph, ints, random, recurrent};
 

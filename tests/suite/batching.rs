@@ -7,8 +7,7 @@ use unspool::{
     Batching, Builder, DType, Device, ExportOptions, Model, NamedTensors, Search, Session, Tensor,
     Var, axes, beam_search, greedy_search,
 };
-use unspool_cpu::Layout;
-use unspool_ir::{Draft, Op, Window};
+use unspool_ir::{Draft, Layout, Op, Window};
 
 use crate::support::{
     assert_close, assert_refused, check_everywhere, check_export, check_refused, devices, floats,

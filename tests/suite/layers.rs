@@ -65,7 +65,7 @@ fn a_list_of_sequences_needs_no_padding_in_either_layout() {
         let (model, inputs, expected) =
             module("lstm", StateDictOptions::new().batch_first(batch_first));
         let part = |all: &Tensor, index: usize, steps: usize| {
-            unspool_cpu::Layout::dense(all.shape())
+            unspool_ir::Layout::dense(all.shape())
                 .at(1, index)
                 .narrowed(0, 0, steps.min(all.shape()[0]))
                 .read(all)

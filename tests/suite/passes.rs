@@ -6,15 +6,15 @@ use expect_test::{Expect, expect};
 use fastrand::Rng;
 use unspool::nn::Recurrent;
 use unspool::{Builder, DType, Device, ExportOptions, Model, Tensor, Var, axes};
-use unspool_cpu::{Bounds, Kernels, Program, Value};
 use unspool_ir::{Graph, Op, Result, verify};
+use unspool_oracle::{Bounds, Program, Value};
 use unspool_passes::{self as passes, Rule};
 
 use crate::support::{assert_close, check_export, graph, programs, random, recurrent, run};
 
 fn evaluate(graph: &Arc<Graph>, inputs: &[Tensor]) -> unspool::NamedTensors {
-    let (values, _) = Program::new(graph.clone(), Kernels::Plain)
-        .run(inputs.to_vec(), Bounds::default())
+    let (values, _) = Program::new(graph.clone())
+        .run(inputs.to_vec(), Bounds::default(), &|| Ok(()))
         .unwrap();
     values
         .iter()

@@ -1,22 +1,21 @@
-//! Evaluates a graph on the host.
+//! The CPU back end: SIMD kernels on strided views, over several threads.
 //!
-//! The plain kernels are short, compute products in float64, and serve as the oracle and for constant folding.
-//! The tuned kernels replace them for the float32 operators that take the time.
+//! Elementwise expressions run over strips that stay in the nearest cache. One matrix product serves
+//! `MatMul`, convolution and the recurrent layers. What is rare (float64 and integer products,
+//! sorting) goes to the oracle's plain kernels.
 //!
 //! This crate is internal to Unspool: only what the `unspool` crate re-exports is stable.
 
-#![allow(
-    clippy::disallowed_methods,
-    reason = "not yet on `unspool_ir::internal`"
-)]
+mod backend;
+mod context;
+mod kernels;
+mod memory;
+mod panels;
+mod threads;
 
-mod layout;
-mod packing;
-mod plain;
-mod program;
-mod tuned;
+#[cfg(test)]
+mod tests;
 
-pub use layout::{Layout, Strides, coalesce};
-pub use packing::{Packing, live_rows};
-pub use plain::{concat, evaluate, index_error, resolve_index};
-pub use program::{Bounds, Kernels, Program, Value, release_points, trips_exceeded};
+pub use backend::Cpu;
+pub use context::PackedWeights;
+pub use threads::Threads;

@@ -6,8 +6,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
-use unspool_cpu::Layout;
-use unspool_ir::{DType, Dim, Graph, Node, Op, ValueId};
+use unspool_ir::{DType, Dim, Graph, Layout, Node, Op, ValueId};
 use unspool_shaders::{Expression, Product};
 
 use crate::device::Pipeline;

@@ -3,8 +3,8 @@
 //! When the device decides the condition, several trips are recorded before it is read. Values are never changed in
 //! place, so a trip after the end is undone by forgetting it: its values, its rows and its errors.
 
-use unspool_cpu::{concat, trips_exceeded};
 use unspool_ir::{Result, Tensor, ensure, shapes_without_trips};
+use unspool_oracle::{concat, trips_exceeded};
 
 use crate::device::lock;
 use crate::plan::Loop;

@@ -4,8 +4,7 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use unspool_cpu::Layout;
-use unspool_ir::{DType, Result, Stored, Tensor, ensure};
+use unspool_ir::{DType, Layout, Result, Stored, Tensor, ensure};
 use unspool_shaders::Class;
 
 use crate::Gpu;

@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use unspool_cpu::release_points;
 use unspool_ir::{Block, Graph, Node, Op, ValueId};
+use unspool_oracle::release_points;
 
 use crate::fusion::{Group, OpenGroup};
 use crate::kernels::uses_tiles;

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use unspool_cpu::index_error;
-use unspool_ir::{Error, Node, Op, Result, Tensor, ensure, error};
+use unspool_ir::{Error, Node, Op, Result, Tensor, ensure, error, index_error};
 
 use crate::device::Pipeline;
 use crate::memory::{Allocation, element_bytes, tensor_of};

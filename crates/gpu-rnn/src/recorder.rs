@@ -5,9 +5,8 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use smallvec::SmallVec;
-use unspool_cpu::Layout;
 use unspool_ir::limits::{MAX_TENSOR_BYTES, checked_len};
-use unspool_ir::{DType, Result, Tensor};
+use unspool_ir::{DType, Layout, Result, Tensor};
 use unspool_shaders::PARAMS_BYTES;
 
 use crate::cost::Cost;

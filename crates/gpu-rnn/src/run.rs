@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
 use smallvec::SmallVec;
-use unspool_cpu::{Bounds, evaluate};
 use unspool_ir::{Block, DType, Graph, Node, Op, Result, Tensor, TensorType, ValueId};
+use unspool_oracle::{Bounds, evaluate};
 
 use crate::device::lock;
 use crate::kernels::{Weights, WeightsKey};

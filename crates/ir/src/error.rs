@@ -21,6 +21,8 @@ pub enum ErrorKind {
     Io,
     /// There is no GPU, or it failed.
     Device,
+    /// The call was cancelled.
+    Cancelled,
 }
 
 /// An error whose message names the file, node or input, what was expected and what was found.

@@ -25,6 +25,7 @@ mod forwarders;
 mod graph;
 mod infer;
 pub mod internal;
+mod layout;
 pub mod limits;
 mod loops;
 mod no_trips;
@@ -32,6 +33,7 @@ mod op;
 mod print;
 mod recurrent;
 mod rewrite;
+mod storage;
 mod tensor;
 mod types;
 mod verify;
@@ -44,14 +46,18 @@ pub use dtype::{Class, DType};
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Axis, Block, Graph, Input, Node, Origin, Output, ValueId};
 pub use infer::{broadcast_sizes, infer_concrete, slice_bounds};
+pub use layout::{
+    Layout, Run, Strides, coalesce, for_each_run, index_error, resolve_index, try_for_each_run,
+};
 pub use loops::{LoopInputs, LoopParts};
 pub use no_trips::shapes_without_trips;
 pub use op::{
     Binary, Constant, Hazard, Lanes, ListOp, Op, Pooling, Real, Reduction, TupleOp, Unary, Window,
 };
-pub use print::to_dot;
+pub use print::{Listing, to_dot};
 pub use recurrent::{Activation, Cell, Direction, Recurrent, RecurrentOperands};
 pub use rewrite::{Pass, Rewriter, Unchanged, rewrite};
+pub use storage::Storage;
 pub use tensor::{Element, Shape, Stored, Tensor, try_cast};
 pub use types::{Dims, TensorType, Type};
 pub use verify::verify;

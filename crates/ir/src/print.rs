@@ -5,14 +5,16 @@ use std::fmt::{self, Write};
 
 use crate::{Block, Dim, Graph, Lanes, Node, Op, TupleOp, ValueId, with_stored};
 
-struct Names<'a> {
+/// Listing a graph's values as its text does, so that other listings of it can too.
+pub struct Listing<'a> {
     graph: &'a Graph,
     names: HashMap<ValueId, String>,
     numbered: usize,
 }
 
-impl<'a> Names<'a> {
-    fn new(graph: &'a Graph) -> Self {
+impl<'a> Listing<'a> {
+    /// Only the inputs and the constants have names yet.
+    pub fn new(graph: &'a Graph) -> Self {
         let inputs = graph.body.params.iter().zip(&graph.inputs);
         let names = inputs
             .map(|(&value, input)| (value, format!("%{}", input.name.escape_debug())))
@@ -22,6 +24,11 @@ impl<'a> Names<'a> {
             names,
             numbered: 0,
         }
+    }
+
+    /// An operator's name and attributes.
+    pub fn operator(op: &Op) -> String {
+        operator(op)
     }
 
     fn value(&self, value: ValueId) -> String {
@@ -39,7 +46,8 @@ impl<'a> Names<'a> {
         }
     }
 
-    fn list(&self, values: &[ValueId]) -> String {
+    /// The names of values that have been defined.
+    pub fn list(&self, values: &[ValueId]) -> String {
         values
             .iter()
             .map(|&value| self.value(value))
@@ -70,7 +78,7 @@ impl<'a> Names<'a> {
     }
 
     /// Numbers the values that have no name yet, and lists them with their types.
-    fn define(&mut self, values: &[ValueId]) -> String {
+    pub fn define(&mut self, values: &[ValueId]) -> String {
         let mut typed = Vec::new();
         for &value in values {
             if !self.names.contains_key(&value) {
@@ -180,7 +188,7 @@ fn operator(op: &Op) -> String {
 
 impl fmt::Display for Graph {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut names = Names::new(self);
+        let mut names = Listing::new(self);
         writeln!(f, "graph({})", names.define(&self.body.params))?;
         names.block(f, &self.body, 1)?;
         for (output, &value) in self.outputs.iter().zip(&self.body.results) {
@@ -195,7 +203,7 @@ impl fmt::Display for Graph {
     }
 }
 
-/// Draws a graph in Graphviz's DOT language. Names from the model appear only as quoted text.
+/// Draws a graph in Graphviz's DOT language. Listing from the model appear only as quoted text.
 pub fn to_dot(graph: &Graph) -> String {
     let mut out = String::from("digraph model {\n");
     let parameters = graph

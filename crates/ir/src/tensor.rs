@@ -8,18 +8,11 @@ use smallvec::SmallVec;
 
 use crate::dtype::DTypeInternals;
 use crate::limits::{MAX_TENSOR_BYTES, checked_len};
+use crate::storage::Storage;
 use crate::{Class, DType, Result, allocate, ensure, error};
 
 /// The sizes of a tensor's axes.
 pub type Shape = SmallVec<[usize; 4]>;
-
-#[derive(PartialEq)]
-enum Storage {
-    Single(Vec<f32>),
-    Double(Vec<f64>),
-    Integer(Vec<i64>),
-    Boolean(Vec<bool>),
-}
 
 /// A dense, row-major array in host memory. Clones share their elements.
 #[derive(Clone, PartialEq)]
@@ -49,6 +42,12 @@ mod sealed {
 pub trait Stored: Copy + Default + PartialOrd + fmt::Debug + Send + Sync + 'static {
     /// The tensor's elements. Panics if it is of another [`Class`], which the type rule excludes.
     fn view(tensor: &Tensor) -> &[Self];
+    /// The same for bare storage.
+    fn elements(storage: &Storage) -> &[Self];
+    /// The same, for writing and resizing.
+    fn elements_mut(storage: &mut Storage) -> &mut Vec<Self>;
+    /// Storage that holds these elements.
+    fn storage(values: Vec<Self>) -> Storage;
     /// The elements for writing, copied first if they are shared.
     fn view_mut(tensor: &mut Tensor) -> &mut [Self];
     /// A tensor of the given type, whose class must be this one, and whose shape must fit `values`.
@@ -64,20 +63,32 @@ pub trait Stored: Copy + Default + PartialOrd + fmt::Debug + Send + Sync + 'stat
 macro_rules! stored {
     ($type:ty, $variant:ident, $from_f64:expr, $from_i64:expr, $convert:ident) => {
         impl Stored for $type {
+            #[inline]
             fn view(tensor: &Tensor) -> &[Self] {
-                let Storage::$variant(values) = &*tensor.storage else {
-                    panic!("read {} wrongly", tensor.dtype)
+                Self::elements(&tensor.storage)
+            }
+            #[inline]
+            fn elements(storage: &Storage) -> &[Self] {
+                let Storage::$variant(values) = storage else {
+                    panic!("read {:?} elements wrongly", storage.class())
                 };
                 values
             }
-            fn view_mut(tensor: &mut Tensor) -> &mut [Self] {
-                if Arc::get_mut(&mut tensor.storage).is_none() {
-                    tensor.storage = Arc::new(Storage::$variant(Self::view(tensor).to_vec()));
-                }
-                let Some(Storage::$variant(values)) = Arc::get_mut(&mut tensor.storage) else {
-                    panic!("wrote {} wrongly", tensor.dtype)
+            #[inline]
+            fn elements_mut(storage: &mut Storage) -> &mut Vec<Self> {
+                let Storage::$variant(values) = storage else {
+                    panic!("wrote {:?} elements wrongly", storage.class())
                 };
                 values
+            }
+            fn storage(values: Vec<Self>) -> Storage {
+                Storage::$variant(values)
+            }
+            fn view_mut(tensor: &mut Tensor) -> &mut [Self] {
+                if Arc::get_mut(&mut tensor.storage).is_none() {
+                    tensor.storage = Arc::new(Self::storage(Self::view(tensor).to_vec()));
+                }
+                Self::elements_mut(Arc::get_mut(&mut tensor.storage).expect("it was copied above"))
             }
             fn tensor(dtype: DType, shape: &[usize], values: Vec<Self>) -> Tensor {
                 debug_assert!(
@@ -323,6 +334,23 @@ impl TensorInternals for Tensor {
 
     fn host_bytes(&self) -> u64 {
         (self.len() * self.dtype.storage_class().bytes()) as u64
+    }
+}
+
+impl Storage {
+    /// The elements of a tensor.
+    pub fn of(tensor: &Tensor) -> &Arc<Self> {
+        &tensor.storage
+    }
+
+    /// A tensor of all these elements, which must fit the type and the shape.
+    pub fn tensor(storage: Arc<Self>, dtype: DType, shape: &[usize]) -> Tensor {
+        debug_assert_eq!(shape.iter().product::<usize>(), storage.len());
+        Tensor {
+            dtype,
+            shape: Shape::from_slice(shape),
+            storage,
+        }
     }
 }
 

@@ -202,6 +202,6 @@ impl<'a, 'g> Call<'a, 'g> {
 }
 
 pub(crate) fn resolve_axis(axis: i64, rank: usize) -> Result<usize> {
-    unspool_cpu::resolve_index(axis, rank)
+    unspool_ir::resolve_index(axis, rank)
         .map_err(|_| error!(Invalid, "axis {axis} is out of range for {rank} axes"))
 }

@@ -5,9 +5,9 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 
-use unspool_cpu::{Layout, evaluate, resolve_index};
 use unspool_ir::internal::{TensorInternals, VarInternals};
-use unspool_ir::{DType, Draft, Lanes, Op, Shape, Tensor, ValueId, Var};
+use unspool_ir::{DType, Draft, Lanes, Layout, Op, Shape, Tensor, ValueId, Var, resolve_index};
+use unspool_oracle::evaluate;
 
 /// Longer tensors are data, not shapes.
 const MAX_ELEMENTS: usize = 64;

@@ -2,8 +2,7 @@
 
 use std::borrow::Borrow;
 
-use unspool_cpu::Layout;
-use unspool_ir::{Axis, Result, Shape, Stored, Tensor, bail, ensure, error, with_stored};
+use unspool_ir::{Axis, Layout, Result, Shape, Stored, Tensor, bail, ensure, error, with_stored};
 
 use crate::{Model, NamedTensors, Port, inputs};
 

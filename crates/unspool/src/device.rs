@@ -3,21 +3,18 @@
 use std::fmt;
 use std::sync::Arc;
 
-use unspool_cpu::Kernels;
 use unspool_gpu_rnn::{Gpu, GpuOptions, Recorder, Tuning, Value, adapters};
 use unspool_ir::internal::DeviceInternals;
 use unspool_ir::{DType, Result, Tensor, error};
 
-use crate::SessionOptions;
-use crate::engine::Engine;
-
 /// A GPU, or the CPU path. Clones are cheap and share the device. Printing one names it.
 #[derive(Clone)]
-pub struct Device(pub(crate) Backend);
+pub struct Device(pub(crate) Kind);
 
 #[derive(Clone)]
-pub(crate) enum Backend {
-    Cpu(Kernels),
+pub(crate) enum Kind {
+    Reference,
+    Cpu,
     Gpu(Arc<Gpu>, Arc<Tuning>),
 }
 
@@ -58,15 +55,16 @@ impl Device {
         Self::open_gpu(GpuOptions::default())
     }
 
-    /// The CPU path, which needs no driver. It uses rayon's threads, so `RAYON_NUM_THREADS` limits them.
+    /// The CPU path, which needs no driver. It uses rayon's threads, unless
+    /// [`SessionOptions::threads`](crate::SessionOptions::threads) gives a session its own.
     pub fn cpu() -> Self {
-        Self(Backend::Cpu(Kernels::Tuned))
+        Self(Kind::Cpu)
     }
 
     /// A slow evaluator on the CPU that computes products and recurrent layers in float64, for checking the others.
     /// It runs the model as it was built, with no optimisation.
     pub fn reference() -> Self {
-        Self(Backend::Cpu(Kernels::Plain))
+        Self(Kind::Reference)
     }
 
     /// A device that the program has opened itself. WebGPU's default limits are enough; `SUBGROUP` may help.
@@ -84,24 +82,17 @@ impl Device {
 
     /// Whether this is the GPU path, be it on a software driver.
     pub fn is_gpu(&self) -> bool {
-        matches!(self.0, Backend::Gpu(..))
+        matches!(self.0, Kind::Gpu(..))
     }
 
     fn from_gpu(gpu: Gpu) -> Self {
         let tuning = Arc::new(Tuning::for_gpu(&gpu));
-        Self(Backend::Gpu(Arc::new(gpu), tuning))
-    }
-
-    pub(crate) fn recorder(&self) -> Result<Option<Recorder>> {
-        let Backend::Gpu(gpu, tuning) = &self.0 else {
-            return Ok(None);
-        };
-        Recorder::new(gpu.clone(), tuning.clone()).map(Some)
+        Self(Kind::Gpu(Arc::new(gpu), tuning))
     }
 
     /// Equal for devices that can share buffers; 0 for the CPU.
     pub(crate) fn address(&self) -> usize {
-        if let Backend::Gpu(gpu, _) = &self.0 {
+        if let Kind::Gpu(gpu, _) = &self.0 {
             Arc::as_ptr(gpu) as usize
         } else {
             0
@@ -124,20 +115,20 @@ impl DeviceInternals for Device {
     }
 
     fn under_each_tuning(&self) -> Vec<(String, Self)> {
-        let Backend::Gpu(gpu, _) = &self.0 else {
+        let Kind::Gpu(gpu, _) = &self.0 else {
             return vec![];
         };
         let device = |tuning: Tuning| {
             (
                 tuning.name.clone(),
-                Self(Backend::Gpu(gpu.clone(), Arc::new(tuning))),
+                Self(Kind::Gpu(gpu.clone(), Arc::new(tuning))),
             )
         };
         Tuning::candidates(gpu).into_iter().map(device).collect()
     }
 
     fn compiled_kernels(&self) -> Vec<unspool_gpu_rnn::Kernel> {
-        if let Backend::Gpu(gpu, _) = &self.0 {
+        if let Kind::Gpu(gpu, _) = &self.0 {
             gpu.kernels()
         } else {
             vec![]
@@ -166,9 +157,9 @@ impl Device {
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Backend::Cpu(Kernels::Tuned) => f.write_str("CPU"),
-            Backend::Cpu(Kernels::Plain) => f.write_str("CPU (reference)"),
-            Backend::Gpu(gpu, _) => f.write_str(&describe(&gpu.info)),
+            Kind::Cpu => f.write_str("CPU"),
+            Kind::Reference => f.write_str("CPU (reference)"),
+            Kind::Gpu(gpu, _) => f.write_str(&describe(&gpu.info)),
         }
     }
 }
@@ -200,10 +191,17 @@ impl DeviceTensor {
 
     /// Copies the tensor to the host.
     pub fn to_host(&self) -> Result<Tensor> {
-        let mut engine = Engine::new(&self.device, &SessionOptions::new())?;
-        Ok(engine
-            .call(|call| call.read(std::slice::from_ref(&self.value)))?
-            .remove(0))
+        let tensor = match (&self.value, &self.device.0) {
+            (Value::Host(tensor), _) => tensor.clone(),
+            (value, Kind::Gpu(gpu, tuning)) => {
+                let mut recorder = Recorder::new(gpu.clone(), tuning.clone())?;
+                recorder
+                    .call(|recorder| recorder.to_host(std::slice::from_ref(value)))?
+                    .remove(0)
+            }
+            (Value::Device(_), _) => unreachable!("only a GPU keeps values off the host"),
+        };
+        Ok(rounded(&tensor))
     }
 }
 
@@ -211,4 +209,9 @@ impl fmt::Debug for DeviceTensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{:?} on {}", self.dtype(), self.shape(), self.device)
     }
+}
+
+/// A result as users get it: float16 is computed in 32 bits.
+pub(crate) fn rounded(tensor: &Tensor) -> Tensor {
+    tensor.cast(tensor.dtype())
 }

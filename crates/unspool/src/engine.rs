@@ -1,178 +1,266 @@
-//! What sessions and streams share: compiling a model for a device, and making calls on either kind of device.
+//! What sessions and streams share: making calls on any kind of device.
 
-use std::sync::{Arc, PoisonError};
+use std::collections::HashMap;
+use std::sync::Arc;
 
-use unspool_cpu::{Bounds, Kernels};
+use unspool_cpu::{Cpu, Threads};
 use unspool_gpu_rnn::{Recorder, Value};
-use unspool_ir::{Labels, Result, Tensor};
+use unspool_ir::{Labels, Result, Tensor, ensure};
+use unspool_runtime::{Backend, Executor, Program, Watch};
 
-use crate::device::Backend;
-use crate::{Counters, Device, Model, SessionOptions, pipelines};
+use crate::device::{Device, Kind, rounded};
+use crate::model::Model;
+use crate::options::{Canceller, Counters, MAX_THREADS, SessionOptions};
+use crate::pipelines;
+use crate::prepared::Variant;
 
-/// What decides which program a call runs.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) struct Variant {
-    /// The GPU's address, or else the CPU's kernels.
-    device: (usize, Option<Kernels>),
-    half_weights: bool,
-    /// Which inputs the caller gave.
-    given: Vec<bool>,
-    labels: Labels,
+/// A back end, and an executor for each program that it has run.
+struct Runner<B: Backend> {
+    backend: B,
+    /// By the program's address, which its executor keeps in use.
+    executors: HashMap<usize, Executor<B>>,
 }
 
-pub(crate) enum Compiled {
-    Cpu(unspool_cpu::Program),
-    /// With its device, whose address must stay in use.
-    Gpu(unspool_gpu_rnn::Program, #[expect(dead_code)] Device),
+impl<B: Backend> Runner<B> {
+    fn new(backend: B) -> Self {
+        Self {
+            backend,
+            executors: HashMap::new(),
+        }
+    }
+
+    fn run(
+        &mut self,
+        program: Arc<Program<B>>,
+        inputs: Vec<unspool_runtime::Value<B::Memory>>,
+        options: &SessionOptions,
+        watch: &Watch,
+    ) -> Result<Vec<unspool_runtime::Value<B::Memory>>> {
+        let executor = self.executors.entry(Arc::as_ptr(&program) as usize);
+        let executor = executor.or_insert_with(|| Executor::new(program, options.bounds));
+        executor.run(&mut self.backend, inputs, watch)
+    }
+}
+
+enum Worker {
+    Reference { peak_bytes: u64 },
+    Cpu(Box<Runner<Cpu>>),
+    Gpu(Box<Recorder>),
 }
 
 /// A device with the working memory of one caller.
 pub(crate) struct Engine {
     pub device: Device,
-    pub recorder: Option<Recorder>,
     pub options: SessionOptions,
-    host_peak: u64,
+    pub watch: Arc<Watch>,
+    worker: Worker,
 }
 
 impl Engine {
-    pub fn new(device: &Device, options: &SessionOptions) -> Result<Self> {
-        let mut recorder = device.recorder()?;
-        recorder
-            .iter_mut()
-            .for_each(|recorder| recorder.on_progress.clone_from(&options.on_progress));
+    /// An engine whose programs share their weights with the others of `model`.
+    pub fn new(model: &Model, device: &Device, options: &SessionOptions) -> Result<Self> {
+        let watch = Arc::new(Watch::new(options.reporter.clone()));
+        let threads = options.threads;
+        ensure!(
+            threads <= MAX_THREADS,
+            Limit,
+            "{threads} threads exceed the limit of {MAX_THREADS}"
+        );
+        let worker = match &device.0 {
+            Kind::Reference => Worker::Reference { peak_bytes: 0 },
+            Kind::Cpu => {
+                let threads = if threads == 0 {
+                    Threads::default()
+                } else {
+                    Threads::exactly(threads)?
+                };
+                let weights = model.0.prepared.cpu_weights.clone();
+                Worker::Cpu(Box::new(Runner::new(Cpu::new(
+                    threads,
+                    weights,
+                    watch.clone(),
+                ))))
+            }
+            Kind::Gpu(gpu, tuning) => {
+                let mut recorder = Recorder::new(gpu.clone(), tuning.clone())?;
+                recorder.on_progress.clone_from(&options.on_progress);
+                Worker::Gpu(Box::new(recorder))
+            }
+        };
         Ok(Self {
             device: device.clone(),
-            recorder,
             options: options.clone(),
-            host_peak: 0,
+            watch,
+            worker,
         })
     }
 
-    /// The program for the inputs that are `given`, which the model keeps for all its sessions.
-    pub fn compiled(
-        &self,
-        model: &Model,
-        given: Vec<bool>,
-        labels: Labels,
-    ) -> Result<Arc<Compiled>> {
-        let kernels = if let Backend::Cpu(kernels) = self.device.0 {
-            Some(kernels)
-        } else {
-            None
-        };
-        let half_weights = self.options.half_weights && self.device.is_gpu();
-        let variant = Variant {
-            device: (self.device.address(), kernels),
-            half_weights,
-            given,
-            labels,
-        };
-        let mut cache = model
-            .0
-            .compiled
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner);
-        if let Some(compiled) = cache.get(&variant) {
-            return Ok(compiled.clone());
+    pub fn canceller(&self) -> Canceller {
+        Canceller(self.watch.clone())
+    }
+
+    /// The GPU's side, if this is one.
+    pub fn recorder(&mut self) -> Option<&mut Recorder> {
+        match &mut self.worker {
+            Worker::Gpu(recorder) => Some(recorder),
+            Worker::Reference { .. } | Worker::Cpu(_) => None,
         }
-        let graph = model.with_inputs(&variant.given, labels)?;
-        let graph = Arc::new(match kernels {
-            Some(Kernels::Plain) => pipelines::for_reference(graph)?,
-            _ => pipelines::for_running(graph)?,
-        });
-        let compiled = match &self.device.0 {
-            Backend::Cpu(kernels) => Compiled::Cpu(unspool_cpu::Program::new(graph, *kernels)),
-            Backend::Gpu(gpu, _) => Compiled::Gpu(
-                unspool_gpu_rnn::Program::new(gpu, graph, half_weights),
-                self.device.clone(),
-            ),
-        };
-        Ok(cache.entry(variant).or_insert(Arc::new(compiled)).clone())
     }
 
     /// Makes one call, in which `work` can run programs and move their results.
     pub fn call<T>(&mut self, work: impl FnOnce(&mut Call) -> Result<T>) -> Result<T> {
-        let (bounds, host_peak) = (self.options.bounds, &mut self.host_peak);
-        match &mut self.recorder {
-            Some(recorder) => recorder.call(|recorder| {
-                work(&mut Call {
-                    recorder: Some(recorder),
-                    bounds,
-                    host_peak,
-                })
-            }),
-            None => work(&mut Call {
-                recorder: None,
-                bounds,
-                host_peak,
-            }),
+        let Self {
+            device,
+            options,
+            watch,
+            worker,
+        } = self;
+        let call = |side: Side| {
+            work(&mut Call {
+                device,
+                options,
+                watch,
+                side,
+            })
+        };
+        match worker {
+            Worker::Reference { peak_bytes } => call(Side::Reference(peak_bytes)),
+            Worker::Cpu(runner) => {
+                runner.backend.begin_call();
+                call(Side::Cpu(runner))
+            }
+            Worker::Gpu(recorder) => recorder.call(|recorder| call(Side::Gpu(recorder))),
         }
     }
 
     pub fn counters(&self) -> Counters {
-        let Some(recorder) = &self.recorder else {
-            return Counters {
-                peak_bytes: self.host_peak,
-                ..Counters::default()
-            };
+        let on_host = |peak_bytes| Counters {
+            peak_bytes,
+            ..Counters::default()
         };
-        let unspool_gpu_rnn::Counts {
-            dispatches,
-            submits,
-            readbacks,
-            uploaded_bytes,
-            downloaded_bytes,
-            peak_bytes,
-        } = recorder.counts;
-        Counters {
-            dispatches,
-            submits,
-            readbacks,
-            uploaded_bytes,
-            downloaded_bytes,
-            peak_bytes,
+        match &self.worker {
+            Worker::Reference { peak_bytes } => on_host(*peak_bytes),
+            Worker::Cpu(runner) => on_host(runner.backend.peak_bytes()),
+            Worker::Gpu(recorder) => {
+                let counts = recorder.counts;
+                Counters {
+                    dispatches: counts.dispatches,
+                    submits: counts.submits,
+                    readbacks: counts.readbacks,
+                    uploaded_bytes: counts.uploaded_bytes,
+                    downloaded_bytes: counts.downloaded_bytes,
+                    peak_bytes: counts.peak_bytes,
+                }
+            }
         }
     }
 }
 
-/// A call in progress. Without a recorder, every value is on the host.
+enum Side<'a> {
+    Reference(&'a mut u64),
+    Cpu(&'a mut Runner<Cpu>),
+    Gpu(&'a mut Recorder),
+}
+
+/// A call in progress. Unless it is on a GPU, every value is on the host.
 pub(crate) struct Call<'a> {
-    pub recorder: Option<&'a mut Recorder>,
-    bounds: Bounds,
-    host_peak: &'a mut u64,
+    device: &'a Device,
+    options: &'a SessionOptions,
+    watch: &'a Watch,
+    side: Side<'a>,
+}
+
+fn host_tensors(values: Vec<Value>) -> impl Iterator<Item = Tensor> {
+    values
+        .into_iter()
+        .filter_map(|value| value.as_host().cloned())
 }
 
 impl Call<'_> {
-    pub fn run(&mut self, compiled: &Compiled, inputs: &[Value]) -> Result<Vec<Value>> {
-        match (compiled, &mut self.recorder) {
-            (Compiled::Gpu(program, _), Some(recorder)) => {
-                program.run(recorder, inputs, self.bounds)
-            }
-            (Compiled::Cpu(program), _) => {
+    /// The GPU's side, if this is one.
+    pub fn recorder(&mut self) -> Option<&mut Recorder> {
+        match &mut self.side {
+            Side::Gpu(recorder) => Some(recorder),
+            Side::Reference(_) | Side::Cpu(_) => None,
+        }
+    }
+
+    /// Runs a model on one value for each of its inputs, or none for an optional one. The model
+    /// keeps the program for all its sessions.
+    pub fn run(
+        &mut self,
+        model: &Model,
+        inputs: Vec<Option<Value>>,
+        labels: Labels,
+    ) -> Result<Vec<Value>> {
+        let variant = Variant {
+            given: inputs.iter().map(Option::is_some).collect(),
+            labels,
+        };
+        let inputs: Vec<_> = inputs.into_iter().flatten().collect();
+        let prepared = &model.0.prepared;
+        let source = || model.with_inputs(&variant.given, labels);
+        let optimised = || pipelines::for_running(source()?).map(Arc::new);
+        match &mut self.side {
+            Side::Reference(peak_bytes) => {
+                let build = || {
+                    Ok(unspool_oracle::Program::new(Arc::new(
+                        pipelines::for_reference(source()?)?,
+                    )))
+                };
+                let program = prepared.reference.get(&variant, build)?;
+                let poll = || self.watch.poll(0.0);
                 let outputs;
-                (outputs, *self.host_peak) = program.run(self.read(inputs)?, self.bounds)?;
+                (outputs, **peak_bytes) =
+                    program.run(host_tensors(inputs).collect(), self.options.bounds, &poll)?;
                 Ok(outputs
                     .iter()
-                    .flat_map(unspool_cpu::Value::tensors)
+                    .flat_map(unspool_oracle::Value::tensors)
                     .map(Value::Host)
                     .collect())
             }
-            (Compiled::Gpu(..), None) => {
-                unreachable!("a program is compiled for its engine's device")
+            Side::Cpu(runner) => {
+                let program = prepared
+                    .cpu
+                    .get(&variant, || Ok(Program::new(&runner.backend, optimised()?)))?;
+                let inputs = host_tensors(inputs)
+                    .map(unspool_runtime::Value::Host)
+                    .collect();
+                let outputs = runner.run(program, inputs, self.options, self.watch)?;
+                let on_host = |output| match output {
+                    unspool_runtime::Value::Host(tensor) => Ok(Value::Host(tensor)),
+                    unspool_runtime::Value::Device(view) => {
+                        runner.backend.take(view).map(Value::Host)
+                    }
+                };
+                outputs.into_iter().map(on_host).collect()
+            }
+            Side::Gpu(recorder) => {
+                let Kind::Gpu(gpu, _) = &self.device.0 else {
+                    unreachable!("a recorder is a GPU's")
+                };
+                let half_weights = self.options.half_weights;
+                let build = || {
+                    Ok((
+                        unspool_gpu_rnn::Program::new(gpu, optimised()?, half_weights),
+                        gpu.clone(),
+                    ))
+                };
+                let program = prepared.gpu.get(
+                    &(self.device.address(), half_weights, variant.clone()),
+                    build,
+                )?;
+                program.0.run(recorder, &inputs, self.options.bounds)
             }
         }
     }
 
     /// Copies values to the host, and fails if a kernel has.
     pub fn read(&mut self, values: &[Value]) -> Result<Vec<Tensor>> {
-        let tensors = match &mut self.recorder {
+        let tensors = match self.recorder() {
             Some(recorder) => recorder.to_host(values)?,
             None => values.iter().filter_map(Value::as_host).cloned().collect(),
         };
-        // This rounds float16, which is computed in 32 bits.
-        Ok(tensors
-            .iter()
-            .map(|tensor| tensor.cast(tensor.dtype()))
-            .collect())
+        Ok(tensors.iter().map(rounded).collect())
     }
 }

@@ -41,7 +41,9 @@ pub mod nn;
 mod npy;
 #[cfg(feature = "onnxruntime")]
 mod onnxruntime;
+mod options;
 mod pipelines;
+mod prepared;
 mod search;
 mod session;
 mod state_dict;
@@ -66,14 +68,16 @@ pub use model::{Model, Port};
 pub use named::NamedTensors;
 #[cfg(feature = "onnxruntime")]
 pub use onnxruntime::OnnxRuntime;
+pub use options::{Canceller, Counters, KernelTime, SessionOptions};
 pub use search::{Hypotheses, Search, beam_search, greedy_search};
-pub use session::{Counters, KernelTime, Session, SessionOptions};
+pub use session::Session;
 pub use state_dict::StateDictOptions;
 pub use streams::{Stream, StreamOptions, Streams};
 pub use unspool_ir::{
     Axis, Builder, DType, Element, Error, ErrorKind, Operand, PadMode, Result, Signature, State,
     Tensor, Var, axes, sizes,
 };
+pub use unspool_runtime::Progress;
 pub use weights::Weights;
 /// The version of wgpu that [`Device::from_wgpu`] takes.
 pub use wgpu;

@@ -1,9 +1,9 @@
 //! A model: where it comes from, and what it says about itself.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use unspool_ir::internal::BuilderInternals;
 use unspool_ir::{
@@ -12,14 +12,14 @@ use unspool_ir::{
 use unspool_onnx_decode::Metadata;
 
 use crate::batching::Batched;
-use crate::engine::{Compiled, Variant};
+use crate::prepared::Prepared;
 use crate::state_dict::{OPTIONAL_INPUTS, StateDict};
 use crate::{StateDictOptions, Weights, files, pipelines};
 
 /// A program with its weights. Clones are cheap.
 ///
-/// Its sessions on one device share one upload of the weights for each set of optional inputs that they give. The
-/// uploads last as long as the model.
+/// Its sessions and streams on one device share one upload of the weights, which lasts as long as the
+/// model.
 ///
 /// Printing a model shows its graph.
 #[derive(Clone)]
@@ -35,7 +35,7 @@ pub(crate) struct Inner {
     pub operators: Option<BTreeMap<String, usize>>,
     /// Of the file that it came from, for its exports.
     pub metadata: Metadata,
-    pub compiled: Mutex<HashMap<Variant, Arc<Compiled>>>,
+    pub prepared: Prepared,
 }
 
 /// An input or an output of a model.
@@ -109,7 +109,7 @@ impl Inner {
             batched: None,
             operators: None,
             metadata: Metadata::default(),
-            compiled: Mutex::default(),
+            prepared: Prepared::default(),
         })
     }
 }

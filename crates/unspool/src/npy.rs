@@ -4,9 +4,8 @@ use std::io::{BufReader, BufWriter, Read, Write};
 
 use half::f16;
 use npyz::{NpyFile, NpyHeader, Order, TypeChar, WriterBuilder};
-use unspool_cpu::Layout;
 use unspool_ir::limits::{MAX_TENSOR_BYTES, checked_len};
-use unspool_ir::{DType, Result, Stored, Tensor, allocate, bail, error, with_stored};
+use unspool_ir::{DType, Layout, Result, Stored, Tensor, allocate, bail, error, with_stored};
 
 /// Several times what an array of the highest rank needs.
 const MAX_HEADER_BYTES: u64 = 1024;

@@ -2,102 +2,14 @@
 
 use std::borrow::Borrow;
 use std::fmt;
-use std::sync::Arc;
-use std::time::Duration;
 
-use unspool_cpu::Bounds;
 use unspool_gpu_rnn::{Recorder, Value};
 use unspool_ir::{Labels, Result, Tensor, bail};
 
 use crate::collate::Collation;
 use crate::engine::{Call, Engine};
+use crate::options::{Canceller, Counters, KernelTime, SessionOptions};
 use crate::{Argument, Device, DeviceTensor, Model, NamedTensors, inputs};
-
-/// How a [`Session`] runs.
-#[derive(Clone, Default)]
-#[non_exhaustive]
-pub struct SessionOptions {
-    pub(crate) bounds: Bounds,
-    pub(crate) half_weights: bool,
-    pub(crate) on_progress: Option<Arc<dyn Fn(u64) + Send + Sync>>,
-}
-
-impl SessionOptions {
-    /// The defaults.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// The trips after which a loop ends in an error; 1,000,000 by default.
-    #[must_use]
-    pub fn max_trips(mut self, max_trips: u64) -> Self {
-        self.bounds.max_trips = max_trips;
-        self
-    }
-
-    /// Holds the weights of products, convolutions and recurrent layers as float16 on a GPU, and still sums in
-    /// float32. That halves their memory, and rounds each by up to 1 part in 2,048. The CPU path ignores it.
-    #[must_use]
-    pub fn half_weights(self, half_weights: bool) -> Self {
-        Self {
-            half_weights,
-            ..self
-        }
-    }
-
-    /// Called with the number of dispatches so far, each time that a long call on a GPU submits part of its work.
-    #[must_use]
-    pub fn on_progress(self, report: impl Fn(u64) + Send + Sync + 'static) -> Self {
-        Self {
-            on_progress: Some(Arc::new(report)),
-            ..self
-        }
-    }
-}
-
-impl fmt::Debug for SessionOptions {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            bounds,
-            half_weights,
-            ..
-        } = self;
-        f.debug_struct("SessionOptions")
-            .field("max_trips", &bounds.max_trips)
-            .field("half_weights", half_weights)
-            .finish_non_exhaustive()
-    }
-}
-
-/// What one call did. On the CPU path only `peak_bytes` is counted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Counters {
-    /// Kernels launched.
-    pub dispatches: u64,
-    /// Batches of work handed to the GPU.
-    pub submits: u64,
-    /// Times that the host waited for a result.
-    pub readbacks: u64,
-    /// Bytes of tensors sent to the GPU, which include the weights only on their first use.
-    pub uploaded_bytes: u64,
-    /// Bytes of tensors fetched from it.
-    pub downloaded_bytes: u64,
-    /// The most memory that tensors other than weights held at once.
-    pub peak_bytes: u64,
-}
-
-/// The GPU's own timing of one kernel over one call.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct KernelTime {
-    /// A description for people; not stable.
-    pub kernel: String,
-    /// How often it was launched.
-    pub dispatches: u64,
-    /// The time of all of them.
-    pub time: Duration,
-}
 
 /// Runs one model on one device, and keeps working memory between calls. Give each thread its own.
 ///
@@ -127,7 +39,7 @@ impl Session {
     pub fn with_options(model: &Model, device: &Device, options: &SessionOptions) -> Result<Self> {
         Ok(Self {
             model: model.clone(),
-            engine: Engine::new(device, options)?,
+            engine: Engine::new(model, device, options)?,
         })
     }
 
@@ -137,6 +49,7 @@ impl Session {
         &mut self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Argument>)>,
     ) -> Result<NamedTensors> {
+        self.engine.watch.begin();
         self.run_and_then(inputs, |call, values| call.read(&values))
     }
 
@@ -145,6 +58,7 @@ impl Session {
         &mut self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Argument>)>,
     ) -> Result<NamedTensors<DeviceTensor>> {
+        self.engine.watch.begin();
         let device = self.engine.device.clone();
         self.run_and_then(inputs, |call, values| {
             call.read(&[])?;
@@ -178,15 +92,9 @@ impl Session {
             Err(_) if source.labels == Labels::Untrusted => Labels::Untrusted,
             Err(error) => return Err(error),
         };
-        let compiled = self.engine.compiled(
-            &self.model,
-            values.iter().map(Option::is_some).collect(),
-            labels,
-        )?;
-        let values: Vec<_> = values.into_iter().flatten().collect();
         let outputs = self.engine.call(|call| {
-            call.run(&compiled, &values)
-                .and_then(|outputs| finish(call, outputs))
+            let outputs = call.run(&self.model, values, labels)?;
+            finish(call, outputs)
         })?;
         Ok(self
             .model
@@ -232,6 +140,11 @@ impl Session {
         self.run_examples(sequences.iter().map(|sequence| [(&name, sequence)]), &[])
     }
 
+    /// A handle with which another thread can stop this session's calls.
+    pub fn canceller(&self) -> Canceller {
+        self.engine.canceller()
+    }
+
     /// What the latest call did.
     pub fn counters(&self) -> Counters {
         self.engine.counters()
@@ -242,15 +155,15 @@ impl Session {
         &mut self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Argument>)>,
     ) -> Result<Vec<KernelTime>> {
-        let Some(recorder) = &mut self.engine.recorder else {
+        let Some(recorder) = self.engine.recorder() else {
             bail!(Unsupported, "only the GPU path has a profile")
         };
         recorder.start_profile()?;
         let result = self.run(inputs);
         let totals = self
             .engine
-            .recorder
-            .iter_mut()
+            .recorder()
+            .into_iter()
             .flat_map(Recorder::finish_profile);
         let mut times: Vec<_> = totals
             .map(|(kernel, (dispatches, time))| KernelTime {

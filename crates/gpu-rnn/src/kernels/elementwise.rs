@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use unspool_cpu::coalesce;
-use unspool_ir::{DType, Node, Result, Shape, Tensor, broadcast_sizes, error};
+use unspool_ir::{DType, Node, Result, Shape, Tensor, broadcast_sizes, coalesce, error};
 use unspool_shaders::{Class, ElementwiseParams, Expression, Kernel, MAP_THREADS, Params};
 
 use super::views::{View, grid, write_views};

@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use unspool_cpu::Layout;
-use unspool_ir::{Node, Reduction, Result};
+use unspool_ir::{Layout, Node, Reduction, Result};
 use unspool_shaders::{IndexedParams, Kernel, MAP_THREADS};
 
 use super::elementwise::{MAX_THREADS, params_with_scalars};

@@ -1,7 +1,6 @@
 //! Functions of one axis, and the windows and products that are too thin for tiles and run as such functions.
 
-use unspool_cpu::Layout;
-use unspool_ir::{DType, Lanes, Pooling, Reduction, Result, Shape, Tensor, Window};
+use unspool_ir::{DType, Lanes, Layout, Pooling, Reduction, Result, Shape, Tensor, Window};
 use unspool_shaders::{Kernel, LANES_THREADS, LaneFunction, LanesParams};
 
 use super::elementwise::{MAX_THREADS, params_with_scalars};

@@ -11,9 +11,9 @@ mod weights;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
-use unspool_cpu::{Layout, resolve_index};
 use unspool_ir::{
-    DType, Lanes, Node, Op, Result, Shape, Stored, Tensor, bail, ensure, infer_concrete,
+    DType, Lanes, Layout, Node, Op, Result, Shape, Stored, Tensor, bail, ensure, infer_concrete,
+    resolve_index,
 };
 
 pub(crate) use product::{Tiles, uses_tiles};

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use unspool_cpu::{Layout, live_rows};
-use unspool_ir::{DType, Graph, Node, Op, Result, Shape, ValueId, Window, ensure};
+use unspool_ir::{DType, Graph, Layout, Node, Op, Result, Shape, ValueId, Window, ensure};
+use unspool_runtime::live_rows;
 use unspool_shaders::{
     Kernel, LeftRows, PANEL, Panels, Product, ProductParams, Share, Staging, Sums, Tile,
 };

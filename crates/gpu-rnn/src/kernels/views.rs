@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use unspool_cpu::{Layout, coalesce};
-use unspool_ir::{Result, error};
+use unspool_ir::{Layout, Result, coalesce, error};
 
 use crate::memory::{Allocation, element_bytes};
 use crate::recorder::Binding;

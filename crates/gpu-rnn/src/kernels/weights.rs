@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use half::f16;
-use unspool_cpu::Layout;
-use unspool_ir::{DType, Result, Shape, Stored, Tensor, ValueId, ensure};
+use unspool_ir::{DType, Layout, Result, Shape, Stored, Tensor, ValueId, ensure};
 use unspool_shaders::{PANEL, Panels};
 
 use crate::device::lock;

@@ -114,7 +114,7 @@ impl Folder {
         )
         .ok()?;
         let results = (!is_left_to_runtime(op, count, &operands))
-            .then(|| unspool_cpu::evaluate(op, &operands).ok())??;
+            .then(|| unspool_oracle::evaluate(op, &operands).ok())??;
         self.spare_bytes = self
             .spare_bytes
             .saturating_sub(results[0].host_bytes().saturating_sub(given));

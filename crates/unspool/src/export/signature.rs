@@ -50,7 +50,7 @@ fn labels(
                 "dynamic axis {axis} is out of range for '{name}', which has {rank} axes"
             )
         };
-        let resolved = unspool_cpu::resolve_index(*axis, rank).map_err(out_of_range)?;
+        let resolved = unspool_ir::resolve_index(*axis, rank).map_err(out_of_range)?;
         if labels.contains_key(&resolved) {
             warnings.push(format!(
                 "dynamic axis {axis} of '{name}' is given more than once; the first one counts"

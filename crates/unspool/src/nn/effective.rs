@@ -12,8 +12,7 @@
 
 use std::collections::BTreeSet;
 
-use unspool_cpu::Layout;
-use unspool_ir::{Result, Tensor, ensure};
+use unspool_ir::{Layout, Result, Tensor, ensure};
 
 use crate::Weights;
 

@@ -14,7 +14,9 @@ use unspool_ir::{Axis, Labels, Result, Tensor, bail, ensure};
 
 use crate::collate::{example, stack};
 use crate::engine::Engine;
-use crate::{Batching, Counters, Device, Model, NamedTensors, Port, SessionOptions, inputs};
+use crate::{
+    Batching, Canceller, Counters, Device, Model, NamedTensors, Port, SessionOptions, inputs,
+};
 use one::OneStream;
 use tables::{INITIAL_ROW, Tables, as_row};
 
@@ -112,7 +114,7 @@ impl Streams {
         Ok(Self {
             one,
             batched,
-            engine: Engine::new(device, &options.session)?,
+            engine: Engine::new(model, device, &options.session)?,
             tables,
             slots: HashMap::new(),
             free_rows: vec![],
@@ -215,6 +217,7 @@ impl Streams {
         chunks: impl IntoIterator<Item = (Stream, impl IntoIterator<Item = (N, T)>)>,
         outputs: &[&str],
     ) -> Result<Vec<NamedTensors>> {
+        self.engine.watch.begin();
         outputs
             .iter()
             .try_for_each(|name| inputs::position(self.outputs(), "output", name).map(drop))?;
@@ -236,9 +239,6 @@ impl Streams {
             return Ok(vec![]);
         }
         let (model, data, lengths) = self.join(&given)?;
-        let compiled =
-            self.engine
-                .compiled(&model, vec![true; model.inputs().len()], Labels::Trusted)?;
         let positions = |name: &&str| {
             let at = model.outputs().iter().position(|port| port.name == *name);
             [at, at.and_then(|at| model.shapes_of(&model.outputs()[at]))]
@@ -246,7 +246,15 @@ impl Streams {
         let wanted: Vec<_> = outputs.iter().flat_map(positions).collect();
         let read = self.engine.call(|call| {
             let state = self.tables.read(call, &rows.0)?;
-            let results = call.run(&compiled, &[data, state, lengths].concat())?;
+            let results = call.run(
+                &model,
+                data.into_iter()
+                    .chain(state)
+                    .chain(lengths)
+                    .map(Some)
+                    .collect(),
+                Labels::Trusted,
+            )?;
             // The state is only written once the device has said that nothing failed.
             let read = call.read(&Vec::from_iter(
                 wanted.iter().flatten().map(|&at| results[at].clone()),
@@ -320,6 +328,11 @@ impl Streams {
                 .map(|sizes| Value::Host(sizes.into()))
                 .collect(),
         ))
+    }
+
+    /// A handle with which another thread can stop a call of [`advance`](Self::advance).
+    pub fn canceller(&self) -> Canceller {
+        self.engine.canceller()
     }
 
     /// What the latest call did.

@@ -1,8 +1,8 @@
 //! The state of all streams: for each state tensor, one table on the device with a row for each slot.
 
-use unspool_cpu::{Layout, evaluate};
 use unspool_gpu_rnn::Value;
-use unspool_ir::{Op, Result, Stored, Tensor, with_stored};
+use unspool_ir::{Layout, Op, Result, Stored, Tensor, with_stored};
+use unspool_oracle::evaluate;
 
 use crate::engine::Call;
 
@@ -35,7 +35,7 @@ impl Tables {
     pub fn grown(&self, call: &mut Call, rows: usize) -> Result<Self> {
         let grow = |table: &Value| {
             let shape = [&[rows], &table.shape()[1..]].concat();
-            Ok(match &mut call.recorder {
+            Ok(match call.recorder() {
                 Some(recorder) => Value::Device(recorder.allocate(table.dtype(), &shape)?),
                 None => Value::Host(Tensor::zeros(table.dtype(), shape)?),
             })
@@ -47,7 +47,7 @@ impl Tables {
 
     pub fn read(&self, call: &mut Call, rows: &[usize]) -> Result<Vec<Value>> {
         let rows = indices(rows);
-        let read = |table: &Value| match (table, &mut call.recorder) {
+        let read = |table: &Value| match (table, call.recorder()) {
             (Value::Device(table), Some(recorder)) => recorder
                 .upload(&rows)
                 .and_then(|rows| recorder.gather(None, 0, table, &rows))
@@ -66,7 +66,7 @@ impl Tables {
     /// Overwrites distinct rows.
     pub fn write(&mut self, call: &mut Call, rows: &[usize], values: &[Value]) -> Result<()> {
         for (table, new) in self.0.iter_mut().zip(values) {
-            match (table, new, &mut call.recorder) {
+            match (table, new, call.recorder()) {
                 (Value::Device(table), _, Some(recorder)) => {
                     let (rows, new) = (recorder.upload(&indices(rows))?, recorder.to_device(new)?);
                     recorder.write_rows(table, 0, &rows, &new)?;

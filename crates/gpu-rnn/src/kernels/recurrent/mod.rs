@@ -6,8 +6,8 @@ mod state;
 mod steps;
 mod tables;
 
-use unspool_cpu::{Layout, Packing};
-use unspool_ir::{Activation, Cell, Node, Real, Recurrent, Result, Stored, ensure};
+use unspool_ir::{Activation, Cell, Layout, Node, Real, Recurrent, Result, Stored, ensure};
+use unspool_runtime::Packing;
 use unspool_shaders::{Kernel, Product, Stage};
 
 use self::steps::{Batch, Factor, Prepared};

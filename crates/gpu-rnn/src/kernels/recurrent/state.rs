@@ -1,6 +1,6 @@
 //! The state of a recurrent layer: five regions of one buffer, so that it takes one binding.
 
-use unspool_cpu::Layout;
+use unspool_ir::Layout;
 
 /// Each region is `[directions, sequences, size]`, with the sequences in the caller's order.
 #[derive(Clone, Copy)]

@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use unspool_cpu::Packing;
 use unspool_ir::{DType, Direction, Result, Tensor};
+use unspool_runtime::Packing;
 use unspool_shaders::{Kernel, Layer, LeftRows, PersistentParams, ProductParams, StepParams, Sums};
 
 use super::state::{Region, StateLayout};

@@ -4,8 +4,8 @@
 
 use std::ops::Range;
 
-use unspool_cpu::{Layout, Packing};
-use unspool_ir::Direction;
+use unspool_ir::{Direction, Layout};
+use unspool_runtime::Packing;
 
 /// Words for each row of a product: its position in the left operand, and its number.
 pub(super) const ROW_WORDS: usize = 2;

@@ -1,0 +1,162 @@
+//! One line of an expression, over one strip.
+
+use rten_simd::{Isa, SimdOp};
+use unspool_ir::internal::DTypeInternals;
+use unspool_ir::{Binary, Class, DType, Result, Storage, Stored, Unary, ensure, with_stored};
+use unspool_oracle::{Number, integer_unary, real_function};
+use unspool_runtime::{Function, Line};
+
+use super::vector::{self, Erf, Sigmoid, Tanh};
+
+/// A line with the registers that it reads, and the one that it writes.
+pub(super) struct Strip<'a> {
+    pub line: &'a Line,
+    pub operands: [&'a Storage; 3],
+    pub result: &'a mut Storage,
+    pub len: usize,
+}
+
+impl<'a> Strip<'a> {
+    #[inline(always)]
+    fn operand<T: Stored>(&self, position: usize) -> &'a [T] {
+        &T::elements(self.operands[position])[..self.len]
+    }
+
+    #[inline(always)]
+    fn result<T: Stored>(self) -> &'a mut [T] {
+        &mut T::elements_mut(self.result)[..self.len]
+    }
+
+    #[inline(always)]
+    fn map<T: Stored, U: Stored>(self, function: impl Fn(T) -> U) {
+        let x = self.operand(0);
+        for (result, &x) in self.result().iter_mut().zip(x) {
+            *result = function(x);
+        }
+    }
+
+    #[inline(always)]
+    fn zip<T: Stored, U: Stored>(self, function: impl Fn(T, T) -> U) {
+        let (a, b) = (self.operand(0), self.operand(1));
+        for (result, (&a, &b)) in self.result().iter_mut().zip(a.iter().zip(b)) {
+            *result = function(a, b);
+        }
+    }
+
+    #[inline(always)]
+    fn binary<T: Number>(self, function: Binary) {
+        let dtype = self.line.dtype;
+        // A loop for each function, so that the compiler can vectorise it.
+        macro_rules! arithmetic {
+            ($($name:ident)*) => {
+                match function {
+                    Binary::Equal => self.zip(|a: T, b| a == b),
+                    Binary::Less => self.zip(|a: T, b| a < b),
+                    Binary::LessOrEqual => self.zip(|a: T, b| a <= b),
+                    $(Binary::$name => {
+                        self.zip(|a, b| T::arithmetic(Binary::$name, a, b).wrapped(dtype))
+                    })*
+                }
+            };
+        }
+        arithmetic!(Add Sub Mul Div Rem Mod Pow Min Max And Or Xor)
+    }
+
+    #[inline(always)]
+    fn select<T: Stored>(self) {
+        let (flags, yes, no) = (
+            self.operand::<bool>(0),
+            self.operand::<T>(1),
+            self.operand::<T>(2),
+        );
+        let choices = flags.iter().zip(yes.iter().zip(no));
+        for (result, (&flag, (&yes, &no))) in self.result().iter_mut().zip(choices) {
+            *result = if flag { yes } else { no };
+        }
+    }
+
+    fn unary<T: Stored>(self, function: Unary) {
+        match function {
+            Unary::IsNan => self.map(|x: T| x.convert::<f64>().is_nan()),
+            _ => self.map(|x: T| T::from_f64(real_function(function, x.convert()))),
+        }
+    }
+
+    fn cast<From: Stored>(self) {
+        let dtype = self.line.dtype;
+        match dtype.storage_class() {
+            _ if dtype == DType::F16 => {
+                self.map(|x: From| half::f16::from_f32(x.convert()).to_f32())
+            }
+            Class::Integer => self.map(|x: From| dtype.wrapped(x.convert())),
+            Class::Single => self.map(From::convert::<f32>),
+            Class::Double => self.map(From::convert::<f64>),
+            Class::Boolean => self.map(From::convert::<bool>),
+        }
+    }
+
+    pub fn run(self) -> Result<()> {
+        let Line {
+            function,
+            operand_dtype,
+            dtype,
+            ..
+        } = *self.line;
+        if self.line.can_fail() {
+            ensure!(
+                !self.operand::<i64>(1).contains(&0),
+                Invalid,
+                "integer division by zero"
+            );
+        }
+        let computed_as = if function == Function::Select {
+            dtype
+        } else {
+            operand_dtype
+        };
+        match (function, computed_as.storage_class()) {
+            (Function::Cast, _) => with_stored!(operand_dtype, T => self.cast::<T>()),
+            (_, Class::Single) => self.dispatch(),
+            (Function::Unary(Unary::Not), _) => self.map(|flag: bool| !flag),
+            (Function::Unary(function), Class::Integer) => {
+                self.map(|x| dtype.wrapped(integer_unary(function, x)));
+            }
+            (Function::Unary(function), _) => self.unary::<f64>(function),
+            (Function::Binary(function), _) => {
+                with_stored!(operand_dtype, T => self.binary::<T>(function))
+            }
+            (Function::Select, _) => with_stored!(dtype, T => self.select::<T>()),
+        }
+        Ok(())
+    }
+}
+
+/// The lines on float32, compiled for each instruction set.
+impl SimdOp for Strip<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn eval<I: Isa>(self, isa: I) {
+        macro_rules! vectorised {
+            ($function:expr) => {
+                vector::apply(isa, $function, self.operand(0), self.result())
+            };
+        }
+        match self.line.function {
+            Function::Unary(Unary::Sigmoid) => vectorised!(Sigmoid),
+            Function::Unary(Unary::Tanh) => vectorised!(Tanh),
+            Function::Unary(Unary::Exp) => vectorised!(rten_vecmath::Exp::default()),
+            Function::Unary(Unary::Erf) => vectorised!(Erf),
+            Function::Unary(Unary::Log) => vectorised!(rten_vecmath::Ln::default()),
+            Function::Unary(Unary::Softplus) => vectorised!(rten_vecmath::Softplus {}),
+            Function::Unary(Unary::Relu) => self.map(|x: f32| if x < 0.0 { 0.0 } else { x }),
+            Function::Unary(Unary::Sqrt) => self.map(f32::sqrt),
+            Function::Unary(Unary::Neg) => self.map(|x: f32| -x),
+            Function::Unary(Unary::Abs) => self.map(f32::abs),
+            Function::Unary(function) => self.unary::<f32>(function),
+            Function::Binary(function) => self.binary::<f32>(function),
+            Function::Select => self.select::<f32>(),
+            Function::Cast => self.cast::<f32>(),
+        }
+    }
+}

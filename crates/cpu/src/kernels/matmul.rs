@@ -1,0 +1,159 @@
+//! `MatMul` through the product. The rows that meet one matrix of weights follow each other.
+
+use unspool_ir::{Layout, Result, Storage, Stored, Tensor};
+use unspool_runtime::{Fused, Launch, Value};
+
+use super::copy::with_dense_rows;
+use super::product::{Product, Rows};
+use super::tiles::Left;
+use super::weights::Packed;
+use crate::context::Context;
+use crate::memory::{View, elements};
+use crate::panels::{Panels, Recipe};
+
+/// A stack of matrices `[depth, columns]`.
+struct Matrices<'a> {
+    values: &'a [f32],
+    /// Where each starts.
+    starts: Layout,
+    matrix: Layout,
+}
+
+impl<'a> Matrices<'a> {
+    fn new(view: &'a View, transposed: bool) -> Self {
+        let all = view.layout.matrices(transposed);
+        let rank = all.shape.len();
+        Self {
+            values: elements(view),
+            starts: all.permuted(0..rank - 2),
+            matrix: all.permuted(rank - 2..rank),
+        }
+    }
+
+    fn pack(&self, number: usize, panels: &mut Panels) -> Result<()> {
+        let offset = self.starts.positions_from(number).next().unwrap_or(0);
+        panels.reset(self.matrix.shape[0], self.matrix.shape[1])?;
+        panels.set_weights(
+            self.values,
+            &Layout {
+                offset,
+                ..self.matrix.clone()
+            },
+            0,
+            1,
+        );
+        Ok(())
+    }
+
+    fn pack_all(&self) -> Result<Vec<Panels>> {
+        let packed = |number| {
+            let mut panels = Panels::default();
+            self.pack(number, &mut panels).map(|()| panels)
+        };
+        (0..self.starts.count()).map(packed).collect()
+    }
+}
+
+/// Multiplies only the rows that `live` says are read, and leaves zeros in the others.
+fn multiply_live(left: Left, weights: &Panels, rows: Rows, mask: &Tensor, live: &Layout) {
+    let Rows {
+        first,
+        starts,
+        sums,
+        ..
+    } = rows;
+    let columns = weights.columns;
+    let is_live = |row: usize| {
+        live.positions_from(first + row)
+            .next()
+            .is_some_and(|at| bool::view(mask)[at])
+    };
+    let count = starts.len();
+    let mut numbers = 0..count;
+    starts.retain(|_| numbers.next().is_some_and(is_live));
+    Left {
+        rows: starts,
+        ..left
+    }
+    .multiply(weights, sums, columns);
+    let mut unplaced = starts.len();
+    for row in (0..count).rev() {
+        if is_live(row) {
+            unplaced -= 1;
+            sums.copy_within(unplaced * columns..(unplaced + 1) * columns, row * columns);
+        } else {
+            sums[row * columns..][..columns].fill(0.0);
+        }
+    }
+}
+
+pub(super) fn run(
+    context: &mut Context,
+    [transpose_a, transpose_b]: [bool; 2],
+    packed: &Packed,
+    fused: &Fused,
+    launch: &mut Launch<Storage>,
+) -> Result<()> {
+    let a = launch.view(0);
+    let a = with_dense_rows(context, a.viewed(a.layout.matrices(transpose_a)))?;
+    let b = launch.view(1).clone();
+    let rank = launch.shape().len();
+    let row_shape = &launch.shape()[..rank - 1];
+    let depth_axis = a.shape().len() - 1;
+    let depth = a.shape()[depth_axis];
+    let starts = a.layout.permuted(0..depth_axis).broadcast(row_shape);
+    let starts = starts.permuted(launch.order[..rank - 1].iter().copied());
+    let mask = launch.operands.get(2).and_then(Value::as_host).cloned();
+    let mask = mask.and_then(|mask| Some((unspool_runtime::live_layout(&mask, row_shape)?, mask)));
+
+    let matrices = Matrices::new(&b, transpose_b);
+    let count = matrices.starts.count();
+    let rows_per_matrix = starts.count() / count;
+    // Each thread packs a small matrix as it comes to it, unless blocks would share it.
+    let packs_all = packed.is_constant() || rows_per_matrix > super::tiles::BLOCK_ROWS;
+    let recipe = Recipe::Matrices {
+        transposed: transpose_b,
+    };
+    let all = packs_all
+        .then(|| packed.get(context, recipe, || matrices.pack_all()))
+        .transpose()?;
+
+    let left = Left::dense(elements(&a), &[], depth);
+    let columns = matrices.matrix.shape[1];
+    let product = Product::new(fused, launch, starts, depth);
+    match (all.as_deref(), &mask) {
+        (Some([weights]), None) => product.with_matrix(context, left, weights)?,
+        (Some([weights]), Some((live, mask))) => product.by_rows(context, |rows| {
+            multiply_live(left, weights, rows, mask, live);
+            Ok(())
+        })?,
+        (all, _) => product.by_rows(
+            context,
+            |Rows {
+                 first,
+                 starts,
+                 sums,
+                 panels,
+             }| {
+                let mut done = 0;
+                while done < starts.len() {
+                    let number = (first + done) / rows_per_matrix;
+                    let end = starts.len().min((number + 1) * rows_per_matrix - first);
+                    let weights = match all {
+                        Some(all) => &all[number],
+                        None => matrices.pack(number, panels).map(|()| &*panels)?,
+                    };
+                    let rows = Left {
+                        rows: &starts[done..end],
+                        ..left
+                    };
+                    rows.multiply(weights, &mut sums[done * columns..], columns);
+                    done = end;
+                }
+                Ok(())
+            },
+        )?,
+    }
+    context.pool.release(a);
+    Ok(())
+}

@@ -1,0 +1,123 @@
+//! The right operand of a product, laid out for the order in which the product reads it.
+//!
+//! Its columns are cut into panels two SIMD vectors wide. A panel is a row of biases and then a row
+//! for each step of the depth, so the product streams through it once.
+
+use std::sync::LazyLock;
+
+use rten_simd::ops::BitOps;
+use rten_simd::{Isa, SimdOp};
+use unspool_ir::{Cell, Layout, Result, allocate};
+
+/// Floats in a cache line, and in the widest vector.
+pub(crate) const LINE: usize = 16;
+
+/// How weights were laid out, which tells apart the packings of one tensor.
+#[derive(PartialEq, Eq, Hash)]
+pub(crate) enum Recipe {
+    Matrices {
+        transposed: bool,
+    },
+    Filters {
+        groups: usize,
+    },
+    Recurrent {
+        cell: Cell,
+        has_bias: bool,
+        has_peepholes: bool,
+    },
+}
+
+/// The columns of one panel on this machine.
+pub(crate) fn panel_width() -> usize {
+    struct Lanes;
+    impl SimdOp for Lanes {
+        type Output = usize;
+
+        fn eval<I: Isa>(self, isa: I) -> usize {
+            isa.f32().len()
+        }
+    }
+    static WIDTH: LazyLock<usize> = LazyLock::new(|| 2 * Lanes.dispatch());
+    *WIDTH
+}
+
+/// A matrix `[depth, columns]` and a bias for each column.
+#[derive(Default)]
+pub(crate) struct Panels {
+    storage: Vec<f32>,
+    /// Where the first panel starts, on a cache line.
+    start: usize,
+    pub depth: usize,
+    pub columns: usize,
+}
+
+impl Panels {
+    /// All zeros.
+    pub fn new(depth: usize, columns: usize) -> Result<Self> {
+        let mut panels = Self::default();
+        panels.reset(depth, columns)?;
+        Ok(panels)
+    }
+
+    /// Makes this all zeros of another size.
+    pub fn reset(&mut self, depth: usize, columns: usize) -> Result<()> {
+        let len = (1 + depth) * columns.next_multiple_of(panel_width()) + LINE;
+        match self.storage.get_mut(..len) {
+            Some(used) => used.fill(0.0),
+            None => self.storage = allocate::zeroed(len)?,
+        }
+        self.start = self.storage.as_ptr().align_offset(LINE * size_of::<f32>()) % LINE;
+        self.depth = depth;
+        self.columns = columns;
+        Ok(())
+    }
+
+    pub fn count(&self) -> usize {
+        self.columns.div_ceil(panel_width())
+    }
+
+    /// The biases of a panel that is `width` wide, and then its rows.
+    #[inline(always)]
+    pub fn panel(&self, number: usize, width: usize) -> (&[f32], &[f32]) {
+        let len = (1 + self.depth) * width;
+        self.storage[self.start + number * len..][..len].split_at(width)
+    }
+
+    /// Copies a view `[rows..., columns]` of `source` into every `step`-th panel from `first`.
+    fn fill(&mut self, source: &[f32], view: &Layout, first_row: usize, first: usize, step: usize) {
+        let width = panel_width();
+        let last = view.shape.len() - 1;
+        let mut padded = view.shape.clone();
+        padded[last] = width;
+        let place = Layout::dense(&padded);
+        for (index, column) in (0..view.shape[last]).step_by(width).enumerate() {
+            let count = width.min(view.shape[last] - column);
+            let row = (first + index * step) * (1 + self.depth) + first_row;
+            let target = &mut self.storage[self.start + row * width..];
+            view.narrowed(last, column, count).copy(
+                source,
+                &place.narrowed(last, 0, count),
+                target,
+            );
+        }
+    }
+
+    /// Sets the weights of one of `gates` from a view `[depth..., columns]`. The gates take turns,
+    /// a panel each, so that all the sums of a unit are near each other. A plain matrix has one.
+    pub fn set_weights(&mut self, source: &[f32], view: &Layout, gate: usize, gates: usize) {
+        self.fill(source, view, 1, gate, gates);
+    }
+
+    /// The same for the biases, from a view `[columns]`.
+    pub fn set_biases(&mut self, source: &[f32], view: &Layout, gate: usize, gates: usize) {
+        self.fill(source, view, 0, gate, gates);
+    }
+
+    /// Roughly the time that this many rows take, in multiplications. Streaming the weights from
+    /// memory costs as much as a few rows do.
+    pub fn work(&self, rows: usize) -> usize {
+        const ROWS_PER_STREAMING: usize = 3;
+        (rows + ROWS_PER_STREAMING) * self.depth * self.columns
+    }
+}
