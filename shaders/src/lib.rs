@@ -142,7 +142,7 @@ pub struct Product {
     pub expression: Expression,
 }
 
-/// One variant of a kernel. `combine` is the stem of a function on two elements, such as `add`.
+/// One variant of a kernel.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 #[serde(untagged)]
 pub enum Kernel {
@@ -152,11 +152,13 @@ pub enum Kernel {
     Indexed {
         class: Class,
         scatters: bool,
-        combine: Option<&'static str>,
+        /// What a scatter that does not overwrite stores, as WGSL of `held` and `update`.
+        combine: Option<String>,
     },
     Lanes {
         class: Class,
         function: LaneFunction,
+        /// The stem of a function on two elements, such as `add`.
         combine: &'static str,
         tabled: bool,
     },

@@ -21,12 +21,12 @@ pub fn samples() -> Vec<Kernel> {
     let mut all = vec![Kernel::Elementwise {
         expression: expression("x0"),
     }];
-    for class in [Float, Int, Bool] {
+    for (class, suffix) in [(Float, "float"), (Int, "int"), (Bool, "bool")] {
         let uses = [
             (false, None),
             (true, None),
-            (true, Some("add")),
-            (true, Some("min")),
+            (true, Some(format!("add_{suffix}(held, update)"))),
+            (true, Some(format!("min_{suffix}(held, update)"))),
         ];
         all.extend(uses.map(|(scatters, combine)| Kernel::Indexed {
             class,

@@ -30,7 +30,9 @@ fn main(
 {% if not scatters %}
             other[at2] = table[place];
 {% elif combine %}
-            table[place] = {{ combine }}_{{ class | lower }}(table[place], other[at2 + turn * p.other_stride]);
+            let held = table[place];
+            let update = other[at2 + turn * p.other_stride];
+            table[place] = {{ combine }};
 {% else %}
             table[place] = other[at2 + turn * p.other_stride];
 {% endif %}

@@ -6,7 +6,12 @@
 use unspool_shaders::Staging::{Direct, Subgroup, Workgroup};
 use unspool_shaders::{Staging, Tile};
 
-use crate::Gpu;
+/// What decides which tables can run on an adapter, and which suits it.
+#[derive(Clone, Copy)]
+pub(crate) struct AdapterKind {
+    pub is_software: bool,
+    pub has_subgroups: bool,
+}
 
 /// What kernels to use, and how much to give each.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -84,26 +89,23 @@ impl Tuning {
     }
 
     /// The default for an adapter.
-    pub fn for_gpu(gpu: &Gpu) -> Self {
-        match gpu.is_software() {
-            true => Self::software(if gpu.subgroup().is_some() {
-                Subgroup
-            } else {
-                Direct
-            }),
-            false => Self::hardware(),
+    pub(crate) fn default_for(adapter: AdapterKind) -> Self {
+        match (adapter.is_software, adapter.has_subgroups) {
+            (true, true) => Self::software(Subgroup),
+            (true, false) => Self::software(Direct),
+            (false, _) => Self::hardware(),
         }
     }
 
     /// The default, and then the others that can run on an adapter. Between them they use every kind of kernel.
-    pub fn candidates(gpu: &Gpu) -> Vec<Self> {
-        let default = Self::for_gpu(gpu);
+    pub(crate) fn candidates(adapter: AdapterKind) -> Vec<Self> {
+        let default = Self::default_for(adapter);
         let variant = |name: &str| Self {
             name: format!("{}, {name}", default.name),
             ..default.clone()
         };
         let mut all = vec![default.clone(), Self::hardware(), Self::software(Direct)];
-        all.extend(gpu.subgroup().map(|_| Self::software(Subgroup)));
+        all.extend(adapter.has_subgroups.then(|| Self::software(Subgroup)));
         all.extend([
             Self {
                 persistent_sequences: [0; 2],
@@ -129,8 +131,8 @@ impl Tuning {
             .collect()
     }
 
-    /// The position in `tiles` of the one expected to be fastest. `groups` counts those of all matrices.
-    pub(crate) fn choose_tile(&self, rows: usize, groups: usize, depth: usize) -> usize {
+    /// The tile that is expected to be fastest. `groups` counts those of all matrices.
+    pub(crate) fn choose_tile(&self, rows: usize, groups: usize, depth: usize) -> Tile {
         let cost = |tile: &Tile| {
             let threads =
                 rows.div_ceil(tile.rows) * groups.next_multiple_of(tile.width) * tile.split;
@@ -138,14 +140,12 @@ impl Tuning {
             threads.max(self.parallelism) as f64
                 * (depth.div_ceil(tile.split) * (tile.rows + self.load_cost) + joining) as f64
         };
-        (0..self.tiles.len())
-            .min_by(|&a, &b| cost(&self.tiles[a]).total_cmp(&cost(&self.tiles[b])))
-            .unwrap_or(0)
+        let best = self.tiles.iter().min_by(|a, b| cost(a).total_cmp(&cost(b)));
+        *best.expect("every table has a tile")
     }
 
     /// The threads for each unit in the persistent kernel, if it can hold a layer of this size.
-    pub(crate) fn persistent_split(&self, gpu: &Gpu, hidden: usize) -> Option<usize> {
-        let limits = &gpu.limits;
+    pub(crate) fn persistent_split(&self, limits: &wgpu::Limits, hidden: usize) -> Option<usize> {
         let threads = limits
             .max_compute_invocations_per_workgroup
             .min(limits.max_compute_workgroup_size_x)
@@ -161,5 +161,43 @@ impl Tuning {
     pub(crate) fn prefers_persistent(&self, lengths: &[usize], directions: usize) -> bool {
         let are_long = lengths.iter().sum::<usize>() >= LONG_SEQUENCE * lengths.len();
         directions * lengths.len() <= self.persistent_sequences[usize::from(are_long)]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hardware_splits_the_depth_of_one_row_and_not_of_many() {
+        let tuning = Tuning::hardware();
+        let for_one = tuning.choose_tile(1, 256, 1024);
+        assert_eq!((for_one.rows, for_one.split), (1, 32));
+        let for_many = tuning.choose_tile(8192, 256, 1024);
+        assert_eq!((for_many.rows, for_many.split), (16, 1));
+    }
+
+    #[test]
+    fn no_candidate_needs_subgroups_where_there_are_none() {
+        for is_software in [false, true] {
+            let adapter = AdapterKind {
+                is_software,
+                has_subgroups: false,
+            };
+            let candidates = Tuning::candidates(adapter);
+            assert_eq!(candidates[0], Tuning::default_for(adapter));
+            let mut tiles = candidates.iter().flat_map(|tuning| &tuning.tiles);
+            assert!(tiles.all(|tile| tile.staging != Subgroup));
+        }
+    }
+
+    #[test]
+    fn a_persistent_layer_fits_one_workgroup() {
+        let limits = wgpu::Limits::default();
+        let split = |hidden| Tuning::hardware().persistent_split(&limits, hidden);
+        assert_eq!(
+            [16, 64, 128, 129].map(split),
+            [Some(1), Some(4), None, None]
+        );
     }
 }

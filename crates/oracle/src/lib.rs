@@ -13,4 +13,4 @@ pub use kernels::{
     Number, Poll, activate, checked_lengths, concat, evaluate, evaluate_within, integer_function,
     integer_unary, real_function, scatter_into,
 };
-pub use walker::{Bounds, Program, Value, release_points, trips_exceeded};
+pub use walker::{Bounds, Program, Value, trips_exceeded};

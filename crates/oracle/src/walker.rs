@@ -68,7 +68,7 @@ impl Value {
 }
 
 /// For each step of a block, given as the values it reads and defines, those that no later step or result needs.
-pub fn release_points(
+fn release_points(
     block: &Block,
     steps: impl Iterator<Item = (Vec<ValueId>, Vec<ValueId>)>,
 ) -> Vec<Vec<ValueId>> {

@@ -27,6 +27,32 @@ impl Schedule {
     pub fn kernels(&self) -> &[KernelSpec] {
         &self.kernels
     }
+
+    /// Whether any step gives the device values of a type. One that is only moved, compared or cast
+    /// counts too, since a device may hold it in fewer bits.
+    pub fn gives_device(&self, dtype: DType) -> bool {
+        let has_it = |value: ValueId| self.graph.ty(value).dtype() == Some(dtype);
+        let is_in = |node: &Node| node.inputs.iter().chain(&node.outputs).copied().any(has_it);
+        let computes = |spec: &KernelSpec| {
+            let mut fused_nodes = spec.fused().into_iter().flat_map(|fused| &*fused.origins);
+            fused_nodes.any(|node| is_in(node))
+                || spec.operator().is_some_and(|own| is_in(&own.node))
+        };
+        let arranges =
+            |step: &Step| matches!(&step.instruction, Instruction::Arrange(node) if is_in(node));
+        let collects = |plan: &Loop| {
+            let mut rows = plan
+                .node
+                .loop_parts()
+                .rows
+                .iter()
+                .zip(&plan.collects_on_host);
+            rows.any(|(&row, &on_host)| !on_host && has_it(row))
+        };
+        self.kernels.iter().any(computes)
+            || self.steps.iter().any(arranges)
+            || self.loops.iter().any(collects)
+    }
 }
 
 pub(crate) struct Step {

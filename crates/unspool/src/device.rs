@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use unspool_gpu_rnn::{Gpu, GpuOptions, Recorder, Tuning, Value, adapters};
+use unspool_gpu_rnn::{Gpu, GpuBackend, GpuOptions, Tuning, Value, adapters};
 use unspool_ir::internal::DeviceInternals;
 use unspool_ir::{DType, Result, Tensor, error};
 
@@ -86,16 +86,15 @@ impl Device {
     }
 
     fn from_gpu(gpu: Gpu) -> Self {
-        let tuning = Arc::new(Tuning::for_gpu(&gpu));
+        let tuning = Arc::new(gpu.default_tuning());
         Self(Kind::Gpu(Arc::new(gpu), tuning))
     }
 
-    /// Equal for devices that can share buffers; 0 for the CPU.
-    pub(crate) fn address(&self) -> usize {
-        if let Kind::Gpu(gpu, _) = &self.0 {
-            Arc::as_ptr(gpu) as usize
-        } else {
-            0
+    /// Equal for devices that can share buffers.
+    pub(crate) fn gpu_id(&self) -> Option<u64> {
+        match &self.0 {
+            Kind::Gpu(gpu, _) => Some(gpu.id),
+            Kind::Reference | Kind::Cpu => None,
         }
     }
 }
@@ -124,7 +123,7 @@ impl DeviceInternals for Device {
                 Self(Kind::Gpu(gpu.clone(), Arc::new(tuning))),
             )
         };
-        Tuning::candidates(gpu).into_iter().map(device).collect()
+        gpu.tunings().into_iter().map(device).collect()
     }
 
     fn compiled_kernels(&self) -> Vec<unspool_gpu_rnn::Kernel> {
@@ -194,10 +193,11 @@ impl DeviceTensor {
         let tensor = match (&self.value, &self.device.0) {
             (Value::Host(tensor), _) => tensor.clone(),
             (value, Kind::Gpu(gpu, tuning)) => {
-                let mut recorder = Recorder::new(gpu.clone(), tuning.clone())?;
-                recorder
-                    .call(|recorder| recorder.to_host(std::slice::from_ref(value)))?
-                    .remove(0)
+                let mut backend =
+                    GpuBackend::new(gpu.clone(), tuning.clone(), Arc::default(), Arc::default())?;
+                let scopes = backend.begin_call();
+                let read = backend.to_host(std::slice::from_ref(value));
+                backend.end_call(scopes, read)?.remove(0)
             }
             (Value::Device(_), _) => unreachable!("only a GPU keeps values off the host"),
         };

@@ -97,7 +97,7 @@ pub(crate) fn resolve<N: AsRef<str>>(
         let port = &ports[index];
         let value = match tensor {
             Given::Host(tensor) => Value::Host(converted(port, &tensor)?),
-            Given::Kept(kept) if kept.device.address() == device.address() => kept.value,
+            Given::Kept(kept) if kept.device.gpu_id() == device.gpu_id() => kept.value,
             Given::Kept(kept) => {
                 bail!(
                     Invalid,

@@ -44,6 +44,7 @@ mod onnxruntime;
 mod options;
 mod pipelines;
 mod prepared;
+mod runner;
 mod search;
 mod session;
 mod state_dict;

@@ -6,7 +6,7 @@ use std::hash::Hash;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use unspool_cpu::{Cpu, PackedWeights};
-use unspool_gpu_rnn::Gpu;
+use unspool_gpu_rnn::{GpuBackend, UploadedWeights};
 use unspool_ir::{Labels, Result};
 use unspool_runtime::Program;
 
@@ -19,7 +19,10 @@ pub(crate) struct Variant {
 }
 
 /// Things that are made once. Making one stalls only those who want the same.
-pub(crate) struct Once<Key, T>(Mutex<HashMap<Key, Arc<Mutex<Option<Arc<T>>>>>>);
+pub(crate) struct Once<Key, T>(Mutex<HashMap<Key, Arc<Entry<T>>>>);
+
+/// Locked while it is made.
+type Entry<T> = Mutex<Option<Arc<T>>>;
 
 impl<Key, T> Default for Once<Key, T> {
     fn default() -> Self {
@@ -48,8 +51,10 @@ pub(crate) struct Prepared {
     pub reference: Once<Variant, unspool_oracle::Program>,
     pub cpu: Once<Variant, Program<Cpu>>,
     pub cpu_weights: Arc<PackedWeights>,
-    /// By the GPU's address, which the program keeps in use, and whether weights are float16.
-    pub gpu: Once<(usize, bool, Variant), (unspool_gpu_rnn::Program, Arc<Gpu>)>,
+    /// By the GPU's id, and whether weights are float16.
+    pub gpu: Once<(u64, bool, Variant), Program<GpuBackend>>,
+    /// By the GPU's id.
+    pub gpu_weights: Once<u64, UploadedWeights>,
 }
 
 #[cfg(test)]

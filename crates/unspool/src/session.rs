@@ -3,7 +3,7 @@
 use std::borrow::Borrow;
 use std::fmt;
 
-use unspool_gpu_rnn::{Recorder, Value};
+use unspool_gpu_rnn::{GpuBackend, Value};
 use unspool_ir::{Labels, Result, Tensor, bail};
 
 use crate::collate::Collation;
@@ -155,17 +155,17 @@ impl Session {
         &mut self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Argument>)>,
     ) -> Result<Vec<KernelTime>> {
-        let Some(recorder) = self.engine.recorder() else {
+        let Some(gpu) = self.engine.gpu() else {
             bail!(Unsupported, "only the GPU path has a profile")
         };
-        recorder.start_profile()?;
+        gpu.start_profile()?;
         let result = self.run(inputs);
-        let totals = self
-            .engine
-            .recorder()
-            .into_iter()
-            .flat_map(Recorder::finish_profile);
+        let totals = self.engine.gpu().map(GpuBackend::finish_profile);
+        result?;
         let mut times: Vec<_> = totals
+            .transpose()?
+            .into_iter()
+            .flatten()
             .map(|(kernel, (dispatches, time))| KernelTime {
                 kernel,
                 dispatches,
@@ -173,7 +173,7 @@ impl Session {
             })
             .collect();
         times.sort_by_key(|kernel| std::cmp::Reverse(kernel.time));
-        result.map(|_| times)
+        Ok(times)
     }
 }
 

@@ -1,253 +1,259 @@
 //! Gathers and scatters. A table that is larger than a binding is visited one window at a time.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use unspool_ir::{Layout, Node, Reduction, Result};
-use unspool_shaders::{IndexedParams, Kernel, MAP_THREADS};
+use unspool_ir::{DType, Layout, Node, Reduction, Result, Shape};
+use unspool_shaders::{IndexedParams, Kernel, MAP_THREADS, Params};
 
-use super::elementwise::{MAX_THREADS, params_with_scalars};
-use super::lanes::stem;
-use super::views::{View, grid, write_views};
-use crate::cost::Cost;
-use crate::memory::{class, element_bytes};
-use crate::readback::Fault;
-use crate::{DeviceTensor, Recorder};
+use super::operands::{Cut, MAX_THREADS, Operand, Pieces, axis_last, bind, grid, write_layouts};
+use super::pipelines::LazyPipeline;
+use super::wgsl;
+use crate::device::bindings::Binding;
+use crate::device::cost::Cost;
+use crate::device::elements::{class, element_bytes};
+use crate::device::encoder::{Dispatch, Encoder};
+use crate::device::faults::Suspect;
+use crate::device::gpu::Gpu;
+use crate::device::pool::View;
 
 /// Updates that one thread applies in one dispatch, well below one driver's cap on loops.
 const MAX_TURNS: usize = 16_384;
 
-/// One gather or scatter. Each layout has the threads' axes and then one more: the indexed axis of the table, or
-/// the turns of the indices and of the other tensor.
-struct Indexed<'a> {
-    kernel: Kernel,
-    /// `None` if the indices are known to be in range.
-    node: Option<&'a Arc<Node>>,
-    operands: [(&'a DeviceTensor, Layout); 3],
+/// A view with the threads' axes, and then one that each thread moves along.
+struct Lane(View);
+
+impl Lane {
+    /// Each thread has one element.
+    fn single(view: &View, layout: Layout) -> Self {
+        Self(view.viewed(with_unit_axes(layout, 1)))
+    }
+
+    /// A table's indexed `axis`, for threads of `shape`, in which `index_rank` axes take its place.
+    fn table(table: &View, axis: usize, index_rank: usize, shape: &[usize]) -> Self {
+        let layout = &table.layout;
+        let starts =
+            (0..index_rank).fold(layout.at(axis, 0), |starts, _| starts.with_axis(axis, 1, 0));
+        let starts = starts.broadcast(shape);
+        Self(table.viewed(starts.with_axis(shape.len(), layout.shape[axis], layout.strides[axis])))
+    }
+
+    fn axis(&self) -> usize {
+        self.0.shape().len() - 1
+    }
+
+    fn len(&self) -> usize {
+        self.0.shape()[self.axis()]
+    }
+
+    fn stride(&self) -> isize {
+        self.0.layout.strides[self.axis()]
+    }
+
+    /// How much of it fills half a binding. The other half is left for the threads' axes.
+    fn max_len(&self, gpu: &Gpu) -> usize {
+        let elements = (gpu.max_span() / 2 / element_bytes(self.0.dtype)) as usize;
+        elements / self.stride().unsigned_abs().max(1) + 1
+    }
+
+    fn operand(&self, part: &Range<usize>) -> Operand {
+        let layout = self.0.layout.narrowed(self.axis(), part.start, part.len());
+        Operand::new(&self.0, layout).with_inner(self.axis()).0
+    }
 }
 
-fn one_turn(layout: Layout) -> Layout {
-    layout.with_axis(layout.shape.len(), 1, 0)
+/// With `count` more axes of size 1 at the end.
+fn with_unit_axes(layout: Layout, count: usize) -> Layout {
+    (0..count).fold(layout, |layout, _| {
+        layout.with_axis(layout.shape.len(), 1, 0)
+    })
 }
 
-/// `x` at index 0 of `axis`, which is replaced by `count` axes, spread over `shape`; then that axis.
-fn table_layout(x: &Layout, axis: usize, count: usize, shape: &[usize]) -> Layout {
-    let starts = (0..count).fold(x.at(axis, 0), |view, _| view.with_axis(axis, 1, 0));
-    starts
-        .broadcast(shape)
-        .with_axis(shape.len(), x.shape[axis], x.strides[axis])
+/// One gather or scatter.
+pub struct Indexer {
+    pub pipeline: LazyPipeline,
+    /// What an index out of range is blamed on. `None` if they are known to be in range.
+    node: Option<Arc<Node>>,
 }
 
-impl Recorder {
-    fn indexed(
-        &mut self,
-        Indexed {
-            kernel,
-            node,
-            operands,
-        }: Indexed,
-    ) -> Result<()> {
-        let pipeline = self.gpu.pipeline(&kernel)?;
-        let last = operands[0].1.shape.len() - 1;
-        let [size, turns, _] = operands.each_ref().map(|(_, layout)| layout.shape[last]);
-        let [table_stride, index_stride, other_stride] = operands
-            .each_ref()
-            .map(|(_, layout)| layout.strides[last] as usize);
-        let within_half = |(tensor, layout): &(&DeviceTensor, Layout)| {
-            (self.gpu.max_span() / 2 / element_bytes(tensor.dtype)) as usize
-                / layout.strides[last].unsigned_abs().max(1)
-                + 1
+impl Indexer {
+    pub fn gathering(dtype: DType, node: Option<Arc<Node>>) -> Self {
+        let variant = Kernel::Indexed {
+            class: class(dtype),
+            scatters: false,
+            combine: None,
         };
-        let (max_window, max_turns) = (
-            within_half(&operands[0]),
-            MAX_TURNS
-                .min(within_half(&operands[1]))
-                .min(within_half(&operands[2])),
-        );
-        let budget = self.gpu.budget();
-        let element = Cost::element(
-            1,
-            operands
-                .iter()
-                .map(|(tensor, _)| element_bytes(tensor.dtype))
-                .sum(),
-        );
-        let most = MAX_THREADS.min(budget.most_side_by_side(element));
-        let max_turns = max_turns.min(most);
-        for first_turn in (0..turns).step_by(max_turns) {
-            for window_start in (0..size.max(1)).step_by(max_window) {
-                let (window_size, turns) = (
-                    max_window.min(size - window_start),
-                    max_turns.min(turns - first_turn),
-                );
-                let parts = [
-                    (window_start, window_size),
-                    (first_turn, turns),
-                    (first_turn, turns),
+        Self {
+            pipeline: LazyPipeline::new(variant),
+            node,
+        }
+    }
+
+    pub fn scattering(dtype: DType, reduction: Option<Reduction>, node: Option<Arc<Node>>) -> Self {
+        let variant = Kernel::Indexed {
+            class: class(dtype),
+            scatters: true,
+            combine: reduction.map(|reduction| wgsl::combination(reduction, dtype)),
+        };
+        Self {
+            pipeline: LazyPipeline::new(variant),
+            node,
+        }
+    }
+
+    /// Each thread takes its indices in turn, and moves an element between `table` and `other`.
+    fn run(&self, encoder: &mut Encoder, table: Lane, indices: Lane, other: Lane) -> Result<()> {
+        let gpu = encoder.gpu.clone();
+        let pipeline = self.pipeline.get(&gpu)?;
+        let bytes = [&table, &indices, &other].map(|lane| element_bytes(lane.0.dtype));
+        let element = Cost::element(1, bytes.iter().sum());
+        let max_elements = MAX_THREADS.min(gpu.budget().most_side_by_side(element));
+        let max_turns = MAX_TURNS
+            .min(max_elements)
+            .min(indices.max_len(&gpu))
+            .min(other.max_len(&gpu));
+        let max_window = table.max_len(&gpu);
+        // Even an empty table is visited once, to report the indices into it.
+        let window_starts = (0..table.len().max(1)).step_by(max_window);
+
+        let whole = encoder.portion;
+        let total = indices.0.layout.count() * window_starts.len();
+        let mut done = 0;
+        for first_turn in (0..indices.len()).step_by(max_turns) {
+            let turns = first_turn..indices.len().min(first_turn + max_turns);
+            for window_start in window_starts.clone() {
+                let window = window_start..table.len().min(window_start + max_window);
+                let operands = [
+                    table.operand(&window),
+                    indices.operand(&turns),
+                    other.operand(&turns),
                 ];
-                let views = operands
-                    .iter()
-                    .zip(parts)
-                    .map(|((tensor, layout), (first, count))| {
-                        View::new(tensor, layout.narrowed(last, first, count))
-                            .with_inner(last)
-                            .0
-                    });
-                for mut views in self.pieces(views.collect(), most / turns, false)? {
-                    let (count, mut bindings) = (views[0].layout.count(), self.bind(&mut views));
-                    let (fault, status) = match node {
-                        Some(node) => self.may_fail(Fault::Index(node.clone(), size))?,
-                        None => (0, self.window(&self.unused, 0, 0)),
+                let operands = operands.into_iter().collect();
+                for piece in Pieces::new(&gpu, operands, max_elements / turns.len(), Cut::Anywhere)
+                {
+                    let mut operands = piece?;
+                    let count = operands[0].layout.count();
+                    let elements = count * turns.len();
+                    encoder.portion = whole.part(done, elements, total);
+                    done += elements;
+
+                    let mut bindings = bind(&gpu, &mut operands);
+                    let (fault, status) = match &self.node {
+                        Some(node) => {
+                            encoder.may_fail(Suspect::Index(node.clone(), table.len()))?
+                        }
+                        None => (0, Binding::whole(&gpu, &encoder.unused)),
                     };
                     bindings.push(status);
                     let params = IndexedParams {
                         count,
                         fault,
-                        size,
+                        size: table.len(),
                         window_start,
-                        window_size,
-                        table_stride,
-                        turns,
-                        index_stride,
-                        other_stride,
+                        window_size: window.len(),
+                        table_stride: table.stride() as usize,
+                        turns: turns.len(),
+                        index_stride: indices.stride() as usize,
+                        other_stride: other.stride() as usize,
                     };
-                    let mut words = params_with_scalars(params, &[]);
-                    write_views(&mut words, &views, None);
-                    self.dispatch(
-                        &pipeline,
-                        &words,
-                        &bindings,
-                        grid(count, MAP_THREADS),
-                        element.side_by_side(count * turns),
-                    )?;
+                    let dispatch = Dispatch {
+                        pipeline,
+                        bindings: &bindings,
+                        workgroups: grid(count, MAP_THREADS),
+                        cost: element.side_by_side(elements),
+                    };
+                    encoder.dispatch(dispatch, |words| {
+                        params.write(words);
+                        write_layouts(words, &operands, None);
+                    })?;
                 }
             }
         }
         Ok(())
     }
 
-    fn gathered(
-        &mut self,
-        node: Option<&Arc<Node>>,
-        table: (&DeviceTensor, Layout),
-        indices: (&DeviceTensor, Layout),
-    ) -> Result<DeviceTensor> {
-        let (dtype, shape) = (table.0.dtype, &table.1.shape[..table.1.shape.len() - 1]);
-        let result = self.allocate(dtype, shape)?;
-        let operands = [
-            table.clone(),
-            (indices.0, one_turn(indices.1.broadcast(shape))),
-            (&result, one_turn(result.layout.clone())),
-        ];
-        self.indexed(Indexed {
-            kernel: Kernel::Indexed {
-                class: class(dtype),
-                scatters: false,
-                combine: None,
-            },
-            node,
-            operands,
-        })?;
+    /// A thread for each element of the result, to whose shape `indices` broadcast.
+    fn gather_into_new(&self, encoder: &mut Encoder, table: Lane, indices: &View) -> Result<View> {
+        let shape = &table.0.shape()[..table.axis()];
+        let result = encoder.allocate(table.0.dtype, shape)?;
+        let indices = Lane::single(indices, indices.layout.broadcast(shape));
+        self.run(
+            encoder,
+            table,
+            indices,
+            Lane::single(&result, result.layout.clone()),
+        )?;
         Ok(result)
     }
 
-    /// Replaces an axis by the axes of the indices. Without a node to blame, they must be in range.
+    /// Replaces an axis by the axes of the indices.
     pub fn gather(
-        &mut self,
-        node: Option<&Arc<Node>>,
+        &self,
+        encoder: &mut Encoder,
         axis: usize,
-        x: &DeviceTensor,
-        indices: &DeviceTensor,
-    ) -> Result<DeviceTensor> {
-        let (before, after) = (&x.shape()[..axis], &x.shape()[axis + 1..]);
-        let table = table_layout(
-            &x.layout,
-            axis,
-            indices.shape().len(),
-            &[before, indices.shape(), after].concat(),
-        );
-        self.gathered(
-            node,
-            (x, table),
-            (
-                indices,
-                after
-                    .iter()
-                    .fold(indices.layout.clone(), |view, _| one_turn(view)),
-            ),
-        )
+        table: &View,
+        indices: &View,
+    ) -> Result<View> {
+        let before = &table.shape()[..axis];
+        let after = &table.shape()[axis + 1..];
+        let shape: Shape = before
+            .iter()
+            .chain(indices.shape())
+            .chain(after)
+            .copied()
+            .collect();
+        let table = Lane::table(table, axis, indices.shape().len(), &shape);
+        let indices = indices.viewed(with_unit_axes(indices.layout.clone(), after.len()));
+        self.gather_into_new(encoder, table, &indices)
     }
 
-    pub(super) fn gather_along(
-        &mut self,
-        node: Option<&Arc<Node>>,
+    /// Takes one element of an axis for each index.
+    pub fn gather_along(
+        &self,
+        encoder: &mut Encoder,
         axis: usize,
-        x: &DeviceTensor,
-        indices: &DeviceTensor,
+        table: &View,
+        indices: &View,
         shape: &[usize],
-    ) -> Result<DeviceTensor> {
-        self.gathered(
-            node,
-            (x, table_layout(&x.layout, axis, 1, shape)),
-            (indices, indices.layout.clone()),
-        )
+    ) -> Result<View> {
+        self.gather_into_new(encoder, Lane::table(table, axis, 1, shape), indices)
     }
 
-    pub(super) fn scatter(
-        &mut self,
-        node: &Arc<Node>,
+    /// Updates `target` in place, and touches no other element. One thread applies all the updates
+    /// of a lane, in order.
+    pub fn scatter(
+        &self,
+        encoder: &mut Encoder,
         axis: usize,
-        reduction: Option<Reduction>,
-        [x, indices, updates]: [&DeviceTensor; 3],
-    ) -> Result<DeviceTensor> {
-        let result = self.duplicate(x)?;
-        let others = (0..x.shape().len()).filter(|&other| other != axis);
-        let table = others.clone().fold(result.layout.clone(), |view, other| {
-            view.narrowed(other, 0, indices.shape()[other])
-        });
-        let axis_last = |layout: &Layout| layout.permuted(others.clone().chain([axis]));
-        let operands = [
-            (&result, axis_last(&table)),
-            (indices, axis_last(&indices.layout)),
-            (updates, axis_last(&updates.layout)),
-        ];
-        let kernel = Kernel::Indexed {
-            class: class(x.dtype),
-            scatters: true,
-            combine: reduction.map(stem),
-        };
-        self.indexed(Indexed {
-            kernel,
-            node: Some(node),
-            operands,
-        })?;
-        self.wrapped(result)
+        target: &View,
+        indices: &View,
+        updates: &View,
+    ) -> Result<()> {
+        let rank = target.shape().len();
+        let mut reached = target.clone();
+        for other in (0..rank).filter(|&other| other != axis) {
+            reached = reached.narrowed(other, 0, indices.shape()[other]);
+        }
+        let lane = |view: &View| Lane(view.viewed(view.layout.permuted(axis_last(rank, axis))));
+        self.run(encoder, lane(&reached), lane(indices), lane(updates))
     }
 
-    /// Writes `rows` in place into `table` along `axis`, at a vector of distinct indices that are in range.
+    /// Overwrites the rows of `table` at a vector of distinct indices.
     pub fn write_rows(
-        &mut self,
-        table: &DeviceTensor,
-        axis: usize,
-        indices: &DeviceTensor,
-        rows: &DeviceTensor,
+        &self,
+        encoder: &mut Encoder,
+        table: &View,
+        indices: &View,
+        rows: &View,
     ) -> Result<()> {
         let shape = rows.shape();
-        let spread = (axis + 1..shape.len())
-            .fold(indices.layout.clone(), |view, _| one_turn(view))
-            .broadcast(shape);
-        let operands = [
-            (table, table_layout(&table.layout, axis, 1, shape)),
-            (indices, one_turn(spread)),
-            (rows, one_turn(rows.layout.clone())),
-        ];
-        self.indexed(Indexed {
-            kernel: Kernel::Indexed {
-                class: class(table.dtype),
-                scatters: true,
-                combine: None,
-            },
-            node: None,
-            operands,
-        })
+        let spread = with_unit_axes(indices.layout.clone(), shape.len() - 1).broadcast(shape);
+        let table = Lane::table(table, 0, 1, shape);
+        self.run(
+            encoder,
+            table,
+            Lane::single(indices, spread),
+            Lane::single(rows, rows.layout.clone()),
+        )
     }
 }

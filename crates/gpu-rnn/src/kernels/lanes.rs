@@ -1,243 +1,249 @@
-//! Functions of one axis, and the windows and products that are too thin for tiles and run as such functions.
+//! The lanes kernel, in which a team of threads walks one axis: reductions, scans, softmax and
+//! picks, and the products that are too thin for tiles.
 
-use unspool_ir::{DType, Lanes, Layout, Pooling, Reduction, Result, Shape, Tensor, Window};
-use unspool_shaders::{Kernel, LANES_THREADS, LaneFunction, LanesParams};
+use smallvec::SmallVec;
+use unspool_ir::{DType, Lanes, Layout, Reduction, Result, Tensor};
+use unspool_shaders::{Kernel, LANES_THREADS, LaneFunction, LanesParams, Params};
 
-use super::elementwise::{MAX_THREADS, params_with_scalars};
-use super::views::{View, grid, offsets, write_views};
-use crate::cost::Cost;
-use crate::memory::{class, element_bytes, words_of};
-use crate::{DeviceTensor, Recorder};
+use super::elementwise::{Map, duplicate};
+use super::operands::{
+    Cut, MAX_THREADS, Operand, Operands, Pieces, axis_last, bind, grid, offsets, write_layouts,
+};
+use super::pipelines::LazyPipeline;
+use super::wgsl;
+use crate::device::cost::Cost;
+use crate::device::elements::{class, element_bytes, words_of};
+use crate::device::encoder::{Dispatch, Encoder};
+use crate::device::pool::View;
 
 /// Trips of all of one thread's loops, safely below one driver's cap.
 const MAX_LOOP_TRIPS: usize = 50_000;
 
-/// The WGSL name of the function that combines two elements.
-pub(super) fn stem(reduction: Reduction) -> &'static str {
-    match reduction {
-        Reduction::Sum => "add",
-        Reduction::Product => "mul",
-        Reduction::Max => "max",
-        Reduction::Min => "min",
-    }
+/// How a team finds the elements of its lane.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Walk {
+    /// One axis.
+    Strided,
+    /// A window with several axes, through a table of offsets.
+    Tabled,
 }
 
-/// One use of the kernel, but for its views.
-struct Job {
+/// One variant of the kernel.
+pub struct LaneKernel {
+    pipeline: LazyPipeline,
     dtype: DType,
     function: LaneFunction,
-    reduction: Reduction,
-    params: LanesParams,
-    /// Whether a lane is a window with several axes.
-    tabled: bool,
+    walk: Walk,
+    /// Those that no size decides.
+    pub params: LanesParams,
+    /// For results that may leave the range of their type.
+    wrapping: Option<Map>,
 }
 
-impl Job {
-    fn new(dtype: DType, function: LaneFunction, reduction: Reduction) -> Self {
-        let params = LanesParams {
-            divisor: 1,
-            end_turn: 1,
-            ..LanesParams::default()
+impl LaneKernel {
+    pub fn new(dtype: DType, function: LaneFunction, reduction: Reduction, walk: Walk) -> Self {
+        let variant = Kernel::Lanes {
+            class: class(dtype),
+            function,
+            combine: wgsl::reduction_stem(reduction),
+            tabled: walk == Walk::Tabled,
         };
-        Self {
+        let grows = function != LaneFunction::Pick
+            && matches!(reduction, Reduction::Sum | Reduction::Product);
+        let kernel = Self {
+            pipeline: LazyPipeline::new(variant),
             dtype,
             function,
-            reduction,
-            params,
-            tabled: false,
-        }
-        .starting_at(&reduction.identity(dtype))
+            walk,
+            params: LanesParams {
+                divisor: 1,
+                end_turn: 1,
+                ..LanesParams::default()
+            },
+            wrapping: Map::wrapping(dtype).filter(|_| grows),
+        };
+        kernel.starting_at(&reduction.identity(dtype))
     }
 
     fn starting_at(mut self, start: &Tensor) -> Self {
         let words = words_of(start);
-        (self.params.start_low, self.params.start_high) =
-            (words[0] as usize, words[words.len() - 1] as usize);
+        self.params.start_low = words[0] as usize;
+        self.params.start_high = words[words.len() - 1] as usize;
         self
     }
-}
 
-fn axis_last(rank: usize, axis: usize) -> Shape {
-    (0..rank)
-        .filter(|&other| other != axis)
-        .chain([axis])
-        .collect()
-}
+    /// The kernel for a function of one axis.
+    pub fn of(dtype: DType, function: Lanes) -> Self {
+        let summing = |function| Self::new(dtype, function, Reduction::Sum, Walk::Strided);
+        let picking = |largest: bool, last: bool, nan_first: bool| {
+            let mut kernel = summing(LaneFunction::Pick);
+            kernel.params.largest = largest.into();
+            kernel.params.last = last.into();
+            kernel.params.nan_first = nan_first.into();
+            kernel
+        };
+        match function {
+            Lanes::Reduce(reduction) => {
+                Self::new(dtype, LaneFunction::Reduce, reduction, Walk::Strided)
+            }
+            Lanes::ArgBest { largest, last } => picking(largest, last, true),
+            Lanes::TopK { largest } => picking(largest, false, largest),
+            Lanes::CumSum => summing(LaneFunction::CumSum),
+            Lanes::Softmax { log: true } => summing(LaneFunction::LogSoftmax),
+            Lanes::Softmax { log: false } => summing(LaneFunction::Softmax),
+            Lanes::Normalize { epsilon } => {
+                summing(LaneFunction::Normalize).starting_at(&Tensor::scalar(epsilon.0))
+            }
+        }
+    }
 
-/// `view` with an axis split into `groups` and the members of each.
-pub(super) fn by_group(view: &Layout, axis: usize, groups: usize) -> Layout {
-    let members = view.shape[axis] / groups;
-    view.narrowed(axis, 0, members)
-        .with_axis(axis, groups, view.strides[axis] * members as isize)
-}
+    pub fn variants(&self) -> Vec<Kernel> {
+        let wrapping = self.wrapping.iter().map(|map| &map.pipeline);
+        wrapping
+            .chain([&self.pipeline])
+            .map(|pipeline| pipeline.variant.clone())
+            .collect()
+    }
 
-impl Recorder {
-    /// `lane` is the axes that each thread's team takes from the first view.
-    fn run_lanes(&mut self, job: Job, lane: &Layout, views: Vec<View>) -> Result<()> {
-        let Job {
-            dtype,
-            function,
-            reduction,
-            mut params,
-            tabled,
-        } = job;
-        let pipeline = self.gpu.pipeline(&Kernel::Lanes {
-            class: class(dtype),
-            function,
-            combine: stem(reduction),
-            tabled,
-        })?;
-        (params.length, params.stride) = (lane.count(), lane.strides[0] as usize);
-        params.team = params
-            .length
-            .div_ceil(self.tuning.lane_share)
-            .next_power_of_two()
-            .min(LANES_THREADS);
-        let table = tabled.then(|| self.tables(&offsets(lane))).transpose()?;
-        params.offsets = table.as_ref().map_or(0, |table| table.1);
-        // A pick makes two comparisons of each element, and a product reads two factors.
-        let sweeps = match function {
+    /// How often a team goes over its lane. A pick compares each element twice, and a product reads
+    /// two factors.
+    fn sweeps(&self) -> usize {
+        match self.function {
             LaneFunction::Reduce => 1,
             LaneFunction::Dot | LaneFunction::CumSum | LaneFunction::Pick => 2,
             LaneFunction::Softmax | LaneFunction::LogSoftmax | LaneFunction::Normalize => 3,
+        }
+    }
+
+    /// Gives each element of the operands a team, which walks `lane` from there in the first.
+    pub fn run(
+        &self,
+        encoder: &mut Encoder,
+        mut params: LanesParams,
+        lane: &Layout,
+        operands: Operands,
+    ) -> Result<()> {
+        let pipeline = self.pipeline.get(&encoder.gpu)?;
+        params.length = lane.count();
+        params.stride = lane.strides[0] as usize;
+        let shares = params.length.div_ceil(encoder.tuning.lane_share);
+        params.team = shares.next_power_of_two().min(LANES_THREADS);
+        let table = match self.walk {
+            Walk::Strided => None,
+            Walk::Tabled => Some(encoder.table(|words| words.extend(offsets(lane)))?),
         };
-        let budget = self.gpu.budget();
-        let turn = Cost::lane(params.length, params.team, sweeps, element_bytes(dtype));
-        let max_lanes =
-            (MAX_THREADS / params.length.max(params.team)).min(budget.most_side_by_side(turn));
+        params.offsets = table.as_ref().map_or(0, |table| table.start);
+
+        // Only a pick takes several turns: one for each element that it picks.
         let turns = params.end_turn;
+        let budget = encoder.gpu.budget();
+        let one_turn = Cost::lane(
+            params.length,
+            params.team,
+            self.sweeps(),
+            element_bytes(self.dtype),
+        );
+        let max_lanes =
+            (MAX_THREADS / params.length.max(params.team)).min(budget.most_side_by_side(one_turn));
         let turns_below_cap = (MAX_LOOP_TRIPS / (params.length / params.team / 8 + 16)).max(1);
-        for mut views in self.pieces(views, max_lanes, false)? {
-            let mut bindings = self.bind(&mut views);
-            bindings.extend(table.iter().map(|table| table.0.clone()));
-            params.count = views[0].layout.count();
-            let turn = turn.side_by_side(params.count);
+
+        let whole = encoder.portion;
+        let all_lanes = operands[0].layout.count();
+        let mut lanes_done = 0;
+        for piece in Pieces::new(&encoder.gpu, operands, max_lanes, Cut::Anywhere) {
+            let mut operands = piece?;
+            params.count = operands[0].layout.count();
+            let portion = whole.part(lanes_done, params.count, all_lanes);
+            lanes_done += params.count;
+
+            let mut bindings = bind(&encoder.gpu, &mut operands);
+            bindings.extend(table.iter().map(|table| table.binding.clone()));
+            let turn = one_turn.side_by_side(params.count);
             let max_turns = turns_below_cap.min(budget.most_repeats(turn));
             for first_turn in (0..turns).step_by(max_turns) {
-                let end_turn = turns.min(first_turn + max_turns);
-                let mut words = params_with_scalars(
-                    LanesParams {
-                        first_turn,
-                        end_turn,
-                        ..params
-                    },
-                    &[],
-                );
-                write_views(&mut words, &views, None);
-                self.dispatch(
-                    &pipeline,
-                    &words,
-                    &bindings,
-                    grid(params.count * params.team, LANES_THREADS),
-                    turn.repeated(end_turn - first_turn),
-                )?;
+                let count = max_turns.min(turns - first_turn);
+                params.first_turn = first_turn;
+                params.end_turn = first_turn + count;
+                encoder.portion = portion.part(first_turn, count, turns);
+                let dispatch = Dispatch {
+                    pipeline,
+                    bindings: &bindings,
+                    workgroups: grid(params.count * params.team, LANES_THREADS),
+                    cost: turn.repeated(count),
+                };
+                encoder.dispatch(dispatch, |words| {
+                    params.write(words);
+                    write_layouts(words, &operands, None);
+                })?;
             }
         }
         Ok(())
     }
 
-    /// Each lane of `x` along its last axis, from a copy if one of them spans more than a binding.
-    fn lanes_of(&mut self, x: &DeviceTensor) -> Result<(View, Layout)> {
-        let last = x.shape().len() - 1;
-        let is_compact = self.fits(&View::new(x, x.layout.permuted([last])));
-        Ok(View::whole(&if is_compact {
-            x.clone()
-        } else {
-            self.duplicate(x)?
-        })
-        .with_inner(last))
+    fn wrapped(&self, encoder: &mut Encoder, wide: View) -> Result<View> {
+        let Some(wrapping) = &self.wrapping else {
+            return Ok(wide);
+        };
+        let result = encoder.allocate(wide.dtype, wide.shape())?;
+        wrapping.run(encoder, &[], [&wide, &result])?;
+        Ok(result)
     }
 
-    pub(super) fn lanes(
-        &mut self,
+    /// Applies the function along an axis. Gives the values, and for a pick also their indices.
+    pub fn along(
+        &self,
+        encoder: &mut Encoder,
         axis: usize,
-        function: Lanes,
-        x: &DeviceTensor,
+        x: &View,
         shape: &[usize],
-    ) -> Result<Vec<DeviceTensor>> {
-        let (rank, order) = (shape.len(), axis_last(shape.len(), axis));
-        let summing = |function| Job::new(x.dtype, function, Reduction::Sum);
-        let picking = |largest: bool, last: bool, nan_first: bool| {
-            let (job, [largest, last, nan_first]) = (
-                summing(LaneFunction::Pick),
-                [largest, last, nan_first].map(usize::from),
-            );
-            Job {
-                params: LanesParams {
-                    largest,
-                    last,
-                    nan_first,
-                    end_turn: shape[axis],
-                    ..job.params
-                },
-                ..job
-            }
-        };
-        let mut job = match function {
-            Lanes::Reduce(reduction) => Job::new(x.dtype, LaneFunction::Reduce, reduction),
-            Lanes::ArgBest { largest, last } => picking(largest, last, true),
-            Lanes::TopK { largest } => picking(largest, false, largest),
-            Lanes::CumSum => summing(LaneFunction::CumSum),
-            Lanes::Softmax { log } => summing(if log {
-                LaneFunction::LogSoftmax
-            } else {
-                LaneFunction::Softmax
-            }),
-            Lanes::Normalize { epsilon } => {
-                summing(LaneFunction::Normalize).starting_at(&Tensor::scalar(epsilon.0))
-            }
-        };
-        let (view, lane) = self.lanes_of(&x.viewed(x.layout.permuted(order.clone())))?;
-        let (mut views, mut results) = (vec![view], Vec::new());
-        let is_small = 8 * shape.iter().product::<usize>() as u64 <= self.gpu.max_span();
+    ) -> Result<SmallVec<[View; 2]>> {
+        let rank = shape.len();
+        let order = axis_last(rank, axis);
+        let (starts, lane) = last_axis(encoder, &x.viewed(x.layout.permuted(order.clone())))?;
+        // A large result has its lanes contiguous, so that each fits a binding.
+        let is_small = 8 * shape.iter().product::<usize>() as u64 <= encoder.gpu.max_span();
         let memory_order = if is_small {
             (0..rank).collect()
         } else {
             order.clone()
         };
-        for dtype in [x.dtype]
-            .into_iter()
-            .chain((job.function == LaneFunction::Pick).then_some(DType::I64))
-        {
-            let result = self.allocate_in_order(dtype, shape, &memory_order)?;
-            job.params.result_stride = result.layout.strides[axis] as usize;
-            views.push(
-                View::new(&result, result.layout.permuted(order.clone()))
-                    .with_inner(rank - 1)
-                    .0,
-            );
-            results.push(result);
+
+        let mut params = self.params;
+        let mut results = SmallVec::<[View; 2]>::new();
+        results.push(encoder.allocate_in_order(x.dtype, shape, &memory_order)?);
+        if self.function == LaneFunction::Pick {
+            results.push(encoder.allocate_in_order(DType::I64, shape, &memory_order)?);
+            params.end_turn = shape[axis];
         }
+        params.result_stride = results[0].layout.strides[axis] as usize;
         if !shape.contains(&0) {
-            self.run_lanes(job, &lane, views)?;
+            let result_starts = results.iter().map(|result| {
+                Operand::new(result, result.layout.permuted(order.clone()))
+                    .with_inner(rank - 1)
+                    .0
+            });
+            self.run(
+                encoder,
+                params,
+                &lane,
+                [starts].into_iter().chain(result_starts).collect(),
+            )?;
         }
-        match function {
-            Lanes::ArgBest { .. } => Ok(results.split_off(1)),
-            Lanes::Reduce(Reduction::Sum | Reduction::Product) | Lanes::CumSum => {
-                Ok(vec![self.wrapped(results.remove(0))?])
-            }
-            _ => Ok(results),
-        }
+        results[0] = self.wrapped(encoder, results[0].clone())?;
+        Ok(results)
     }
 
-    fn zero_view(&self, dtype: DType, shape: &[usize]) -> View {
-        View::whole(&DeviceTensor {
-            memory: self.zeros.clone(),
-            layout: Layout::dense(&[]).broadcast(shape),
-            dtype,
-        })
-    }
-
-    /// A matrix product, one lane for each element of the result.
-    pub(super) fn dot_products(
-        &mut self,
-        a: &DeviceTensor,
-        b: &DeviceTensor,
+    /// A matrix product, with a lane for each element of the result.
+    pub fn dot_products(
+        &self,
+        encoder: &mut Encoder,
+        left: &View,
+        right: &View,
         shape: &[usize],
-    ) -> Result<DeviceTensor> {
-        let result = self.allocate(a.dtype, shape)?;
-        let (mut rows, lane) = self.lanes_of(a)?;
-        let (mut columns, factors) = self.lanes_of(&b.viewed(b.layout.matrices(true)))?;
+    ) -> Result<View> {
+        let result = encoder.allocate(left.dtype, shape)?;
+        let (mut rows, row) = last_axis(encoder, left)?;
+        let (mut columns, column) = last_axis(encoder, &right.viewed(right.layout.matrices(true)))?;
         rows.layout = rows
             .layout
             .with_axis(rows.layout.shape.len(), 1, 0)
@@ -246,138 +252,39 @@ impl Recorder {
             .layout
             .with_axis(columns.layout.shape.len() - 1, 1, 0)
             .broadcast(shape);
-        let mut job = Job::new(a.dtype, LaneFunction::Dot, Reduction::Sum);
-        job.params.factor_stride = factors.strides[0] as usize;
-        self.run_lanes(
-            job,
-            &lane,
-            vec![
-                rows,
-                View::whole(&result),
-                columns,
-                self.zero_view(a.dtype, shape),
-            ],
-        )?;
-        self.wrapped(result)
+        let params = LanesParams {
+            factor_stride: column.strides[0] as usize,
+            ..self.params
+        };
+        let operands = [
+            rows,
+            Operand::whole(&result),
+            columns,
+            no_bias(encoder, left.dtype, shape),
+        ];
+        self.run(encoder, params, &row, operands.into_iter().collect())?;
+        self.wrapped(encoder, result)
     }
+}
 
-    /// `x` with a window's padding around it. A copy has its channels last, so that a window spans little memory.
-    pub(super) fn padded(
-        &mut self,
-        x: &DeviceTensor,
-        window: &Window,
-        padding: f32,
-    ) -> Result<DeviceTensor> {
-        if window.pads.iter().all(|&pads| pads == (0, 0)) && self.fits(&View::whole(x)) {
-            return Ok(x.clone());
-        }
-        let mut shape = Shape::from_slice(x.shape());
-        shape[2..]
-            .iter_mut()
-            .zip(&window.pads)
-            .for_each(|(size, (before, after))| *size += before + after);
-        let result = self.allocate_in_order(x.dtype, &shape, &axis_last(shape.len(), 1))?;
-        match padding {
-            0.0 => self.clear(&result)?,
-            _ => self
-                .upload(&Tensor::scalar(padding))
-                .and_then(|padding| self.copy(&padding, &result))?,
-        }
-        let inside = window
-            .pads
-            .iter()
-            .zip(2..)
-            .fold(result.clone(), |view, (pads, axis)| {
-                view.narrowed(axis, pads.0, x.shape()[axis])
-            });
-        self.copy(x, &inside).map(|()| result)
-    }
+/// The starts of the lanes along the last axis, and one lane. They are in a copy if a lane spans
+/// more than a binding.
+fn last_axis(encoder: &mut Encoder, x: &View) -> Result<(Operand, Layout)> {
+    let last = x.shape().len() - 1;
+    let is_compact = Operand::new(x, x.layout.permuted([last])).fits(&encoder.gpu);
+    let compact = if is_compact {
+        x.clone()
+    } else {
+        duplicate(encoder, x)?
+    };
+    Ok(Operand::whole(&compact).with_inner(last))
+}
 
-    /// A convolution with few filters in each group.
-    pub(super) fn direct_conv(
-        &mut self,
-        window: &Window,
-        groups: usize,
-        operands: &[DeviceTensor],
-        shape: &[usize],
-    ) -> Result<DeviceTensor> {
-        let (x, weights, rank) = (
-            self.padded(&operands[0], window, 0.0)?,
-            self.dense(&operands[1])?,
-            shape.len(),
-        );
-        let result = self.allocate(x.dtype, shape)?;
-        // The threads' axes are [batch, group, filter, positions...].
-        let threads = by_group(&result.layout, 1, groups);
-        let windows = by_group(
-            &x.layout.windows(window, &shape[2..], &weights.shape()[2..]),
-            1,
-            groups,
-        );
-        let windows = windows.permuted(
-            [0, 1]
-                .into_iter()
-                .chain(3..=rank)
-                .chain([2])
-                .chain(rank + 1..2 * rank - 1),
-        );
-        let (windows, lane) =
-            View::new(&x, windows.with_axis(2, shape[1] / groups, 0)).with_inner(rank + 1);
-        let per_filter = |tensor: &DeviceTensor| {
-            let (mut view, _) = View::whole(tensor).with_inner(1);
-            view.layout = (2..rank)
-                .fold(by_group(&view.layout, 0, groups), |view, _| {
-                    view.with_axis(2, 1, 0)
-                })
-                .broadcast(&threads.shape);
-            view
-        };
-        let bias = operands
-            .get(2)
-            .map_or_else(|| self.zero_view(x.dtype, &threads.shape), per_filter);
-        let mut job = Job {
-            tabled: true,
-            ..Job::new(x.dtype, LaneFunction::Dot, Reduction::Sum)
-        };
-        job.params.factor_stride = 1;
-        self.run_lanes(
-            job,
-            &lane,
-            vec![
-                windows,
-                View::new(&result, threads.clone()),
-                per_filter(&weights),
-                bias,
-            ],
-        )
-        .map(|()| result)
-    }
-
-    pub(super) fn pool(
-        &mut self,
-        kind: Pooling,
-        kernel: &[usize],
-        window: &Window,
-        x: &DeviceTensor,
-        shape: &[usize],
-    ) -> Result<DeviceTensor> {
-        let (reduction, padding) = if kind == Pooling::Max {
-            (Reduction::Max, f32::NEG_INFINITY)
-        } else {
-            (Reduction::Sum, 0.0)
-        };
-        let (x, result) = (
-            self.padded(x, window, padding)?,
-            self.allocate(x.dtype, shape)?,
-        );
-        let (windows, lane) =
-            View::new(&x, x.layout.windows(window, &shape[2..], kernel)).with_inner(shape.len());
-        let mut job = Job {
-            tabled: true,
-            ..Job::new(x.dtype, LaneFunction::Reduce, reduction)
-        };
-        job.params.divisor = lane.count();
-        self.run_lanes(job, &lane, vec![windows, View::whole(&result)])
-            .map(|()| result)
-    }
+/// Zeros for the bias of a [`LaneFunction::Dot`].
+pub fn no_bias(encoder: &Encoder, dtype: DType, shape: &[usize]) -> Operand {
+    Operand::whole(&View {
+        memory: encoder.zeros.clone(),
+        layout: Layout::dense(&[]).broadcast(shape),
+        dtype,
+    })
 }

@@ -1,38 +1,43 @@
-//! Lays weights out as `weights.wgsl` describes: constants once, on the host, and others on the device at each use.
+//! A model's weights on one GPU. Those of products are packed as `weights.wgsl` describes:
+//! constants once, on the host, and others on the device at each use.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use half::f16;
-use unspool_ir::{DType, Layout, Result, Shape, Stored, Tensor, ValueId, ensure};
+use unspool_ir::{DType, Layout, Result, Shape, Stored, Tensor, bail};
+use unspool_runtime::{Launch, Operator, WeightCache};
 use unspool_shaders::{PANEL, Panels};
 
-use crate::device::lock;
-use crate::memory::Allocation;
-use crate::run::Run;
+use super::elementwise::copy;
+use crate::device::elements::words_of;
+use crate::device::encoder::Encoder;
+use crate::device::pool::{Allocation, View};
 
-const GROUPS_PER_PANEL: usize = PANEL.0;
-pub(super) const BIAS_ROW: usize = 0;
-pub(super) const PEEPHOLE_ROW: usize = 1;
-pub(super) const MATRIX_ROW: usize = PANEL.1;
+pub const GROUPS_PER_PANEL: usize = PANEL.0;
+/// Numbers in one row of a panel.
+const ROW: usize = 4 * GROUPS_PER_PANEL;
+pub const BIAS_ROW: usize = 0;
+pub const PEEPHOLE_ROW: usize = 1;
+pub const MATRIX_ROW: usize = PANEL.1;
 
 /// A stack of packed matrices.
-pub(crate) struct Weights {
-    pub(super) memory: Arc<Allocation>,
-    pub(super) matrices: usize,
-    pub(super) depth: usize,
-    pub(super) groups: usize,
+pub struct Weights {
+    pub memory: Arc<Allocation>,
+    pub matrices: usize,
+    pub depth: usize,
+    pub groups: usize,
     /// Bytes of one group in one row.
-    pub(super) group_bytes: u64,
+    pub group_bytes: u64,
 }
 
 impl Weights {
     /// The groups, with those that fill the last panel.
-    pub(super) fn padded_groups(&self) -> usize {
+    pub fn padded_groups(&self) -> usize {
         self.groups.next_multiple_of(GROUPS_PER_PANEL)
     }
 
     /// Their layout, in a binding that starts with them.
-    pub(super) fn panels(&self) -> Panels {
+    pub fn panels(&self) -> Panels {
         let panel_stride = (MATRIX_ROW + self.depth) * GROUPS_PER_PANEL;
         Panels {
             weights: 0,
@@ -44,7 +49,7 @@ impl Weights {
 
 /// What weights are packed for. One constant may be packed in several ways.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Role {
+pub enum Role {
     MatMul { transposed: bool },
     Conv { groups: usize },
     RecurrentInput,
@@ -62,24 +67,34 @@ impl Role {
     }
 }
 
-/// Names packed constants in a program's cache.
-#[derive(PartialEq, Eq, Hash)]
-pub(crate) struct WeightsKey {
-    sources: Vec<ValueId>,
-    role: Role,
-    half: bool,
-}
-
 /// Some rows of the packed matrices, and where they come from.
-pub(super) struct Part<'a> {
-    pub value: ValueId,
+#[derive(Clone, Copy)]
+pub struct Part<'a> {
+    /// A position among the kernel's operands.
+    pub operand: usize,
     pub first_row: usize,
-    /// Views the value as `[matrices..., rows..., columns, gates]`. A plain matrix has one gate.
+    /// Views the operand as `[matrices..., rows..., columns, gates]`. A plain matrix has one gate.
     pub view: &'a dyn Fn(&Layout) -> Layout,
 }
 
+impl<'a> Part<'a> {
+    /// The part that an optional operand gives.
+    pub fn of(
+        operand: Option<usize>,
+        first_row: usize,
+        view: &'a dyn Fn(&Layout) -> Layout,
+    ) -> Option<Self> {
+        Some(Self {
+            operand: operand?,
+            first_row,
+            view,
+        })
+    }
+}
+
 /// The shape of packed weights.
-pub(super) struct Arrangement {
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Arrangement {
     /// The leading axes of each part's view.
     pub stack: Shape,
     pub depth: usize,
@@ -89,141 +104,196 @@ pub(super) struct Arrangement {
 }
 
 impl Arrangement {
-    fn columns_per_panel(&self) -> usize {
-        if self.role.is_gated() {
-            GROUPS_PER_PANEL
-        } else {
-            4 * GROUPS_PER_PANEL
-        }
+    fn columns_per_group(&self) -> usize {
+        if self.role.is_gated() { 1 } else { 4 }
+    }
+
+    fn groups(&self) -> usize {
+        self.columns.div_ceil(self.columns_per_group())
     }
 
     fn panels(&self) -> usize {
-        self.columns.div_ceil(self.columns_per_panel())
+        self.groups().div_ceil(GROUPS_PER_PANEL)
     }
 
-    /// The copies that put a part in its place: the full panels, and the last one.
+    fn packed_shape(&self) -> [usize; 4] {
+        [
+            self.stack.iter().product(),
+            self.panels(),
+            MATRIX_ROW + self.depth,
+            ROW,
+        ]
+    }
+
+    fn weights_in(&self, memory: Arc<Allocation>) -> Arc<Weights> {
+        Arc::new(Weights {
+            memory,
+            matrices: self.stack.iter().product(),
+            depth: self.depth,
+            groups: self.groups(),
+            group_bytes: if self.half { 8 } else { 16 },
+        })
+    }
+
+    /// The copies that put a part in its place, each from a layout of the operand to one of the
+    /// packed weights: the full panels, and the last one.
     fn copies(&self, part: &Part, source: &Layout) -> [(Layout, Layout); 2] {
-        let (from, per_panel, row) = (
-            (part.view)(source),
-            self.columns_per_panel(),
-            4 * GROUPS_PER_PANEL,
-        );
-        let (column, panel) = (from.shape.len() - 2, (MATRIX_ROW + self.depth) * row);
-        let scaled = |shape, scale: usize| {
-            Layout::dense(shape)
-                .strides
+        let from = (part.view)(source);
+        let column_axis = from.shape.len() - 2;
+        let columns_per_panel = GROUPS_PER_PANEL * self.columns_per_group();
+        let panel_size = (MATRIX_ROW + self.depth) * ROW;
+
+        // Where the part would lie if all its columns were in the first panel.
+        let dense_strides = |shape, scale: usize| {
+            let strides = Layout::dense(shape).strides;
+            strides
                 .into_iter()
                 .map(move |stride| stride * scale as isize)
         };
-        let outer = scaled(&self.stack, self.panels() * panel)
-            .chain(scaled(&from.shape[self.stack.len()..column], row));
-        let strides = outer.chain([(row / per_panel) as isize, 1]).collect();
+        let matrix_strides = dense_strides(&self.stack, self.panels() * panel_size);
+        let row_strides = dense_strides(&from.shape[self.stack.len()..column_axis], ROW);
+        let column_and_gate_strides = [(ROW / columns_per_panel) as isize, 1];
         let to = Layout {
             shape: from.shape.clone(),
-            strides,
-            offset: part.first_row * row,
+            strides: matrix_strides
+                .chain(row_strides)
+                .chain(column_and_gate_strides)
+                .collect(),
+            offset: part.first_row * ROW,
         };
-        let full = self.columns / per_panel;
-        [(0, full, per_panel), (full, 1, self.columns % per_panel)].map(|(first, panels, width)| {
-            let from = from.narrowed(column, first * per_panel, width).with_axis(
-                column,
-                panels,
-                from.strides[column] * per_panel as isize,
-            );
-            let to = to
-                .narrowed(column, 0, width)
-                .with_axis(column, panels, panel as isize);
+
+        let copy_panels = |first: usize, count: usize, columns: usize| {
+            let source_stride = from.strides[column_axis] * columns_per_panel as isize;
+            let from = from.narrowed(column_axis, first * columns_per_panel, columns);
+            let mut to = to.narrowed(column_axis, 0, columns);
+            to.offset += first * panel_size;
             (
-                from,
-                Layout {
-                    offset: to.offset + first * panel,
-                    ..to
-                },
+                from.with_axis(column_axis, count, source_stride),
+                to.with_axis(column_axis, count, panel_size as isize),
             )
+        };
+        let full_panels = self.columns / columns_per_panel;
+        [
+            copy_panels(0, full_panels, columns_per_panel),
+            copy_panels(full_panels, 1, self.columns % columns_per_panel),
+        ]
+    }
+
+    fn pack_on_device(
+        &self,
+        encoder: &mut Encoder,
+        launch: &Launch<Allocation>,
+        parts: &[Part],
+    ) -> Result<Arc<Weights>> {
+        let packed = encoder.allocate(DType::F32, &self.packed_shape())?;
+        encoder.clear(&packed)?;
+        for part in parts {
+            let source = launch.view(part.operand);
+            for (from, to) in self.copies(part, &source.layout) {
+                copy(encoder, &source.viewed(from), &packed.viewed(to))?;
+            }
+        }
+        Ok(self.weights_in(packed.memory))
+    }
+
+    fn pack_on_host(
+        &self,
+        encoder: &mut Encoder,
+        sources: &[&Tensor],
+        parts: &[Part],
+    ) -> Result<Arc<Weights>> {
+        let mut packed = Tensor::zeros(DType::F32, self.packed_shape())?;
+        for (part, source) in parts.iter().zip(sources) {
+            let source = source.cast(DType::F32);
+            for (from, to) in self.copies(part, &Layout::dense(source.shape())) {
+                from.copy(f32::view(&source), &to, f32::view_mut(&mut packed));
+            }
+        }
+        let values = f32::view(&packed);
+        let memory = if self.half {
+            encoder.upload_for_good(&pairs_of_halves(values)?)?
+        } else {
+            encoder.upload_for_good(bytemuck::cast_slice(values))?
+        };
+        Ok(self.weights_in(memory))
+    }
+}
+
+fn pairs_of_halves(values: &[f32]) -> Result<Vec<u32>> {
+    let overflows = |&&value: &&f32| value.is_finite() && f16::from_f32(value).is_infinite();
+    if let Some(weight) = values.iter().find(overflows) {
+        bail!(Invalid, "the weight {weight} does not fit in float16");
+    }
+    let bits = |value| u32::from(f16::from_f32(value).to_bits());
+    Ok(values
+        .chunks(2)
+        .map(|pair| bits(pair[0]) | bits(pair[1]) << 16)
+        .collect())
+}
+
+/// The constants of one model on one GPU, which all its programs share.
+#[derive(Default)]
+pub struct UploadedWeights {
+    plain: WeightCache<(), Arc<Allocation>>,
+    /// By their arrangement, and the first row of each part.
+    packed: WeightCache<(Arrangement, Vec<usize>), Arc<Weights>>,
+}
+
+impl UploadedWeights {
+    /// A constant as it is.
+    pub(crate) fn plain(&self, encoder: &mut Encoder, tensor: &Tensor) -> Result<View> {
+        let upload = || encoder.upload_for_good(&words_of(tensor));
+        Ok(View {
+            memory: self.plain.get((), &[tensor], upload)?,
+            layout: Layout::dense(tensor.shape()),
+            dtype: tensor.dtype(),
         })
     }
 }
 
-impl Run<'_> {
-    pub(super) fn are_constants(&self, mut values: impl Iterator<Item = ValueId>) -> bool {
-        values.all(|value| self.program.graph.constant(value).is_some())
+/// Whether all these operands are constants.
+pub fn are_constant(operator: &Operator, mut operands: impl Iterator<Item = usize>) -> bool {
+    operands.all(|operand| operator.constants[operand].is_some())
+}
+
+/// Packs one matrix of a kernel, and keeps it if it is constant.
+pub struct Packer {
+    /// The content of each operand of the kernel that is constant.
+    constants: Vec<Option<Tensor>>,
+    kept: OnceLock<Arc<Weights>>,
+}
+
+impl Packer {
+    pub fn new(operator: &Operator) -> Self {
+        Self {
+            constants: operator.constants.clone(),
+            kept: OnceLock::new(),
+        }
     }
 
-    pub(super) fn weights(
-        &mut self,
-        arrangement: &Arrangement,
+    pub fn get(
+        &self,
+        encoder: &mut Encoder,
+        uploaded: &UploadedWeights,
+        launch: &Launch<Allocation>,
+        arrangement: Arrangement,
         parts: &[Part],
     ) -> Result<Arc<Weights>> {
-        let (matrices, depth) = (arrangement.stack.iter().product(), arrangement.depth);
-        let shape = [
-            matrices,
-            arrangement.panels(),
-            MATRIX_ROW + depth,
-            4 * GROUPS_PER_PANEL,
-        ];
-        let groups = if arrangement.role.is_gated() {
-            arrangement.columns
-        } else {
-            arrangement.columns.div_ceil(4)
-        };
-        let weights = |memory| {
-            Arc::new(Weights {
-                memory,
-                matrices,
-                depth,
-                groups,
-                group_bytes: if arrangement.half { 8 } else { 16 },
-            })
-        };
-        if !self.are_constants(parts.iter().map(|part| part.value)) {
-            let packed = self.recorder.allocate(DType::F32, &shape)?;
-            self.recorder.clear(&packed)?;
-            for part in parts {
-                let source = self.device(part.value)?;
-                for (from, to) in arrangement.copies(part, &source.layout) {
-                    self.recorder
-                        .copy(&source.viewed(from), &packed.viewed(to))?;
-                }
-            }
-            return Ok(weights(packed.memory));
+        if let Some(weights) = self.kept.get() {
+            return Ok(weights.clone());
         }
-
-        let key = WeightsKey {
-            sources: parts.iter().map(|part| part.value).collect(),
-            role: arrangement.role,
-            half: arrangement.half,
+        let constants = parts
+            .iter()
+            .map(|part| self.constants[part.operand].as_ref());
+        let Some(sources) = constants.collect::<Option<Vec<_>>>() else {
+            return arrangement.pack_on_device(encoder, launch, parts);
         };
-        let mut cache = lock(&self.program.weights);
-        if let Some(packed) = cache.get(&key) {
-            return Ok(packed.clone());
-        }
-        let mut packed = Tensor::zeros(DType::F32, shape)?;
-        for part in parts {
-            let source = self.host(part.value)?.cast(DType::F32);
-            for (from, to) in arrangement.copies(part, &Layout::dense(source.shape())) {
-                from.copy(f32::view(&source), &to, f32::view_mut(&mut packed));
-            }
-        }
-        let (values, gpu) = (f32::view(&packed), &self.recorder.gpu);
-        let memory = if arrangement.half {
-            let overflow = values
-                .iter()
-                .find(|value| value.is_finite() && f16::from_f32(**value).is_infinite());
-            ensure!(
-                overflow.is_none(),
-                Invalid,
-                "the weight {} does not fit in float16",
-                overflow.unwrap_or(&0.0)
-            );
-            let pair = |pair: &[f32]| {
-                u32::from(f16::from_f32(pair[0]).to_bits())
-                    | u32::from(f16::from_f32(pair[1]).to_bits()) << 16
-            };
-            Allocation::with_words(gpu, &values.chunks(2).map(pair).collect::<Vec<_>>())?
-        } else {
-            Allocation::with_words(gpu, bytemuck::cast_slice(values))?
-        };
-        self.recorder.counts.uploaded_bytes += memory.buffer.size();
-        Ok(cache.entry(key).or_insert(weights(memory)).clone())
+        let how = (
+            arrangement.clone(),
+            parts.iter().map(|part| part.first_row).collect(),
+        );
+        let pack = || arrangement.pack_on_host(encoder, &sources, parts);
+        let weights = uploaded.packed.get(how, &sources, pack)?;
+        Ok(self.kept.get_or_init(|| weights).clone())
     }
 }

@@ -185,6 +185,7 @@ impl Streams {
 
     /// Copies a stream's state to the host.
     pub fn save(&mut self, stream: Stream) -> Result<NamedTensors> {
+        self.engine.watch.begin();
         let row = self.rows(stream)?.0;
         let tensors = self.engine.call(|call| {
             self.tables

@@ -3,6 +3,7 @@
 use unspool_gpu_rnn::Value;
 use unspool_ir::{Layout, Op, Result, Stored, Tensor, with_stored};
 use unspool_oracle::evaluate;
+use unspool_runtime::Backend;
 
 use crate::engine::Call;
 
@@ -35,8 +36,8 @@ impl Tables {
     pub fn grown(&self, call: &mut Call, rows: usize) -> Result<Self> {
         let grow = |table: &Value| {
             let shape = [&[rows], &table.shape()[1..]].concat();
-            Ok(match call.recorder() {
-                Some(recorder) => Value::Device(recorder.allocate(table.dtype(), &shape)?),
+            Ok(match call.gpu() {
+                Some(gpu) => Value::Device(gpu.allocate(table.dtype(), &shape)?),
                 None => Value::Host(Tensor::zeros(table.dtype(), shape)?),
             })
         };
@@ -47,11 +48,8 @@ impl Tables {
 
     pub fn read(&self, call: &mut Call, rows: &[usize]) -> Result<Vec<Value>> {
         let rows = indices(rows);
-        let read = |table: &Value| match (table, call.recorder()) {
-            (Value::Device(table), Some(recorder)) => recorder
-                .upload(&rows)
-                .and_then(|rows| recorder.gather(None, 0, table, &rows))
-                .map(Value::Device),
+        let read = |table: &Value| match (table, call.gpu()) {
+            (Value::Device(table), Some(gpu)) => gpu.read_rows(table, &rows).map(Value::Device),
             _ => Ok(Value::Host(
                 evaluate(
                     &Op::Gather(0),
@@ -63,13 +61,16 @@ impl Tables {
         self.0.iter().map(read).collect()
     }
 
-    /// Overwrites distinct rows.
+    /// Overwrites distinct rows. From here on the call cannot be cancelled, which would leave only
+    /// some of a state written.
     pub fn write(&mut self, call: &mut Call, rows: &[usize], values: &[Value]) -> Result<()> {
+        if let Some(gpu) = call.gpu() {
+            gpu.commit();
+        }
         for (table, new) in self.0.iter_mut().zip(values) {
-            match (table, new, call.recorder()) {
-                (Value::Device(table), _, Some(recorder)) => {
-                    let (rows, new) = (recorder.upload(&indices(rows))?, recorder.to_device(new)?);
-                    recorder.write_rows(table, 0, &rows, &new)?;
+            match (table, new, call.gpu()) {
+                (Value::Device(table), _, Some(gpu)) => {
+                    gpu.write_rows(table, &indices(rows), new)?
                 }
                 (Value::Host(table), Value::Host(new), _) => {
                     let (from, to) = (Layout::dense(new.shape()), Layout::dense(table.shape()));

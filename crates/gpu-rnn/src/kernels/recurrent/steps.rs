@@ -5,38 +5,36 @@ use std::sync::Arc;
 
 use unspool_ir::{DType, Direction, Result, Tensor};
 use unspool_runtime::Packing;
-use unspool_shaders::{Kernel, Layer, LeftRows, PersistentParams, ProductParams, StepParams, Sums};
+use unspool_shaders::{
+    Kernel, Layer, LeftRows, Params, PersistentParams, ProductParams, StepParams, Sums,
+};
 
 use super::state::{Region, StateLayout};
-use super::tables::{ROW_WORDS, Tables};
-use crate::cost::Cost;
-use crate::kernels::elementwise::params_with_scalars;
-use crate::kernels::product::{Launch, Tiles};
-use crate::kernels::views::{MAX_GROUPS, View};
+use super::tables::Tables;
+use crate::device::bindings::{Binding, Bindings};
+use crate::device::cost::Cost;
+use crate::device::encoder::{Dispatch, Encoder};
+use crate::device::pool::View;
+use crate::kernels::elementwise::copy;
+use crate::kernels::operands::{MAX_GROUPS, Operand};
+use crate::kernels::pipelines::LazyPipelines;
+use crate::kernels::tiled::{Pass, ROW_WORDS, Tiled, depth_passes};
 use crate::kernels::weights::Weights;
-use crate::recorder::Binding;
-use crate::{DeviceTensor, Recorder};
 
 /// Input sums held at once.
 const MAX_SUMS_BYTES: u64 = 64 << 20;
 /// Steps in one dispatch of the persistent kernel: far below one driver's cap on loops.
 const MAX_PERSISTENT_STEPS: usize = 4096;
 
-/// Packed weights, and the kernel that multiplies by them.
-pub(super) struct Factor {
-    pub tiles: Tiles,
+/// Packed weights with a matrix for each direction, and the kernel that multiplies by them.
+pub(super) struct Factor<'a> {
+    pub tiled: &'a Tiled,
     pub weights: Arc<Weights>,
 }
 
-impl Factor {
-    fn launch<'a>(
-        &'a self,
-        rows: usize,
-        depths: Range<usize>,
-        bindings: &'a [Binding],
-    ) -> Launch<'a> {
-        Launch {
-            tiles: &self.tiles,
+impl Factor<'_> {
+    fn pass<'a>(&'a self, rows: usize, depths: Range<usize>, bindings: &'a [Binding]) -> Pass<'a> {
+        Pass {
             weights: &self.weights,
             matrices: 0..self.weights.matrices,
             depths,
@@ -47,30 +45,146 @@ impl Factor {
 }
 
 /// A layer with its weights and kernels.
-pub(super) struct Prepared {
+pub(super) struct PackedLayer<'a> {
     pub direction: Direction,
-    pub input: Factor,
+    pub input: Factor<'a>,
     /// The products of one step.
-    pub stages: Vec<Factor>,
-    pub persistent: Option<Kernel>,
+    pub stages: Vec<Factor<'a>>,
+    pub persistent: &'a LazyPipelines<usize>,
+    /// The threads for each unit in the persistent kernel, if that can run this layer.
+    pub persistent_split: Option<usize>,
     pub units: usize,
+    /// Of the hidden state. It differs from `units` only with a projection.
     pub width: usize,
     pub has_cell: bool,
 }
 
 /// Some sequences over some steps.
-#[derive(Clone)]
 pub(super) struct Batch {
     /// `[time, batch, features]`.
-    pub x: DeviceTensor,
+    pub x: View,
     pub lengths: Vec<i64>,
     /// `h` and `c`, each `[directions, batch, size]`; zero if missing.
-    pub state: [Option<DeviceTensor>; 2],
+    pub state: [Option<View>; 2],
+}
+
+/// The persistent kernel for a layer whose one stage is `step`.
+pub(super) fn persistent_variant(step: &Tiled, units: usize, split: usize) -> Kernel {
+    Kernel::Persistent {
+        product: step.product.clone(),
+        hidden: units,
+        split,
+    }
+}
+
+/// Runs a batch, and gives its last `h` and `c`. `y` starts at the beginning of its buffer.
+pub(super) fn run(
+    encoder: &mut Encoder,
+    layer: &PackedLayer,
+    batch: &Batch,
+    y: &View,
+) -> Result<[View; 2]> {
+    let gpu = encoder.gpu.clone();
+    let sequences = y.shape()[1];
+    let directions = layer.direction.count();
+    let packing = Packing::new(
+        Some(&Tensor::from(batch.lengths.clone())),
+        y.shape()[0],
+        sequences,
+    )?;
+    let layout = StateLayout {
+        directions,
+        sequences,
+        width: layer.width,
+        units: layer.units,
+    };
+    let state = initial_state(encoder, layer, batch, layout)?;
+    let mut x = Operand::whole(&batch.x);
+    let x_binding = x.bind(&gpu).expect("a view has memory");
+    let prefers_persistent = encoder
+        .tuning
+        .prefers_persistent(&packing.lengths, directions);
+
+    let groups = layer.input.weights.padded_groups();
+    let row_bytes = (directions * groups * 16) as u64;
+    let max_rows = MAX_SUMS_BYTES.min(gpu.max_span() / 2) / row_bytes;
+    let whole = encoder.portion;
+    let all_rows = packing.lengths.iter().sum();
+    let mut rows_done = 0;
+    for steps in packing.stretches(MAX_GROUPS.min(max_rows as usize)) {
+        let depths = layer.stages.iter().map(|stage| stage.weights.depth);
+        let tables = Tables::new(&packing, steps.clone(), layer.direction, &x.layout, depths);
+        let rows = tables.row_count;
+        let uploaded = encoder.table(|words| words.extend_from_slice(&tables.words))?;
+        let sums = encoder.allocate(DType::F32, &[directions, rows, groups, 4])?;
+        let stretch = Stretch {
+            layer,
+            packing: &packing,
+            steps,
+            state: layout,
+            base: uploaded.start,
+            sums: Sums {
+                sums_first: 0,
+                sums_rows: rows,
+                sums_groups: layer.units,
+            },
+            params: Layer {
+                batch: sequences,
+                width: layer.width,
+                first_reversed: usize::from(layer.direction != Direction::Reverse),
+                lengths: uploaded.start + tables.lengths,
+                time_stride: y.layout.strides[0] as usize,
+                sequence_stride: y.layout.strides[1] as usize,
+                last: layout.start(Region::Last),
+                cell_state: layout.start(Region::Cell),
+            },
+            tables,
+            bindings: [
+                uploaded.binding,
+                Binding::whole(&gpu, &sums.memory),
+                Binding::whole(&gpu, &state.memory),
+                Binding::whole(&gpu, &y.memory),
+            ],
+        };
+
+        // The two products share the work as their depths do.
+        let portion = whole.part(rows_done, rows, all_rows);
+        let features = layer.input.weights.depth;
+        rows_done += rows;
+        encoder.portion = portion.part(0, features, features + layer.width);
+        stretch.sum_inputs(encoder, &x_binding, x.layout.strides[2] as usize)?;
+        encoder.portion = portion.part(features, layer.width, features + layer.width);
+        match layer.persistent_split {
+            Some(split) if prefers_persistent => stretch.run_persistent(encoder, split)?,
+            _ => stretch.run_step_by_step(encoder)?,
+        }
+    }
+    Ok([Region::Last, Region::Cell].map(|region| state.viewed(layout.region(region))))
+}
+
+fn initial_state(
+    encoder: &mut Encoder,
+    layer: &PackedLayer,
+    batch: &Batch,
+    layout: StateLayout,
+) -> Result<View> {
+    let state = encoder.allocate(batch.x.dtype, &[layout.count()])?;
+    let [hidden, cell] = &batch.state;
+    if hidden.is_none() || layer.has_cell && cell.is_none() {
+        encoder.clear(&state)?;
+    }
+    if let Some(hidden) = hidden {
+        copy(encoder, hidden, &state.viewed(layout.initial_hidden()))?;
+    }
+    if let Some(cell) = cell {
+        copy(encoder, cell, &state.viewed(layout.region(Region::Cell)))?;
+    }
+    Ok(state)
 }
 
 /// Some steps whose input sums are held at once, and what their dispatches share.
 struct Stretch<'a> {
-    layer: &'a Prepared,
+    layer: &'a PackedLayer<'a>,
     packing: &'a Packing,
     steps: Range<usize>,
     state: StateLayout,
@@ -83,191 +197,119 @@ struct Stretch<'a> {
     bindings: [Binding; 4],
 }
 
-impl Recorder {
-    /// Runs a batch, and gives its last `h` and `c`. `y` starts at the beginning of its buffer.
-    pub(super) fn run_layer(
-        &mut self,
-        layer: &Prepared,
-        batch: &Batch,
-        y: &DeviceTensor,
-    ) -> Result<[DeviceTensor; 2]> {
-        let (time, sequences, directions) = (y.shape()[0], y.shape()[1], y.shape()[2]);
-        let packing = Packing::new(Some(&Tensor::from(batch.lengths.clone())), time, sequences)?;
-        let layout = StateLayout {
-            directions,
-            sequences,
-            width: layer.width,
-            units: layer.units,
-        };
-        let state = self.initial_state(layer, batch, layout)?;
-        let mut x = [View::whole(&batch.x)];
-        let x_binding = self.bind(&mut x).remove(0);
-        let x = &x[0].layout;
-
-        let groups = layer.input.weights.padded_groups();
-        let row_bytes = (directions * groups * 16) as u64;
-        let max_rows = MAX_SUMS_BYTES.min(self.gpu.max_span() / 2) / row_bytes;
-        for steps in packing.stretches(MAX_GROUPS.min(max_rows as usize)) {
-            let depths = layer.stages.iter().map(|stage| stage.weights.depth);
-            let tables = Tables::new(&packing, steps.clone(), layer.direction, x, depths);
-            let (tables_binding, base) = self.tables(&tables.words)?;
-            let sums = self.allocate(DType::F32, &[directions, tables.row_count, groups, 4])?;
-            let whole = |tensor: &DeviceTensor| self.window(&tensor.memory, 0, 0);
-            let stretch = Stretch {
-                layer,
-                packing: &packing,
-                steps,
-                state: layout,
-                base,
-                sums: Sums {
-                    sums_first: 0,
-                    sums_rows: tables.row_count,
-                    sums_groups: layer.units,
-                },
-                params: Layer {
-                    batch: sequences,
-                    width: layer.width,
-                    first_reversed: usize::from(layer.direction != Direction::Reverse),
-                    lengths: base + tables.lengths,
-                    time_stride: y.layout.strides[0] as usize,
-                    sequence_stride: y.layout.strides[1] as usize,
-                    last: layout.start(Region::Last),
-                    cell_state: layout.start(Region::Cell),
-                },
-                tables,
-                bindings: [tables_binding, whole(&sums), whole(&state), whole(y)],
-            };
-            self.sum_inputs(&stretch, &x_binding, x.strides[2] as usize)?;
-            match &layer.persistent {
-                Some(kernel) if self.tuning.prefers_persistent(&packing.lengths, directions) => {
-                    self.run_persistent(&stretch, kernel)?
-                }
-                _ => self.run_step_by_step(&stretch)?,
-            }
-        }
-        Ok([Region::Last, Region::Cell].map(|region| state.viewed(layout.region(region))))
-    }
-
-    fn initial_state(
-        &mut self,
-        layer: &Prepared,
-        batch: &Batch,
-        layout: StateLayout,
-    ) -> Result<DeviceTensor> {
-        let state = self.allocate(batch.x.dtype, &[layout.count()])?;
-        let [h, c] = &batch.state;
-        if h.is_none() || layer.has_cell && c.is_none() {
-            self.clear(&state)?;
-        }
-        if let Some(h) = h {
-            self.copy(h, &state.viewed(layout.initial_hidden()))?;
-        }
-        if let Some(c) = c {
-            self.copy(c, &state.viewed(layout.region(Region::Cell)))?;
-        }
-        Ok(state)
-    }
-
+impl Stretch<'_> {
     /// Multiplies the inputs of all the steps by their weights, into the sums.
-    fn sum_inputs(&mut self, stretch: &Stretch, x: &Binding, depth_stride: usize) -> Result<()> {
-        let [tables, sums, ..] = &stretch.bindings;
+    fn sum_inputs(&self, encoder: &mut Encoder, x: &Binding, depth_stride: usize) -> Result<()> {
+        let [tables, sums, ..] = &self.bindings;
         let bindings = [tables.clone(), sums.clone(), x.clone()];
-        let input = &stretch.layer.input;
-        let rows = stretch.tables.row_count;
-        for depths in self.depth_passes(&input.weights) {
+        let input = &self.layer.input;
+        let rows = self.tables.row_count;
+        let whole = encoder.portion;
+        for depths in depth_passes(&encoder.gpu, input.weights.depth) {
+            encoder.portion = whole.part(depths.start, depths.len(), input.weights.depth);
             let params = ProductParams {
                 left: LeftRows {
                     rows,
                     left: depths.start.wrapping_mul(depth_stride),
                     left_stride: 0,
                     depth_stride,
-                    row_table: stretch.base + stretch.tables.input_rows,
+                    row_table: self.base + self.tables.input_rows,
                     row_table_stride: ROW_WORDS * rows,
                 },
-                sums: stretch.sums,
+                sums: self.sums,
                 continues: usize::from(depths.start > 0),
                 ..ProductParams::default()
             };
-            let words = |share| params_with_scalars(ProductParams { share, ..params }, &[]);
-            self.launch(input.launch(rows, depths, &bindings), words)?;
+            let pass = input.pass(rows, depths, &bindings);
+            input.tiled.run(encoder, pass, |share, words| {
+                ProductParams { share, ..params }.write(words)
+            })?;
         }
         Ok(())
     }
 
     /// Many steps to a dispatch, with a workgroup for each sequence and direction.
-    fn run_persistent(&mut self, stretch: &Stretch, kernel: &Kernel) -> Result<()> {
-        let Stretch {
+    fn run_persistent(&self, encoder: &mut Encoder, split: usize) -> Result<()> {
+        let Self {
             layer,
             packing,
             steps,
             tables,
-            base,
             ..
-        } = stretch;
-        let pipeline = self.gpu.pipeline(kernel)?;
-        let weights = &layer.stages[0].weights;
-        let bindings = [&[self.window(&weights.memory, 0, 0)], &stretch.bindings[..]].concat();
-        let directions = stretch.state.directions;
+        } = self;
+        let Factor { tiled, weights } = &layer.stages[0];
+        let variant = || persistent_variant(tiled, layer.units, split);
+        let pipeline = layer.persistent.get(&encoder.gpu, split, variant)?;
+        let mut bindings = Bindings::new();
+        bindings.push(Binding::whole(&encoder.gpu, &weights.memory));
+        bindings.extend(self.bindings.iter().cloned());
+
+        let directions = self.state.directions;
         let cost_of =
             |step| Cost::persistent_step(layer.units).side_by_side(packing.live(step) * directions);
         let max_steps =
-            MAX_PERSISTENT_STEPS.min(self.gpu.budget().most_repeats(cost_of(steps.start)));
+            MAX_PERSISTENT_STEPS.min(encoder.gpu.budget().most_repeats(cost_of(steps.start)));
+        let whole = encoder.portion;
         for first_step in steps.clone().step_by(max_steps) {
-            let end_step = steps.end.min(first_step + max_steps);
+            let count = max_steps.min(steps.end - first_step);
+            let steps_done = first_step - steps.start;
+            encoder.portion = whole.part(steps_done, count, steps.len());
             let params = PersistentParams {
                 panels: weights.panels(),
-                sums: stretch.sums,
-                layer: stretch.params,
+                sums: self.sums,
+                layer: self.params,
                 first_step,
-                end_step,
-                row_table: base + tables.state_rows[0],
-                first_sums: base + tables.first_sums + first_step - steps.start,
+                end_step: first_step + count,
+                row_table: self.base + tables.state_rows[0],
+                first_sums: self.base + tables.first_sums + steps_done,
             };
-            let words = params_with_scalars(params, &[]);
-            let grid = [packing.live(first_step), 1, directions];
-            let cost = cost_of(first_step).repeated(end_step - first_step);
-            self.dispatch(&pipeline, &words, &bindings, grid, cost)?;
+            let dispatch = Dispatch {
+                pipeline: &pipeline,
+                bindings: &bindings,
+                workgroups: [packing.live(first_step), 1, directions],
+                cost: cost_of(first_step).repeated(count),
+            };
+            encoder.dispatch(dispatch, |words| params.write(words))?;
         }
         Ok(())
     }
 
     /// One product for each stage of each step, for all its live sequences and both directions.
-    fn run_step_by_step(&mut self, stretch: &Stretch) -> Result<()> {
-        let Stretch { state, tables, .. } = stretch;
-        for (step, &first_sum) in stretch
-            .steps
-            .clone()
-            .zip(&tables.words[tables.first_sums..])
-        {
-            let rows = stretch.packing.live(step);
-            let operands = [Region::before(step), Region::HandedOn];
-            for (index, stage) in stretch.layer.stages.iter().enumerate() {
+    fn run_step_by_step(&self, encoder: &mut Encoder) -> Result<()> {
+        let Self { state, tables, .. } = self;
+        let stages = &self.layer.stages;
+        let whole = encoder.portion;
+        for (step, &first_sum) in self.steps.clone().zip(&tables.words[tables.first_sums..]) {
+            let rows = self.packing.live(step);
+            let portion = whole.part(first_sum as usize, rows, tables.row_count);
+            let left_operands = [Region::before(step), Region::HandedOn];
+            for (index, stage) in stages.iter().enumerate() {
+                encoder.portion = portion.part(index, 1, stages.len());
                 let depth = stage.weights.depth;
-                let left = LeftRows {
-                    rows,
-                    left: state.start(operands[index]),
-                    left_stride: state.sequences * depth,
-                    depth_stride: 1,
-                    row_table: stretch.base + tables.state_rows[index],
-                    row_table_stride: 0,
+                let params = StepParams {
+                    left: LeftRows {
+                        rows,
+                        left: state.start(left_operands[index]),
+                        left_stride: state.sequences * depth,
+                        depth_stride: 1,
+                        row_table: self.base + tables.state_rows[index],
+                        row_table_stride: 0,
+                    },
+                    sums: Sums {
+                        sums_first: first_sum as usize,
+                        ..self.sums
+                    },
+                    layer: self.params,
+                    step,
+                    previous: state.start(Region::before(step)),
+                    next: state.start(Region::before(step + 1)),
+                    handed_on: state.start(Region::HandedOn),
+                    ..StepParams::default()
                 };
-                let words = |share| {
-                    let params = StepParams {
-                        share,
-                        left,
-                        sums: Sums {
-                            sums_first: first_sum as usize,
-                            ..stretch.sums
-                        },
-                        layer: stretch.params,
-                        step,
-                        previous: state.start(Region::before(step)),
-                        next: state.start(Region::before(step + 1)),
-                        handed_on: state.start(Region::HandedOn),
-                    };
-                    params_with_scalars(params, &[])
-                };
-                self.launch(stage.launch(rows, 0..depth, &stretch.bindings), words)?;
+                let pass = stage.pass(rows, 0..depth, &self.bindings);
+                stage.tiled.run(encoder, pass, |share, words| {
+                    StepParams { share, ..params }.write(words)
+                })?;
             }
         }
         Ok(())

@@ -7,9 +7,6 @@ use std::ops::Range;
 use unspool_ir::{Direction, Layout};
 use unspool_runtime::Packing;
 
-/// Words for each row of a product: its position in the left operand, and its number.
-pub(super) const ROW_WORDS: usize = 2;
-
 /// Four tables, one after another. The other fields say where in `words` each starts.
 pub(super) struct Tables {
     pub words: Vec<u32>,

@@ -5,14 +5,17 @@
 //! counter belongs to the device, not to a session, because any submit may carry another session's
 //! uploads. For the same reason a shortfall is never forgiven: weights may be missing for good.
 
-use std::sync::mpsc;
+use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 
 use unspool_ir::{Result, ensure};
 use wgpu::BufferUsages;
 
-use crate::device::{Gpu, Tally, lock, lost};
+use super::gpu::{Gpu, Tally, lock, lost};
 
+/// Compute passes in one submit. Each takes up to three command buffers, two submits are in flight
+/// while a third is encoded, and Metal allows 4,096.
+pub(crate) const MAX_PASSES: usize = 256;
 /// What a staging buffer needs after its content, for the counter.
 pub(crate) const PROOF_BYTES: u64 = 4;
 
@@ -94,48 +97,70 @@ impl<'a> Submission<'a> {
         Ok(self.send()?.0)
     }
 
-    /// Submits, waits, and reads the first `bytes` of `staging`, if all work so far has run.
-    pub fn submit_and_read<T>(
-        mut self,
-        staging: &wgpu::Buffer,
-        bytes: u64,
-        read: impl FnOnce(&[u8]) -> T,
-    ) -> Result<T> {
+    /// Submits, and asks for the first `bytes` of `staging` without waiting for them.
+    pub fn submit_and_map(mut self, staging: wgpu::Buffer, bytes: u64) -> Result<PendingRead> {
         self.end_last_pass();
         self.encoder
-            .copy_buffer_to_buffer(&self.tally.counter, 0, staging, bytes, PROOF_BYTES);
-        let gpu = self.gpu;
-        let (index, expected) = self.send()?;
-        map(gpu, index, staging, bytes + PROOF_BYTES)?;
-        let view = staging
-            .get_mapped_range(..bytes + PROOF_BYTES)
+            .copy_buffer_to_buffer(&self.tally.counter, 0, &staging, bytes, PROOF_BYTES);
+        let (submission, expected_passes) = self.send()?;
+        let (sender, mapped) = mpsc::channel();
+        staging.map_async(wgpu::MapMode::Read, ..bytes + PROOF_BYTES, move |result| {
+            _ = sender.send(result)
+        });
+        Ok(PendingRead {
+            staging,
+            bytes,
+            submission,
+            expected_passes,
+            mapped: mapped.into(),
+        })
+    }
+}
+
+/// A buffer that is on its way to the host.
+pub(crate) struct PendingRead {
+    pub staging: wgpu::Buffer,
+    bytes: u64,
+    submission: wgpu::SubmissionIndex,
+    expected_passes: u32,
+    /// The lock is only there to keep a session `Sync`.
+    mapped: Mutex<mpsc::Receiver<Result<(), wgpu::BufferAsyncError>>>,
+}
+
+impl PendingRead {
+    /// Waits, and reads the content if all work so far has run. The buffer can then be used again.
+    pub fn finish<T>(
+        &self,
+        gpu: &Gpu,
+        poll: &dyn Fn() -> Result<()>,
+        read: impl FnOnce(&[u8]) -> T,
+    ) -> Result<T> {
+        self.wait_until_mapped(gpu, poll)?;
+        let view = self
+            .staging
+            .get_mapped_range(..self.bytes + PROOF_BYTES)
             .map_err(lost)?;
-        let (content, proof) = view.split_at(bytes as usize);
+        let (content, proof) = view.split_at(self.bytes as usize);
         ensure!(
-            proof == expected.to_le_bytes(),
+            proof == self.expected_passes.to_le_bytes(),
             Device,
             "the GPU did not run all the work that it was given, as when the system's watchdog \
              stops it; open the device again"
         );
         let result = read(content);
         drop(view);
-        staging.unmap();
+        self.staging.unmap();
         Ok(result)
     }
-}
 
-/// Waits for a submit, and maps the start of a buffer that it wrote.
-fn map(gpu: &Gpu, index: wgpu::SubmissionIndex, buffer: &wgpu::Buffer, bytes: u64) -> Result<()> {
-    let (sender, receiver) = mpsc::channel();
-    buffer.map_async(wgpu::MapMode::Read, ..bytes, move |result| {
-        _ = sender.send(result)
-    });
-    // Another thread's wait may be the one that runs the callback.
-    loop {
-        gpu.wait(index.clone())?;
-        match receiver.recv_timeout(Duration::from_millis(1)) {
-            Err(mpsc::RecvTimeoutError::Timeout) => {}
-            answer => return answer.map_err(lost)?.map_err(lost),
+    fn wait_until_mapped(&self, gpu: &Gpu, poll: &dyn Fn() -> Result<()>) -> Result<()> {
+        // Another thread's wait may be the one that runs the callback.
+        loop {
+            gpu.wait(&self.submission, poll)?;
+            match lock(&self.mapped).recv_timeout(Duration::from_millis(1)) {
+                Err(mpsc::RecvTimeoutError::Timeout) => {}
+                answer => return answer.map_err(lost)?.map_err(lost),
+            }
         }
     }
 }

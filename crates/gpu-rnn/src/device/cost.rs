@@ -15,7 +15,7 @@ const OPERATOR_PRODUCTS: usize = 32;
 
 /// The demands of some work. Whichever of them takes longest decides its time.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Cost {
+pub struct Cost {
     products: f64,
     /// Read or written. What is read again counts again.
     bytes: f64,

@@ -7,6 +7,10 @@ use std::any::Any;
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
+use std::time::Duration;
+
+/// How long a wait goes on before the caller can give up.
+const PATIENCE: Duration = Duration::from_millis(10);
 
 thread_local! {
     static IS_WAITING: Cell<bool> = const { Cell::new(false) };
@@ -29,8 +33,11 @@ fn install_hook() {
     }));
 }
 
-/// Waits until a submit has ended, or says why it never will.
-pub(crate) fn wait(device: &wgpu::Device, submission: wgpu::SubmissionIndex) -> Result<(), String> {
+/// Waits a moment for a submit, and says whether it has ended, or why it never will.
+pub(crate) fn wait_briefly(
+    device: &wgpu::Device,
+    submission: wgpu::SubmissionIndex,
+) -> Result<bool, String> {
     static HOOK: Once = Once::new();
     // Where a panic aborts, its message is all that the user gets.
     if cfg!(panic = "unwind") && !std::thread::panicking() {
@@ -38,13 +45,15 @@ pub(crate) fn wait(device: &wgpu::Device, submission: wgpu::SubmissionIndex) -> 
     }
     let until = wgpu::PollType::Wait {
         submission_index: Some(submission),
-        timeout: None,
+        timeout: Some(PATIENCE),
     };
     IS_WAITING.set(true);
     let outcome = panic::catch_unwind(AssertUnwindSafe(|| device.poll(until)));
     IS_WAITING.set(false);
     match outcome {
-        Ok(polled) => polled.map(drop).map_err(|error| error.to_string()),
+        Ok(Ok(_)) => Ok(true),
+        Ok(Err(wgpu::PollError::Timeout)) => Ok(false),
+        Ok(Err(error)) => Err(error.to_string()),
         Err(payload) => Err(cause_of_loss(&*payload)
             .unwrap_or("it stopped answering")
             .into()),

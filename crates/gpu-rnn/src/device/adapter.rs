@@ -1,0 +1,88 @@
+//! Which adapters there are, and whether the kernels fit one.
+
+use unspool_ir::{Result, ensure};
+use unspool_shaders::PARAMS_BYTES;
+use wgpu::DeviceType;
+
+/// The adapters that wgpu's environment variables allow, best first.
+pub fn adapters() -> Vec<wgpu::Adapter> {
+    let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
+    // A debug build of a user's program should not make the kernels slower.
+    descriptor.flags = wgpu::InstanceFlags::empty();
+    let instance = wgpu::Instance::new(descriptor.with_env());
+    let mut adapters = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::all()));
+    if let Ok(wanted) = std::env::var("WGPU_ADAPTER_NAME") {
+        adapters.retain(|adapter| {
+            adapter
+                .get_info()
+                .name
+                .to_lowercase()
+                .contains(&wanted.to_lowercase())
+        });
+    }
+    let saves_power = wgpu::PowerPreference::from_env() == Some(wgpu::PowerPreference::LowPower);
+    adapters.sort_by_key(|adapter| match adapter.get_info().device_type {
+        DeviceType::IntegratedGpu if saves_power => 0,
+        DeviceType::DiscreteGpu => 1,
+        DeviceType::IntegratedGpu => 2,
+        DeviceType::VirtualGpu | DeviceType::Other => 3,
+        DeviceType::Cpu => 4,
+    });
+    adapters
+}
+
+/// Refuses the limits of an adapter on which some kernel could not run.
+pub fn check_limits(adapter: &str, limits: &wgpu::Limits) -> Result<()> {
+    let needs: [(&str, u64, u64); 8] = [
+        (
+            "threads in a workgroup",
+            limits.max_compute_invocations_per_workgroup.into(),
+            256,
+        ),
+        (
+            "threads along a workgroup",
+            limits.max_compute_workgroup_size_x.into(),
+            256,
+        ),
+        (
+            "workgroups along a dispatch",
+            limits.max_compute_workgroups_per_dimension.into(),
+            65_535,
+        ),
+        (
+            "bytes of workgroup memory",
+            limits.max_compute_workgroup_storage_size.into(),
+            16_352,
+        ),
+        (
+            "storage buffers",
+            limits.max_storage_buffers_per_shader_stage.into(),
+            8,
+        ),
+        (
+            "bytes in a storage binding",
+            limits.max_storage_buffer_binding_size,
+            1 << 20,
+        ),
+        (
+            "dynamic uniform buffers",
+            limits
+                .max_dynamic_uniform_buffers_per_pipeline_layout
+                .into(),
+            1,
+        ),
+        (
+            "bytes in a uniform binding",
+            limits.max_uniform_buffer_binding_size,
+            PARAMS_BYTES,
+        ),
+    ];
+    for (what, allowed, needed) in needs {
+        ensure!(
+            allowed >= needed,
+            Device,
+            "cannot use {adapter}: it allows {allowed} {what}, and the kernels need {needed}"
+        );
+    }
+    Ok(())
+}

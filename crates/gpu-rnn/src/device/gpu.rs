@@ -1,0 +1,252 @@
+//! What all the sessions on one device share: the queue, its limits and the compiled kernels.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
+
+use unspool_ir::{Error, Result, error};
+use unspool_shaders::{Kernel, TALLY};
+use wgpu::{BufferUsages, DeviceType, Features};
+
+use super::adapter::check_limits;
+use super::cost::{Budget, SLICE};
+use super::pipeline::{Pipeline, compile};
+use super::polling;
+use crate::tuning::{AdapterKind, Tuning};
+
+/// Restrictions that let tests reach the paths that other devices take.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct GpuOptions {
+    /// Asks for WebGPU's default limits and no optional feature.
+    pub baseline: bool,
+    /// Pretends that a storage binding holds only this many bytes.
+    pub max_binding_bytes: Option<u64>,
+    /// Cuts dispatches and submits to this estimated time instead of the usual one.
+    pub slice: Option<Duration>,
+    /// Leaves the commands out of the submit with this number, from 1, as a watchdog would.
+    pub aborted_submit: Option<u64>,
+}
+
+/// An open device.
+pub struct Gpu {
+    /// No other device of this process has it.
+    pub id: u64,
+    pub(crate) device: wgpu::Device,
+    pub(crate) queue: wgpu::Queue,
+    pub(crate) limits: wgpu::Limits,
+    /// The adapter.
+    pub info: wgpu::AdapterInfo,
+    pipelines: Mutex<HashMap<Kernel, Arc<Pipeline>>>,
+    pub(crate) options: GpuOptions,
+    pub(crate) submitted: Mutex<Submitted>,
+    tally: OnceLock<Tally>,
+}
+
+/// What all sessions together have given the queue.
+#[derive(Default)]
+pub(crate) struct Submitted {
+    pub submits: u64,
+    /// It wraps, as the device's count does.
+    pub passes: u32,
+}
+
+/// The device's count of the compute passes that it has finished, and the kernel that adds one.
+pub(crate) struct Tally {
+    pub counter: wgpu::Buffer,
+    pub pipeline: wgpu::ComputePipeline,
+    pub bind_group: wgpu::BindGroup,
+}
+
+/// Nothing that these locks guard is left half changed by a panic.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) fn lost(cause: impl std::fmt::Display) -> Error {
+    error!(Device, "the GPU was lost or has failed: {cause}")
+}
+
+/// While these are open, wgpu reports this thread's errors to them instead of panicking.
+pub struct ErrorScopes([wgpu::ErrorScopeGuard; 3]);
+
+impl ErrorScopes {
+    pub(crate) fn open(gpu: &Gpu) -> Self {
+        use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
+        Self([Validation, Internal, OutOfMemory].map(|filter| gpu.device.push_error_scope(filter)))
+    }
+
+    /// `result`, unless wgpu has reported an error.
+    pub(crate) fn close<T>(self, result: Result<T>) -> Result<T> {
+        let innermost_first = self.0.into_iter().rev();
+        let errors: Vec<_> = innermost_first
+            .filter_map(|scope| pollster::block_on(scope.pop()))
+            .collect();
+        match errors.first() {
+            Some(wgpu::Error::OutOfMemory { .. }) => {
+                Err(error!(Device, "the GPU is out of memory"))
+            }
+            Some(other) => Err(lost(other)),
+            None => result,
+        }
+    }
+}
+
+impl Gpu {
+    /// Opens an adapter.
+    pub fn open(adapter: &wgpu::Adapter, options: GpuOptions) -> Result<Self> {
+        check_limits(&adapter.get_info().name, &adapter.limits())?;
+        let mut descriptor = wgpu::DeviceDescriptor::default();
+        if !options.baseline {
+            descriptor.required_features = adapter.features()
+                & (Features::SUBGROUP | Features::SHADER_INT64 | Features::TIMESTAMP_QUERY);
+            descriptor.required_limits = adapter.limits();
+        }
+        let opened = pollster::block_on(adapter.request_device(&descriptor));
+        let (device, queue) = opened
+            .map_err(|cause| error!(Device, "cannot open {}: {cause}", adapter.get_info().name))?;
+        let mut gpu = Self::adopt(device, queue);
+        gpu.options = options;
+        let limit = &mut gpu.limits.max_storage_buffer_binding_size;
+        *limit = options.max_binding_bytes.unwrap_or(*limit).min(*limit);
+        Ok(gpu)
+    }
+
+    /// Uses a device that the program opened itself, with whatever features and limits it has.
+    pub fn adopt(device: wgpu::Device, queue: wgpu::Queue) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let mut limits = device.limits();
+        // Kernels compute positions in 32 bits.
+        limits.max_storage_buffer_binding_size =
+            limits.max_storage_buffer_binding_size.min(1 << 31);
+        Self {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            info: device.adapter_info(),
+            limits,
+            device,
+            queue,
+            pipelines: Mutex::default(),
+            options: GpuOptions::default(),
+            submitted: Mutex::default(),
+            tally: OnceLock::new(),
+        }
+    }
+
+    /// Whether this is a driver that runs on the CPU.
+    pub fn is_software(&self) -> bool {
+        self.info.device_type == DeviceType::Cpu
+    }
+
+    fn kind(&self) -> AdapterKind {
+        AdapterKind {
+            is_software: self.is_software(),
+            has_subgroups: self.subgroup().is_some(),
+        }
+    }
+
+    /// The table of kernels that suits this adapter.
+    pub fn default_tuning(&self) -> Tuning {
+        Tuning::default_for(self.kind())
+    }
+
+    /// That table, and then the others that can run here.
+    pub fn tunings(&self) -> Vec<Tuning> {
+        Tuning::candidates(self.kind())
+    }
+
+    /// How many lanes every subgroup has at least, if kernels may use subgroups.
+    pub(crate) fn subgroup(&self) -> Option<usize> {
+        let size = self.info.subgroup_min_size as usize;
+        (self.device.features().contains(Features::SUBGROUP) && size >= 4).then_some(size)
+    }
+
+    pub(crate) fn has_wide_loads(&self) -> bool {
+        self.is_software() && self.device.features().contains(Features::SHADER_INT64)
+    }
+
+    /// Every kernel that has been compiled on this device.
+    pub fn kernels(&self) -> Vec<Kernel> {
+        lock(&self.pipelines).keys().cloned().collect()
+    }
+
+    /// The bytes that a view may span, wherever it starts.
+    pub(crate) fn max_span(&self) -> u64 {
+        self.limits.max_storage_buffer_binding_size
+            - u64::from(self.limits.min_storage_buffer_offset_alignment.max(16))
+    }
+
+    /// Turns what wgpu would report by a panic into an error.
+    pub(crate) fn guarded<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let scopes = ErrorScopes::open(self);
+        scopes.close(work())
+    }
+
+    pub(crate) fn budget(&self) -> Budget {
+        let slice = self.options.slice.unwrap_or(SLICE);
+        if self.is_software() {
+            Budget::software(slice)
+        } else {
+            Budget::hardware(slice)
+        }
+    }
+
+    /// A zeroed buffer.
+    pub(crate) fn buffer(&self, size: u64, usage: BufferUsages) -> Result<wgpu::Buffer> {
+        let descriptor = wgpu::BufferDescriptor {
+            label: None,
+            size,
+            usage,
+            mapped_at_creation: false,
+        };
+        self.guarded(|| Ok(self.device.create_buffer(&descriptor)))
+    }
+
+    /// Waits until a submit has ended, or `poll` fails, which is called every few milliseconds.
+    pub(crate) fn wait(
+        &self,
+        submission: &wgpu::SubmissionIndex,
+        poll: &dyn Fn() -> Result<()>,
+    ) -> Result<()> {
+        while !polling::wait_briefly(&self.device, submission.clone()).map_err(lost)? {
+            poll()?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn tally(&self) -> Result<&Tally> {
+        if let Some(tally) = self.tally.get() {
+            return Ok(tally);
+        }
+        let counter = self.buffer(4, BufferUsages::STORAGE | BufferUsages::COPY_SRC)?;
+        let tally = self.guarded(|| {
+            let pipeline = compile(&self.device, "tally", TALLY, None);
+            let bind_group = self.device.create_bind_group(&wgpu::BindGroupDescriptor {
+                label: None,
+                layout: &pipeline.get_bind_group_layout(0),
+                entries: &[wgpu::BindGroupEntry {
+                    binding: 0,
+                    resource: counter.as_entire_binding(),
+                }],
+            });
+            Ok(Tally {
+                counter,
+                pipeline,
+                bind_group,
+            })
+        })?;
+        Ok(self.tally.get_or_init(|| tally))
+    }
+
+    /// Compiles a kernel unless any session has. Finding it hashes all of its description, so
+    /// whoever launches it often keeps the result.
+    pub(crate) fn pipeline(&self, kernel: &Kernel) -> Result<Arc<Pipeline>> {
+        if let Some(pipeline) = lock(&self.pipelines).get(kernel) {
+            return Ok(pipeline.clone());
+        }
+        let pipeline = Arc::new(self.guarded(|| Ok(Pipeline::new(&self.device, kernel)))?);
+        Ok(lock(&self.pipelines)
+            .entry(kernel.clone())
+            .or_insert(pipeline)
+            .clone())
+    }
+}

@@ -1,0 +1,233 @@
+//! Which kernel runs each step of a schedule, and which operands it gets.
+
+use unspool_ir::{Lanes, Op, Reduction, Result};
+use unspool_runtime::{KernelSpec, Launch, Operator, Value};
+use unspool_shaders::LaneFunction;
+
+use super::elementwise::{Iota, Map};
+use super::indexing::Indexer;
+use super::lanes::{LaneKernel, Walk};
+use super::product::{self, Product};
+use super::recurrent::{self, Recurrent};
+use super::weights::UploadedWeights;
+use super::windows::{DirectConv, Pool};
+use crate::device::encoder::Encoder;
+use crate::device::gpu::Gpu;
+use crate::device::pool::Allocation;
+use crate::tuning::Tuning;
+
+/// One step's kernel, with the pipelines and packed weights that it has needed so far.
+pub enum Kernel {
+    Map(Map),
+    Product(Box<Product>),
+    Recurrent(Box<Recurrent>),
+    Lanes {
+        kernel: Box<LaneKernel>,
+        axis: usize,
+        gives_only_indices: bool,
+    },
+    ThinProduct {
+        kernel: Box<LaneKernel>,
+        transposes_left: bool,
+        transposes_right: bool,
+    },
+    DirectConv(Box<DirectConv>),
+    Pool(Box<Pool>),
+    Gather(Indexer, usize),
+    GatherAlong(Indexer, usize),
+    Scatter(Indexer, usize),
+    Iota(Iota),
+    Check(Map),
+}
+
+/// Whether a kernel packs a constant operand on the host, and so needs no plain copy of it.
+pub fn packs(spec: &KernelSpec, operand: usize) -> bool {
+    match spec {
+        KernelSpec::Map(_) => false,
+        KernelSpec::Product(operator, _) => product::packs(operator, operand),
+        KernelSpec::Operator(operator) => recurrent::packs(operator, operand),
+    }
+}
+
+impl Kernel {
+    /// With `half_weights`, constant matrices are held as float16.
+    pub fn new(spec: &KernelSpec, half_weights: bool) -> Self {
+        match spec {
+            KernelSpec::Map(fused) => Self::Map(Map::fused(fused)),
+            KernelSpec::Product(operator, fused) => {
+                Self::Product(Box::new(Product::new(operator, fused, half_weights)))
+            }
+            KernelSpec::Operator(operator) => Self::of_operator(operator, half_weights),
+        }
+    }
+
+    fn of_operator(operator: &Operator, half_weights: bool) -> Self {
+        let dtype = operator.result.dtype;
+        let node = || Some(operator.node.clone());
+        match operator.op() {
+            Op::Recurrent(layer) => {
+                Self::Recurrent(Box::new(Recurrent::new(layer, operator, half_weights)))
+            }
+            &Op::Lanes(axis, function) => Self::Lanes {
+                kernel: Box::new(LaneKernel::of(operator.operands[0].dtype, function)),
+                axis,
+                gives_only_indices: matches!(function, Lanes::ArgBest { .. }),
+            },
+            &Op::MatMul {
+                transpose_a,
+                transpose_b,
+            } => Self::ThinProduct {
+                kernel: Box::new(LaneKernel::new(
+                    dtype,
+                    LaneFunction::Dot,
+                    Reduction::Sum,
+                    Walk::Strided,
+                )),
+                transposes_left: transpose_a,
+                transposes_right: transpose_b,
+            },
+            Op::Conv { window, groups } => {
+                Self::DirectConv(Box::new(DirectConv::new(dtype, window, *groups)))
+            }
+            Op::Pool {
+                kind,
+                kernel,
+                window,
+            } => Self::Pool(Box::new(Pool::new(dtype, *kind, kernel, window))),
+            &Op::Gather(axis) => Self::Gather(Indexer::gathering(dtype, node()), axis),
+            &Op::GatherAlong(axis) => Self::GatherAlong(Indexer::gathering(dtype, node()), axis),
+            &Op::Scatter(axis, reduction) => {
+                Self::Scatter(Indexer::scattering(dtype, reduction, node()), axis)
+            }
+            Op::Iota => Self::Iota(Iota::new()),
+            Op::Check(_) => Self::Check(Map::check(&operator.node)),
+            Op::Pack
+            | Op::Unpack
+            | Op::Tuple(_)
+            | Op::List(_)
+            | Op::Undefined { .. }
+            | Op::Constant(_)
+            | Op::Size(_)
+            | Op::Rank
+            | Op::Unary(_)
+            | Op::Binary(_)
+            | Op::Select
+            | Op::Cast(_)
+            | Op::AssumeRank(_)
+            | Op::Reshape
+            | Op::Squeeze(_)
+            | Op::Unsqueeze(_)
+            | Op::Transpose(_)
+            | Op::Expand
+            | Op::Slice(_)
+            | Op::Concat(_)
+            | Op::If
+            | Op::Loop => {
+                unreachable!("a schedule has other steps for these")
+            }
+        }
+    }
+
+    /// All that it may dispatch at any sizes, apart from copies.
+    pub fn variants(&self, gpu: &Gpu, tuning: &Tuning) -> Vec<unspool_shaders::Kernel> {
+        match self {
+            Self::Map(map) | Self::Check(map) | Self::Iota(Iota(map)) => {
+                vec![map.pipeline.variant.clone()]
+            }
+            Self::Product(product) => product.tiled.variants(gpu, tuning),
+            Self::Recurrent(layer) => layer.variants(gpu, tuning),
+            Self::Lanes { kernel, .. } | Self::ThinProduct { kernel, .. } => kernel.variants(),
+            Self::DirectConv(conv) => conv.kernel.variants(),
+            Self::Pool(pool) => pool.kernel.variants(),
+            Self::Gather(indexer, _)
+            | Self::GatherAlong(indexer, _)
+            | Self::Scatter(indexer, _) => {
+                vec![indexer.pipeline.variant.clone()]
+            }
+        }
+    }
+
+    /// Records the dispatches of one launch, and adds the results that it was not given.
+    pub fn issue(
+        &self,
+        encoder: &mut Encoder,
+        weights: &UploadedWeights,
+        launch: &mut Launch<Allocation>,
+    ) -> Result<()> {
+        let result = match self {
+            Self::Map(_) | Self::Product(_) if launch.results.is_empty() => return Ok(()),
+            Self::Map(map) => {
+                return map.run(
+                    encoder,
+                    &launch.scalars,
+                    launch.loads.iter().chain(&launch.results),
+                );
+            }
+            Self::Product(product) => return product.run(encoder, weights, launch),
+            Self::Check(map) => return map.run(encoder, &[], [launch.view(0)]),
+            Self::Scatter(indexer, axis) => {
+                return indexer.scatter(
+                    encoder,
+                    *axis,
+                    &launch.results[0],
+                    launch.view(0),
+                    launch.view(1),
+                );
+            }
+            Self::Recurrent(layer) => {
+                let results = layer.run(encoder, weights, launch)?;
+                launch
+                    .results
+                    .extend(results.into_iter().take(launch.shapes.len()));
+                return Ok(());
+            }
+            Self::Lanes {
+                kernel,
+                axis,
+                gives_only_indices,
+            } => {
+                let results = kernel.along(encoder, *axis, launch.view(0), launch.shape())?;
+                launch
+                    .results
+                    .extend(results.into_iter().skip(usize::from(*gives_only_indices)));
+                return Ok(());
+            }
+            Self::ThinProduct {
+                kernel,
+                transposes_left,
+                transposes_right,
+            } => {
+                let matrices = |view: &unspool_runtime::View<_>, transposed| {
+                    view.viewed(view.layout.matrices(transposed))
+                };
+                let left = matrices(launch.view(0), *transposes_left);
+                let right = matrices(launch.view(1), *transposes_right);
+                kernel.dot_products(encoder, &left, &right, launch.shape())?
+            }
+            Self::DirectConv(conv) => {
+                let bias = launch.operands.get(2).and_then(Value::as_device);
+                conv.run(
+                    encoder,
+                    launch.view(0),
+                    launch.view(1),
+                    bias,
+                    launch.shape(),
+                )?
+            }
+            Self::Pool(pool) => pool.run(encoder, launch.view(0), launch.shape())?,
+            Self::Gather(indexer, axis) => {
+                indexer.gather(encoder, *axis, launch.view(0), launch.view(1))?
+            }
+            Self::GatherAlong(indexer, axis) => indexer.gather_along(
+                encoder,
+                *axis,
+                launch.view(0),
+                launch.view(1),
+                launch.shape(),
+            )?,
+            Self::Iota(iota) => iota.run(encoder, launch.shape()[0])?,
+        };
+        launch.results.push(result);
+        Ok(())
+    }
+}

@@ -1,0 +1,107 @@
+//! Cuts a batch whose tensors exceed a binding: into groups of sequences, and those into stretches
+//! of time.
+
+use unspool_ir::{Result, ensure};
+
+use super::steps::{self, Batch, PackedLayer};
+use crate::device::encoder::Encoder;
+use crate::device::pool::View;
+use crate::kernels::elementwise::{copy, duplicate};
+use crate::kernels::operands::{MAX_GROUPS, Operand};
+
+fn floats_in_binding(encoder: &Encoder) -> usize {
+    (encoder.gpu.max_span() / 4) as usize
+}
+
+/// Fills `y`, which is `[time, batch, directions, width]` and all of its buffer, and gives the last
+/// `h` and `c`.
+pub(super) fn run(
+    encoder: &mut Encoder,
+    layer: &PackedLayer,
+    batch: &Batch,
+    y: &View,
+) -> Result<[View; 2]> {
+    let sequences = y.shape()[1];
+    let directions = layer.direction.count();
+    // The state takes five floats for each unit, which is more than one step's sums do.
+    let state_floats = 5 * directions * layer.input.weights.padded_groups().max(layer.width);
+    let floats_per_sequence = state_floats.max(batch.x.shape()[2]);
+    let max_sequences = (floats_in_binding(encoder) / floats_per_sequence).min(MAX_GROUPS);
+    ensure!(
+        max_sequences > 0,
+        Limit,
+        "one step of one sequence exceeds this GPU's limit for a binding"
+    );
+    let fits = |view| Operand::whole(view).fits(&encoder.gpu);
+    if sequences <= max_sequences && fits(y) && fits(&batch.x) {
+        return steps::run(encoder, layer, batch, y);
+    }
+
+    let last = [
+        encoder.allocate(y.dtype, &[directions, sequences, layer.width])?,
+        encoder.allocate(y.dtype, &[directions, sequences, layer.units])?,
+    ];
+    let whole = encoder.portion;
+    for first in (0..sequences).step_by(max_sequences) {
+        let count = max_sequences.min(sequences - first);
+        let of_group = |view: &View| view.narrowed(1, first, count);
+        let group = Batch {
+            x: of_group(&batch.x),
+            lengths: batch.lengths[first..][..count].to_vec(),
+            state: batch
+                .state
+                .each_ref()
+                .map(|state| state.as_ref().map(of_group)),
+        };
+        for direction in 0..directions {
+            encoder.portion = whole
+                .part(first, count, sequences)
+                .part(direction, 1, directions);
+            let state = run_direction(encoder, layer, &group, &of_group(y), direction)?;
+            for (own, all) in state.iter().flatten().zip(&last) {
+                let own = own.narrowed(0, direction, 1);
+                copy(encoder, &own, &of_group(all).narrowed(0, direction, 1))?;
+            }
+        }
+    }
+    Ok(last)
+}
+
+/// Runs the stretches of time in the order that one direction needs, and keeps only that direction's
+/// outputs. A sequence keeps its state through the stretches that it does not reach.
+fn run_direction(
+    encoder: &mut Encoder,
+    layer: &PackedLayer,
+    batch: &Batch,
+    y: &View,
+    direction: usize,
+) -> Result<[Option<View>; 2]> {
+    let time = y.shape()[0];
+    let sequences = y.shape()[1];
+    let directions = layer.direction.count();
+    let floats_per_step = sequences * batch.x.shape()[2].max(directions * layer.width);
+    let max_steps = floats_in_binding(encoder) / floats_per_step;
+    let mut starts: Vec<_> = (0..time.max(1)).step_by(max_steps).collect();
+    if layer.direction.is_reversed(direction) {
+        starts.reverse();
+    }
+
+    let whole = encoder.portion;
+    let mut state = batch.state.clone();
+    for (index, &start) in starts.iter().enumerate() {
+        encoder.portion = whole.part(index, 1, starts.len());
+        let count = max_steps.min(time - start);
+        let within = |length: &i64| (length - start as i64).clamp(0, count as i64);
+        let stretch = Batch {
+            x: duplicate(encoder, &batch.x.narrowed(0, start, count))?,
+            lengths: batch.lengths.iter().map(within).collect(),
+            state,
+        };
+        let outputs = encoder.allocate(y.dtype, &[count, sequences, directions, layer.width])?;
+        encoder.clear(&outputs)?;
+        state = steps::run(encoder, layer, &stretch, &outputs)?.map(Some);
+        let place = y.narrowed(0, start, count).narrowed(2, direction, 1);
+        copy(encoder, &outputs.narrowed(2, direction, 1), &place)?;
+    }
+    Ok(state)
+}
