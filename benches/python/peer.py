@@ -10,6 +10,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,31 @@ import numpy as np
 
 Arrays = dict[str, np.ndarray]
 Call = Callable[[], Arrays]
+
+BUCKETS = (8, 32, 128)
+TRIALS = 3
+
+
+def in_buckets(session: Any, size: int, examples: Arrays, like: Arrays) -> Arrays:
+    """Sorts the examples, pads each `size` of them to a batch, and cuts the results to the lengths of `like`."""
+    port, *lengths_ports = session.get_inputs()
+    batch_axis = port.shape.index("batch")
+    time_axis = [label for label in port.shape if label != "batch"].index("time")
+    order = sorted(examples, key=lambda name: examples[name].shape[time_axis])
+    results = {}
+    for start in range(0, len(order), size):
+        names = order[start : start + size]
+        longest = examples[names[-1]]
+        batch = np.zeros((*longest.shape[:batch_axis], len(names), *longest.shape[batch_axis:]), longest.dtype)
+        lengths = [examples[name].shape[time_axis] for name in names]
+        for row, name, length in zip(batch.swapaxes(0, batch_axis), names, lengths, strict=True):
+            row.swapaxes(0, time_axis)[:length] = examples[name].swapaxes(0, time_axis)
+        inputs = {port.name: batch}
+        for extra in lengths_ports:
+            inputs[extra.name] = np.array(lengths, np.int32 if extra.type == "tensor(int32)" else np.int64)
+        output = session.run(["output"], inputs)[0].swapaxes(0, batch_axis)
+        results.update({name: row[: len(like[name])] for row, name in zip(output, names, strict=True)})
+    return results
 
 
 class OnnxRuntime:
@@ -33,13 +59,38 @@ class OnnxRuntime:
             if not self.devices:
                 raise RuntimeError("the WebGPU provider found no adapter")
 
-    def load(self, folder: Path, inputs: Arrays, threads: int) -> Call:
+    def open(self, path: Path, threads: int) -> Any:
         options = self.library.SessionOptions()
         options.intra_op_num_threads = threads
         if self.devices:
             options.add_provider_for_devices(self.devices, {})
             options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-        session = self.library.InferenceSession(folder / "model.onnx", options)
+        return self.library.InferenceSession(path, options)
+
+    def load_list(self, folder: Path, examples: Arrays, threads: int) -> tuple[str, Call]:
+        """The fastest way to run a list of examples, and its name."""
+        one, padded = self.open(folder / "model.onnx", threads), self.open(folder / "padded.onnx", threads)
+
+        def one_at_a_time() -> Arrays:
+            return {name: one.run(["output"], {"input": example})[0] for name, example in examples.items()}
+
+        expected = one_at_a_time()
+        ways: dict[str, Call] = {"one at a time": one_at_a_time}
+        for size in BUCKETS:
+            ways[f"buckets of {size}"] = call = partial(in_buckets, padded, size, examples, expected)
+            for name, output in call().items():
+                np.testing.assert_allclose(output, expected[name], rtol=1e-3, atol=1e-3)
+        times: dict[str, list[float]] = {way: [] for way in ways}
+        for _ in range(TRIALS):
+            for way, call in ways.items():
+                # The other session's threads spin for a while after its last call.
+                time.sleep(0.06)
+                times[way] += [milliseconds(call), milliseconds(call)]
+        best = min(ways, key=lambda way: min(times[way]))
+        return best, ways[best]
+
+    def load(self, folder: Path, inputs: Arrays, threads: int) -> Call:
+        session = self.open(folder / "model.onnx", threads)
         names = [output.name for output in session.get_outputs()]
         types = {port.name: np.int32 for port in session.get_inputs() if port.type == "tensor(int32)"}
         inputs = {name: array.astype(types.get(name, array.dtype)) for name, array in inputs.items()}
@@ -104,13 +155,17 @@ def main() -> None:
         try:
             if "folder" in request:
                 folder = Path(request["folder"])
-                call = peer.load(folder, dict(np.load(folder / "inputs.npz")), request["threads"])
+                inputs = dict(np.load(folder / "inputs.npz"))
+                if isinstance(peer, OnnxRuntime) and (folder / "padded.onnx").exists():
+                    answer["note"], call = peer.load_list(folder, inputs, request["threads"])
+                else:
+                    call = peer.load(folder, inputs, request["threads"])
                 outputs: dict[str, Any] = call()
                 np.savez(folder / f"{name}.npz", **outputs)
             else:
                 answer["times"] = [milliseconds(call) for _ in range(request["calls"])]
         except Exception as error:  # noqa: BLE001 (each runtime has error types of its own)
-            answer["error"] = str(error)
+            answer["error"] = str(error).strip()
         print(json.dumps(answer), file=answers)
 
 

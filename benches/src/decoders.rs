@@ -5,7 +5,7 @@
 mod g2p;
 
 use anyhow::Result;
-use unspool::{Batching, Device, NamedTensors, Session};
+use unspool::{Batching, NamedTensors, Session};
 
 use crate::Bench;
 use crate::race::{Contender, race, timer};
@@ -46,9 +46,12 @@ pub fn run(bench: &Bench) -> Result<()> {
         &headings,
     );
     for (search, beam) in [("greedy", None), ("beam of 4", Some(4))] {
+        if !search.contains(&bench.arguments.only) {
+            continue;
+        }
         let one = g2p::one_word(&weights, beam)?;
         let batched = one.batch(Batching::new().ragged("time"))?;
-        for (path, device) in [("GPU", &bench.gpu), ("CPU", &Device::cpu())] {
+        for (path, device) in &bench.devices() {
             let (mut all, mut alone) =
                 (Session::new(&batched, device)?, Session::new(&one, device)?);
             let results = all.run_sequences(words)?;
@@ -75,12 +78,14 @@ pub fn run(bench: &Bench) -> Result<()> {
                     name: "batched",
                     outputs: together(&results),
                     counters,
+                    note: String::new(),
                     timer: timer(move || all.run_sequences(words)),
                 },
                 Contender {
                     name: "alone",
                     outputs: together(&one_by_one()?),
                     counters,
+                    note: String::new(),
                     timer: timer(one_by_one),
                 },
             ];

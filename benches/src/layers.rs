@@ -1,15 +1,14 @@
-//! Built-in LSTM and GRU layers, an LSTM written by hand, and how their cost grows.
+//! Built-in LSTM and GRU layers, and an LSTM written by hand.
 
 use anyhow::Result;
 use unspool::nn::{LstmCell, Recurrent, RecurrentState};
-use unspool::{
-    Batching, DType, Device, ExportOptions, Model, NamedTensors, Tensor, Weights, arrays, axes,
-};
+use unspool::{Batching, DType, ExportOptions, Model, NamedTensors, Tensor, Weights, arrays, axes};
 
 use crate::Bench;
 use crate::peers::{ORT_CPU, ORT_WEBGPU, TORCH_PACKED, TORCH_PADDED};
-use crate::race::{Contender, Results, race};
-use crate::report::{geometric_mean, mebibytes, number, row, table, times};
+use crate::race::{CPU, Contender, GPU, Results, race};
+use crate::random::Random;
+use crate::report::{geometric_mean, mebibytes, number, percent, row, table, times};
 
 #[derive(Clone, Copy, PartialEq)]
 struct Workload {
@@ -75,15 +74,6 @@ fn further(gates: usize, on_hardware: bool) -> Vec<Workload> {
     all
 }
 
-fn random(rng: &mut fastrand::Rng, shape: &[usize], scale: f32) -> Result<Tensor> {
-    Ok(Tensor::new(
-        shape,
-        (0..shape.iter().product())
-            .map(|_| (2.0 * rng.f32() - 1.0) * scale)
-            .collect(),
-    )?)
-}
-
 impl Workload {
     fn name(self) -> String {
         let Self {
@@ -106,33 +96,21 @@ impl Workload {
     }
 
     fn weights(self) -> Result<NamedTensors> {
-        let (mut rng, rows, mut all) = (
-            fastrand::Rng::with_seed(0),
-            self.gates * self.hidden,
-            Vec::new(),
-        );
-        for suffix in if self.stacked {
-            &["l0", "l0_reverse", "l1", "l1_reverse"][..]
+        // As many directions as layers.
+        let layers = 1 + usize::from(self.stacked);
+        Random::new(0).recurrent(self.gates, self.features, self.hidden, layers, layers)
+    }
+
+    /// The multiply-adds of the products, on the real steps.
+    fn work(self) -> f64 {
+        let steps: f64 = self.lengths().to_vec::<f64>().iter().sum();
+        let first = self.features + self.hidden;
+        let columns = if self.stacked {
+            2 * (first + 3 * self.hidden)
         } else {
-            &["l0"]
-        } {
-            let features = if suffix.starts_with("l1") {
-                2 * self.hidden
-            } else {
-                self.features
-            };
-            let shapes: [&[usize]; 4] = [&[rows, features], &[rows, self.hidden], &[rows], &[rows]];
-            for (name, shape) in ["weight_ih", "weight_hh", "bias_ih", "bias_hh"]
-                .into_iter()
-                .zip(shapes)
-            {
-                all.push((
-                    format!("{name}_{suffix}"),
-                    random(&mut rng, shape, (self.hidden as f32).powf(-0.5))?,
-                ));
-            }
-        }
-        Ok(all.into_iter().collect())
+            first
+        };
+        steps * (self.gates * self.hidden * columns) as f64
     }
 
     fn lengths(self) -> Tensor {
@@ -169,11 +147,7 @@ impl Workload {
                     .output,
             );
         })?;
-        let x = random(
-            &mut fastrand::Rng::with_seed(1),
-            &[leading[0].1, leading[1].1, self.features],
-            1.0,
-        )?;
+        let x = Random::new(1).tensor(&[leading[0].1, leading[1].1, self.features], 1.0)?;
         Ok((
             model,
             [("input", x)]
@@ -219,8 +193,7 @@ impl Workload {
         model.export(folder.path().join("model.onnx"), &pinned)?;
         arrays::write_npz(folder.path().join("inputs.npz"), inputs.iter())?;
         arrays::write_npz(folder.path().join("weights.npz"), self.weights()?.iter())?;
-        let mut contenders = vec![Contender::unspool("cpu", &model, &Device::cpu(), &inputs)?];
-        contenders.push(Contender::unspool("gpu", &model, &bench.gpu, &inputs)?);
+        let mut contenders = Contender::on_each(&bench.devices(), &model, &inputs)?;
         // A reverse layer on padded input starts in the padding, and so computes something else.
         let peers = [ORT_CPU, ORT_WEBGPU, TORCH_PACKED, TORCH_PADDED];
         contenders.extend(
@@ -233,7 +206,10 @@ impl Workload {
 }
 
 pub fn built_in(bench: &mut Bench) -> Result<()> {
-    let on_hardware = !bench.gpu.to_string().contains("software driver");
+    let on_hardware = bench
+        .gpu
+        .iter()
+        .any(|gpu| !gpu.to_string().contains("software driver"));
     let all = [LSTM, GRU].into_iter().flat_map(|gates| {
         standard(gates)
             .into_iter()
@@ -252,26 +228,37 @@ pub fn built_in(bench: &mut Bench) -> Result<()> {
         "Layers, in milliseconds",
         &[
             &headings[..],
-            &["PyTorch packed", "PyTorch padded", "dispatches", "peak MiB"],
+            &[
+                "CPU path, of peak",
+                "PyTorch packed",
+                "PyTorch padded",
+                "dispatches",
+                "peak MiB",
+            ],
         ]
         .concat(),
     );
     let mut done = Vec::new();
     for workload in all.filter(|workload| workload.name().contains(&bench.arguments.only)) {
         let results = workload.race(bench)?;
-        let (time, counters) = (|name| number(results.time(name)), results.counters("gpu"));
+        let (time, counters) = (|name| number(results.time(name)), results.counters(GPU));
         let pair = |own, peer| [time(own), time(peer), times(results.ratio(own, peer))];
         let rest = [
+            percent(
+                results
+                    .time(CPU)
+                    .map(|ms| 1e3 * workload.work() / bench.peak / ms),
+            ),
             time(TORCH_PACKED),
             time(TORCH_PADDED),
-            counters.dispatches.to_string(),
+            results.dispatches(GPU),
             mebibytes(counters.peak_bytes),
         ];
         row(
             &workload.name(),
-            pair("gpu", ORT_WEBGPU)
+            pair(GPU, ORT_WEBGPU)
                 .into_iter()
-                .chain(pair("cpu", ORT_CPU))
+                .chain(pair(CPU, ORT_CPU))
                 .chain(rest),
         );
         done.push((workload, results));
@@ -295,14 +282,14 @@ pub fn built_in(bench: &mut Bench) -> Result<()> {
         )
     };
     let mut comparisons = vec![
-        ("GPU path against ORT WebGPU", "gpu", ORT_WEBGPU),
-        ("CPU path against ORT CPU", "cpu", ORT_CPU),
+        ("GPU path against ORT WebGPU", GPU, ORT_WEBGPU),
+        ("CPU path against ORT CPU", CPU, ORT_CPU),
     ];
     comparisons.extend(
         on_hardware
             .then_some([
-                ("GPU path against PyTorch packed", "gpu", TORCH_PACKED),
-                ("GPU path against PyTorch padded", "gpu", TORCH_PADDED),
+                ("GPU path against PyTorch packed", GPU, TORCH_PACKED),
+                ("GPU path against PyTorch padded", GPU, TORCH_PADDED),
             ])
             .into_iter()
             .flatten(),
@@ -323,7 +310,7 @@ pub fn built_in(bench: &mut Bench) -> Result<()> {
             }));
     }
     let share =
-        |gates| Some(of(&standard(gates)[4])?.time("gpu")? / of(&standard(gates)[3])?.time("gpu")?);
+        |gates| Some(of(&standard(gates)[4])?.time(GPU)? / of(&standard(gates)[3])?.time(GPU)?);
     row(
         "GPU path's time on the largest, ragged over full",
         [LSTM, GRU].map(|gates| number(share(gates))),
@@ -332,13 +319,14 @@ pub fn built_in(bench: &mut Bench) -> Result<()> {
 }
 
 pub fn custom(bench: &mut Bench) -> Result<()> {
+    let Some(gpu) = &bench.gpu else { return Ok(()) };
     table(
         "An LSTM written as a loop and batched, GPU path, in milliseconds",
         &[
             "workload",
             "by hand",
             "built in",
-            "time",
+            "times the cost",
             "dispatches per step",
         ],
     );
@@ -354,12 +342,12 @@ pub fn custom(bench: &mut Bench) -> Result<()> {
         }
         .by_hand()?
         .1;
-        let more = Contender::unspool("longer", &own, &bench.gpu, &longer)?
+        let more = Contender::unspool("longer", &own, gpu, &longer)?
             .counters
             .dispatches;
         let contenders = vec![
-            Contender::unspool("hand", &own, &bench.gpu, &own_inputs)?,
-            Contender::unspool("layer", &layer, &bench.gpu, &inputs)?,
+            Contender::unspool("hand", &own, gpu, &own_inputs)?,
+            Contender::unspool("layer", &layer, gpu, &inputs)?,
         ];
         let results = race(bench.arguments.rounds, contenders)?;
         let per_step = (more - results.counters("hand").dispatches) as f64 / workload.steps as f64;
@@ -392,65 +380,5 @@ pub fn custom(bench: &mut Bench) -> Result<()> {
             String::new(),
         ],
     );
-    Ok(())
-}
-
-pub fn scaling(bench: &Bench) -> Result<()> {
-    let base = workload(LSTM, [16, 50, 128, 128], true);
-    table(
-        &format!("Ten times the work of {}", base.name()),
-        &[
-            "path",
-            "steps: time",
-            "steps: memory",
-            "batch: time",
-            "batch: memory",
-        ],
-    );
-    for (title, device, by_hand) in [
-        ("GPU", &bench.gpu, false),
-        ("GPU, by hand", &bench.gpu, true),
-        ("CPU", &Device::cpu(), false),
-    ] {
-        let sizes = [
-            base,
-            Workload { steps: 500, ..base },
-            Workload { batch: 160, ..base },
-        ];
-        let models = sizes
-            .iter()
-            .map(|size| {
-                if by_hand {
-                    size.by_hand()
-                } else {
-                    size.built_in(false)
-                }
-            })
-            .collect::<Result<Vec<_>>>()?;
-        // They have different sizes, so there are no results to compare.
-        let contenders =
-            ["base", "steps", "batch"]
-                .into_iter()
-                .zip(&models)
-                .map(|(name, (model, inputs))| {
-                    Ok(Contender {
-                        outputs: NamedTensors::default(),
-                        ..Contender::unspool(name, model, device, inputs)?
-                    })
-                });
-        let results = race(bench.arguments.rounds, contenders.collect::<Result<_>>()?)?;
-        let memory = |name| {
-            Some(
-                results.counters(name).peak_bytes as f64
-                    / results.counters("base").peak_bytes as f64,
-            )
-        };
-        row(
-            title,
-            ["steps", "batch"]
-                .into_iter()
-                .flat_map(|name| [times(results.ratio("base", name)), times(memory(name))]),
-        );
-    }
     Ok(())
 }

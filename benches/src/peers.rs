@@ -15,6 +15,7 @@ pub const ORT_CPU: &str = "ort-cpu";
 pub const ORT_WEBGPU: &str = "ort-webgpu";
 pub const TORCH_PACKED: &str = "torch-packed";
 pub const TORCH_PADDED: &str = "torch-padded";
+pub const ALL: [&str; 4] = [ORT_CPU, ORT_WEBGPU, TORCH_PACKED, TORCH_PADDED];
 
 struct Peer {
     process: Child,
@@ -77,7 +78,7 @@ impl Drop for Peer {
 pub struct Peers(Vec<(&'static str, RefCell<Peer>)>);
 
 impl Peers {
-    pub fn start() -> Self {
+    pub fn start(names: &[&'static str]) -> Self {
         let start = |name| {
             let (peer, version) = Peer::start(name)
                 .inspect_err(|error| println!("{name}: not here ({error})"))
@@ -85,18 +86,15 @@ impl Peers {
             println!("{name}: {version}");
             Some((name, RefCell::new(peer)))
         };
-        Self(
-            [ORT_CPU, ORT_WEBGPU, TORCH_PACKED, TORCH_PADDED]
-                .into_iter()
-                .filter_map(start)
-                .collect(),
-        )
+        Self(names.iter().copied().filter_map(start).collect())
     }
 
     /// Those of `names` that can run the workload in `folder`: its `inputs.npz`, and `model.onnx` or `weights.npz`.
+    /// With a `padded.onnx` too, the inputs are a list of examples for `model.onnx`.
     pub fn contenders<'a>(&'a self, names: &[&str], folder: &Path) -> Vec<Contender<'a>> {
         let load = |(name, peer): &'a (&'static str, RefCell<Peer>)| -> Result<Contender<'a>> {
-            peer.borrow_mut()
+            let loaded = peer
+                .borrow_mut()
                 .ask(&json!({"folder": folder, "threads": rayon::current_num_threads()}))?;
             let timer = Box::new(|calls| {
                 Ok(serde_json::from_value(
@@ -107,6 +105,7 @@ impl Peers {
                 name,
                 outputs: arrays::read_npz(folder.join(format!("{name}.npz")))?,
                 counters: Counters::default(),
+                note: loaded["note"].as_str().unwrap_or_default().into(),
                 timer,
             })
         };

@@ -8,11 +8,11 @@ use std::path::Path;
 
 use anyhow::Result;
 use tempfile::TempDir;
-use unspool::{DType, Device, Model, NamedTensors, Tensor, arrays};
+use unspool::{DType, Model, NamedTensors, Tensor, arrays};
 
 use crate::Bench;
 use crate::peers::ORT_CPU;
-use crate::race::{Contender, race, timer};
+use crate::race::{CPU, Contender, GPU, race, timer};
 use crate::report::{number, row, table, times};
 
 /// A folder for the peers, with the file as it was published.
@@ -31,7 +31,7 @@ pub fn models(bench: &mut Bench) -> Result<()> {
             "first input",
             "CPU path",
             "ORT CPU",
-            "time",
+            "ratio",
             "GPU path",
             "dispatches",
         ],
@@ -64,8 +64,7 @@ pub fn models(bench: &mut Bench) -> Result<()> {
             continue;
         };
         let (model, copy) = (Model::load(&path)?, for_peers(&path, &inputs)?);
-        let mut contenders = vec![Contender::unspool("cpu", &model, &Device::cpu(), &inputs)?];
-        contenders.push(Contender::unspool("gpu", &model, &bench.gpu, &inputs)?);
+        let mut contenders = Contender::on_each(&bench.devices(), &model, &inputs)?;
         contenders.extend(bench.peers.contenders(&[ORT_CPU], copy.path()));
         let results = race(bench.arguments.rounds, contenders)?;
         let shape = inputs
@@ -73,21 +72,21 @@ pub fn models(bench: &mut Bench) -> Result<()> {
             .next()
             .map(|(_, tensor)| format!("{:?}", tensor.shape()))
             .unwrap_or_default();
-        let [cpu, peer, gpu] = ["cpu", ORT_CPU, "gpu"].map(|name| number(results.time(name)));
+        let [cpu, peer, gpu] = [CPU, ORT_CPU, GPU].map(|name| number(results.time(name)));
         row(
             &name,
             [
                 shape,
                 cpu,
                 peer,
-                times(results.ratio(ORT_CPU, "cpu")),
+                times(results.ratio(CPU, ORT_CPU)),
                 gpu,
-                results.counters("gpu").dispatches.to_string(),
+                results.dispatches(GPU),
             ],
         );
         bench
             .ratios
-            .extend(results.ratio("cpu", ORT_CPU).map(|ratio| {
+            .extend(results.ratio(CPU, ORT_CPU).map(|ratio| {
                 (
                     "Published models: CPU path against ORT CPU".into(),
                     name,
@@ -130,8 +129,8 @@ pub fn streams(bench: &mut Bench) -> Result<()> {
         ];
         let folder = for_peers(&path, &inputs.into_iter().collect())?;
         let mut contenders = bench.peers.contenders(&[ORT_CPU], folder.path());
-        for (name, device) in [("gpu", &bench.gpu), ("cpu", &Device::cpu())] {
-            let mut streams = vad::silero(&model, device)?;
+        for (name, device) in bench.devices() {
+            let mut streams = vad::silero(&model, &device)?;
             let handles = (0..count)
                 .map(|_| streams.open())
                 .collect::<Result<Vec<_>, _>>()?;
@@ -155,21 +154,22 @@ pub fn streams(bench: &mut Bench) -> Result<()> {
                 name,
                 outputs,
                 counters: Default::default(),
+                note: String::new(),
                 timer: timer(advance),
             });
         }
         let results = race(bench.arguments.rounds, contenders)?;
-        let rates = ["gpu", "cpu", ORT_CPU]
+        let rates = [GPU, CPU, ORT_CPU]
             .map(|name| number(results.time(name).map(|ms| count as f64 * 1e3 / ms)));
         row(
             &count.to_string(),
             rates
                 .into_iter()
-                .chain([times(results.ratio("cpu", ORT_CPU))]),
+                .chain([times(results.ratio(CPU, ORT_CPU))]),
         );
         bench
             .ratios
-            .extend(results.ratio("cpu", ORT_CPU).map(|ratio| {
+            .extend(results.ratio(CPU, ORT_CPU).map(|ratio| {
                 (
                     "Streams: CPU path against ORT CPU".into(),
                     format!("{count} streams"),

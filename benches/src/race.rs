@@ -5,6 +5,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use unspool::{Counters, Device, Model, NamedTensors, Session};
 
+pub const CPU: &str = "CPU";
+pub const GPU: &str = "GPU";
+
 /// Each turn is about this long, so that quick calls are timed warm.
 const TURN_MS: f64 = 150.0;
 /// Between turns, while the last contender's threads stop spinning.
@@ -19,6 +22,8 @@ pub struct Contender<'a> {
     /// Of a first call.
     pub outputs: NamedTensors,
     pub counters: Counters,
+    /// How it chose to run the workload, if it had a choice.
+    pub note: String,
     pub timer: Timer<'a>,
 }
 
@@ -45,20 +50,39 @@ impl<'a> Contender<'a> {
             name,
             outputs,
             counters: session.counters(),
+            note: String::new(),
             timer: timer(move || session.run(inputs.iter())),
         })
     }
+
+    /// Unspool on each of `devices`.
+    pub fn on_each(
+        devices: &[(&'static str, Device)],
+        model: &Model,
+        inputs: &'a NamedTensors,
+    ) -> Result<Vec<Self>> {
+        let on =
+            |(name, device): &(&'static str, Device)| Self::unspool(name, model, device, inputs);
+        devices.iter().map(on).collect()
+    }
 }
 
-/// Each contender's name, median milliseconds and counters.
-pub struct Results(Vec<(&'static str, f64, Counters)>);
+struct Outcome {
+    name: &'static str,
+    median_ms: f64,
+    counters: Counters,
+    note: String,
+}
+
+pub struct Results(Vec<Outcome>);
 
 impl Results {
+    fn of(&self, name: &str) -> Option<&Outcome> {
+        self.0.iter().find(|outcome| outcome.name == name)
+    }
+
     pub fn time(&self, name: &str) -> Option<f64> {
-        self.0
-            .iter()
-            .find(|result| result.0 == name)
-            .map(|result| result.1)
+        Some(self.of(name)?.median_ms)
     }
 
     /// How many times as fast `name` is as `other`.
@@ -67,11 +91,17 @@ impl Results {
     }
 
     pub fn counters(&self, name: &str) -> Counters {
-        self.0
-            .iter()
-            .find(|result| result.0 == name)
-            .map(|result| result.2)
-            .unwrap_or_default()
+        self.of(name).map(|own| own.counters).unwrap_or_default()
+    }
+
+    /// As a table's cell.
+    pub fn dispatches(&self, name: &str) -> String {
+        let count = |own: &Outcome| own.counters.dispatches.to_string();
+        self.of(name).map_or("-".into(), count)
+    }
+
+    pub fn note(&self, name: &str) -> &str {
+        self.of(name).map_or("-", |own| &own.note)
     }
 }
 
@@ -105,9 +135,14 @@ pub fn race(rounds: usize, mut contenders: Vec<Contender>) -> Result<Results> {
         .for_each(|times| times.sort_by(f64::total_cmp));
     Ok(Results(
         contenders
-            .iter()
+            .into_iter()
             .zip(times)
-            .map(|(own, times)| (own.name, times[times.len() / 2], own.counters))
+            .map(|(own, times)| Outcome {
+                name: own.name,
+                median_ms: times[times.len() / 2],
+                counters: own.counters,
+                note: own.note,
+            })
             .collect(),
     ))
 }

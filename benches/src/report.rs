@@ -31,6 +31,10 @@ pub fn times(ratio: Option<f64>) -> String {
     })
 }
 
+pub fn percent(share: Option<f64>) -> String {
+    share.map_or("-".into(), |share| format!("{:.0}%", 100.0 * share))
+}
+
 pub fn mebibytes(bytes: u64) -> String {
     format!("{:.1}", bytes as f64 / f64::from(1 << 20))
 }
