@@ -180,7 +180,7 @@ pub enum Kernel {
 }
 
 /// The functions on single numbers, which are plain WGSL and the same in every kernel.
-const LIBRARY: &str = concat!(
+pub const LIBRARY: &str = concat!(
     include_str!("../wgsl/floats.wgsl"),
     include_str!("../wgsl/integers.wgsl"),
     include_str!("../wgsl/booleans.wgsl"),

@@ -23,4 +23,4 @@ pub use device::gpu::{Gpu, GpuOptions};
 pub use device::pool::{Value, View};
 pub use kernels::weights::UploadedWeights;
 pub use tuning::Tuning;
-pub use unspool_shaders::{Kernel, Staging, Tile};
+pub use unspool_shaders::{Kernel, LIBRARY, Staging, Tile};

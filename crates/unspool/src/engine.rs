@@ -108,6 +108,27 @@ impl Engine {
         }
     }
 
+    /// The steps of a model's program on this device.
+    #[cfg(feature = "cli")]
+    pub fn schedule(&self, model: &Model, variant: &Variant) -> Result<String> {
+        use crate::runner::Attached;
+        Ok(match &self.worker {
+            Worker::Cpu(runner) => runner
+                .backend
+                .program_of(model, variant)?
+                .schedule()
+                .to_string(),
+            Worker::Gpu(runner) => runner
+                .backend
+                .program_of(model, variant)?
+                .schedule()
+                .to_string(),
+            Worker::Reference { .. } => {
+                unspool_ir::bail!(Unsupported, "the reference has no schedule")
+            }
+        })
+    }
+
     pub fn counters(&self) -> Counters {
         let on_host = |peak_bytes| Counters {
             peak_bytes,
@@ -174,6 +195,16 @@ impl Call<'_> {
                 let tensors = outputs.iter().flat_map(unspool_oracle::Value::tensors);
                 Ok(tensors.map(Value::Host).collect())
             }
+        }
+    }
+
+    /// Compiles every kernel that the programs run so far may need at other sizes.
+    pub fn compile_all(&self) -> Result<()> {
+        match &*self.worker {
+            Worker::Gpu(runner) => runner
+                .programs()
+                .try_for_each(|program| runner.backend.compile(program)),
+            Worker::Reference { .. } | Worker::Cpu(_) => Ok(()),
         }
     }
 

@@ -35,6 +35,8 @@ mod engine;
 mod export;
 mod files;
 mod inputs;
+#[cfg(feature = "cli")]
+mod listings;
 mod model;
 mod named;
 pub mod nn;
@@ -57,6 +59,7 @@ mod weights;
 #[doc(hidden)]
 pub mod for_command {
     pub use crate::files::{check_writable, data_files};
+    pub use crate::listings::{kernels, schedule};
     pub use crate::unfinished::remove_unfinished_files;
 }
 

@@ -84,6 +84,11 @@ impl<B: Attached> Runner<B> {
         })
     }
 
+    /// Those that it has run.
+    pub fn programs(&self) -> impl Iterator<Item = &Arc<Program<B>>> {
+        self.executors.values().map(Executor::program)
+    }
+
     pub fn run(
         &mut self,
         model: &Model,

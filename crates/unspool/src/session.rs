@@ -72,6 +72,20 @@ impl Session {
         })
     }
 
+    /// Does now what would slow later calls: runs the model once on typical inputs, and on a GPU also
+    /// compiles the kernels that any other sizes would need. That is several times as many.
+    pub fn warm_up(
+        &mut self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Argument>)>,
+    ) -> Result<()> {
+        self.engine.watch.begin();
+        let finish = |call: &mut Call, values: Vec<Value>| {
+            let outputs = call.read(&values)?;
+            call.compile_all().map(|()| outputs)
+        };
+        self.run_and_then(inputs, finish).map(drop)
+    }
+
     fn run_and_then<T>(
         &mut self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Argument>)>,

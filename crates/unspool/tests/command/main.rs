@@ -238,3 +238,37 @@ fn check_reads_a_test_folder_and_fails_past_the_tolerance() {
         "{err}"
     );
 }
+
+#[test]
+fn inspect_prints_the_schedule_and_the_kernels() {
+    let folder = workplace();
+    let inspect = |flags: &str, code| {
+        unspool(
+            &folder,
+            &[],
+            &format!("inspect data/lstm.safetensors {flags}"),
+            code,
+        )
+    };
+    for device in ["cpu", "gpu"] {
+        let (out, _) = inspect(&format!("--schedule --device {device}"), 0);
+        assert!(
+            out.contains(": kernel ") && out.contains("= LSTM") && out.contains(": return "),
+            "{out}"
+        );
+    }
+    let (out, _) = inspect("--kernels --device gpu", 0);
+    for part in [
+        "==== step, ",
+        "==== persistent, 8 units",
+        "@compute",
+        "fn tanh_float(",
+    ] {
+        assert!(out.contains(part), "{part}");
+    }
+    assert!(
+        inspect("--kernels --device cpu", 1)
+            .1
+            .contains("--device gpu")
+    );
+}

@@ -51,6 +51,15 @@ pub enum Command {
         /// Also print the graph
         #[arg(long)]
         graph: bool,
+        /// Also print the steps that a call takes on the device
+        #[arg(long)]
+        schedule: bool,
+        /// Also print the WGSL of each kernel that a call may dispatch on the GPU
+        #[arg(long)]
+        kernels: bool,
+        /// The device for --schedule and --kernels
+        #[arg(long, default_value = "auto")]
+        device: DeviceKind,
         /// Draw the graph for Graphviz
         #[arg(long, value_name = "OUT.dot")]
         dot: Option<PathBuf>,
@@ -151,7 +160,7 @@ impl Inputs {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum DeviceKind {
+pub enum DeviceKind {
     /// A hardware GPU, or else the CPU path
     Auto,
     /// The best adapter, a software one included
@@ -171,22 +180,33 @@ pub struct Running {
     /// Hold weights as float16 on the GPU, and still sum in float32
     #[arg(long)]
     half_weights: bool,
+    /// The threads of the CPU path [default: one for each core]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
 }
 
-impl Running {
-    pub fn device(&self) -> Result<Device> {
-        let device = match self.device {
-            DeviceKind::Auto => Device::auto()?,
-            DeviceKind::Gpu => Device::gpu()?,
-            DeviceKind::Cpu => Device::cpu(),
+impl DeviceKind {
+    pub fn open(self) -> Result<Device> {
+        let device = match self {
+            Self::Auto => Device::auto()?,
+            Self::Gpu => Device::gpu()?,
+            Self::Cpu => Device::cpu(),
         };
         note(format_args!("device: {device}"));
         Ok(device)
     }
+}
+
+impl Running {
+    pub fn device(&self) -> Result<Device> {
+        self.device.open()
+    }
 
     pub fn options(&self) -> SessionOptions {
         self.max_trips.into_iter().fold(
-            SessionOptions::new().half_weights(self.half_weights),
+            SessionOptions::new()
+                .half_weights(self.half_weights)
+                .threads(self.threads.unwrap_or(0)),
             SessionOptions::max_trips,
         )
     }

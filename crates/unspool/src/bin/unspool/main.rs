@@ -14,7 +14,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use unspool::{Device, Model, Session, arrays};
+use unspool::{Device, Model, Session, arrays, for_command};
 
 use arguments::{Command, Export, ModelFile};
 use terminal::Progress;
@@ -60,7 +60,9 @@ fn run(command: Command, out: &mut impl Write) -> Result<ExitCode> {
                 &running.device()?,
                 &progress.attach(running.options()),
             )?;
-            let outputs = progress.during(|| session.run(inputs))?;
+            let canceller = session.canceller();
+            let outputs =
+                interrupt::cancelling(canceller, || progress.during(|| session.run(inputs)))?;
             arrays::write_npz(output, outputs.iter())?;
         }
         Command::Export { model, export } => write_export(&model.load()?, &model, &export, out)?,
@@ -86,12 +88,28 @@ fn run(command: Command, out: &mut impl Write) -> Result<ExitCode> {
                 });
             write_export(&model.load()?.batch(batching)?, &model, &export, out)?;
         }
-        Command::Inspect { model, graph, dot } => {
+        Command::Inspect {
+            model,
+            graph,
+            schedule,
+            kernels,
+            device,
+            dot,
+        } => {
             let model = model.load()?;
             dot.map(|path| model.draw(path)).transpose()?;
             inspect(&model, out)?;
             if graph {
                 write!(out, "\n{model}")?;
+            }
+            if schedule || kernels {
+                let device = device.open()?;
+                if schedule {
+                    write!(out, "\n{}", for_command::schedule(&model, &device)?)?;
+                }
+                if kernels {
+                    write!(out, "\n{}", for_command::kernels(&model, &device)?)?;
+                }
             }
         }
         Command::Check(arguments) => return check::run(&arguments, out),

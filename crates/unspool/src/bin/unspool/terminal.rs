@@ -4,7 +4,7 @@ use std::io::Write;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use unspool::SessionOptions;
 
 /// A closed stderr is no reason to fail.
@@ -33,7 +33,20 @@ pub fn show_warnings() {
     _ = log::set_logger(&Warnings);
 }
 
-/// A line that appears on a terminal when a call takes more than a second.
+/// How long a call may take before its progress is shown.
+const PATIENCE: Duration = Duration::from_secs(1);
+const BAR_WIDTH: usize = 20;
+
+fn outlook(done: f64, left: Duration) -> String {
+    let filled = "=".repeat((done * BAR_WIDTH as f64) as usize);
+    let percent = (100.0 * done).floor();
+    format!(
+        " [{filled:BAR_WIDTH$}] {percent}%, about {} left",
+        HumanDuration(left)
+    )
+}
+
+/// A line that appears on a terminal when a call is long, with a bar if its work is known.
 pub struct Progress(ProgressBar);
 
 impl Progress {
@@ -45,15 +58,20 @@ impl Progress {
 
     pub fn attach(&self, options: SessionOptions) -> SessionOptions {
         let bar = self.0.clone();
-        options.on_progress(move |dispatches| bar.set_message(format!(", {dispatches} dispatches")))
+        options.report_progress(move |progress| {
+            if progress.elapsed >= PATIENCE
+                && let Some((done, left)) = progress.fraction.zip(progress.remaining())
+            {
+                bar.set_message(outlook(done, left));
+            }
+        })
     }
 
     pub fn during<T>(&self, work: impl FnOnce() -> T) -> T {
         let (running, ended) = mpsc::channel::<()>();
         let bar = self.0.clone();
         let ticker = std::thread::spawn(move || {
-            while ended.recv_timeout(Duration::from_secs(1)) == Err(mpsc::RecvTimeoutError::Timeout)
-            {
+            while ended.recv_timeout(PATIENCE) == Err(mpsc::RecvTimeoutError::Timeout) {
                 bar.tick();
             }
             bar.finish_and_clear();
@@ -62,5 +80,18 @@ impl Progress {
         drop(running);
         _ = ticker.join();
         result
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_bar_shows_the_part_done_and_the_time_left() {
+        assert_eq!(
+            outlook(0.259, Duration::from_secs(9)),
+            " [=====               ] 25%, about 9 seconds left"
+        );
     }
 }
