@@ -15,11 +15,13 @@ mod gpu;
 mod import;
 mod import_files;
 mod layers;
+mod modules;
 mod passes;
 #[allow(clippy::disallowed_methods, reason = "it names the forwarders too")]
 mod released;
 mod rendered_kernels;
 mod robustness;
+mod running;
 mod state_dicts;
 mod streams;
 mod support;

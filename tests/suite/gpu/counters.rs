@@ -4,9 +4,11 @@ use fastrand::Rng;
 use unspool::nn::{Conv1d, Linear, LstmCell, Recurrent};
 use unspool::{
     Batching, Counters, DType, Device, ErrorKind, Model, NamedTensors, Search, Session,
-    SessionOptions, StateDictOptions, Tensor, Weights, axes, greedy_search, wgpu,
+    SessionOptions, StateDictOptions, StreamOptions, Streams, Tensor, Weights, axes, greedy_search,
+    wgpu,
 };
 use unspool_ir::internal::DeviceInternals;
+use unspool_ir::{Draft, Op};
 
 use crate::support::recurrent::weights;
 use crate::support::{
@@ -351,4 +353,82 @@ fn an_input_on_the_device_may_be_a_size_or_be_collected_by_a_loop() {
         [&outputs["range"], &outputs["copies"]].map(|output| output.to_vec::<i64>()),
         [[0, 1], [2, 2]]
     );
+}
+
+#[test]
+fn all_sessions_and_streams_of_a_model_share_one_upload_of_its_weights() {
+    let weights = weights(4, 50, 64, &["_l0"]);
+    let model = Model::from_state_dict(&weights, &StateDictOptions::new()).unwrap();
+    let smaller_matrix = 4 * 4 * 64 * 50;
+    let input = |shape: &[usize]| ("input", random(&mut Rng::with_seed(0), shape));
+    let uploaded = |inputs: NamedTensors| {
+        let mut session = Session::new(&model, &gpu()).unwrap();
+        session.run(inputs).unwrap();
+        session.counters().uploaded_bytes
+    };
+    assert!(uploaded(named([input(&[2, 1, 50])])) > 2 * smaller_matrix);
+    // Another set of inputs is another program.
+    assert_eq!(
+        uploaded(named([input(&[2, 1, 50]), ("lengths", ints(&[1]))])),
+        4 * 2 * 50
+    );
+
+    let mut streams = Streams::new(&model, &gpu(), &StreamOptions::new()).unwrap();
+    let [a, b] = [(); 2].map(|()| streams.open().unwrap());
+    for steps in [2, 3] {
+        streams
+            .advance([(a, [input(&[2, 50])]), (b, [input(&[steps, 50])])], &[])
+            .unwrap();
+        assert!(streams.counters().uploaded_bytes < smaller_matrix / 10);
+    }
+}
+
+#[test]
+fn a_scatter_in_a_loop_does_not_copy_its_buffer() {
+    let model = Model::build(|g| {
+        let buffer = g.input("buffer", DType::F32, [3000, 40]);
+        let filled = g.for_loop(
+            g.scalar_input("count", DType::I64),
+            buffer,
+            |buffer, trip| {
+                let row = (buffer.gather(0, trip) + 1).unsqueeze(0);
+                let operands = [buffer, (trip + 1).expand([1, 40]), row];
+                (Draft::of(buffer).apply(Op::Scatter(0, None), &operands), ())
+            },
+        );
+        g.output("y", filled.0);
+    });
+    let model = model.unwrap();
+    let inputs = |count: i64| {
+        named([
+            ("buffer", random(&mut Rng::with_seed(0), &[3000, 40])),
+            ("count", Tensor::scalar(count)),
+        ])
+    };
+    check_devices(&model, &inputs(5));
+    let [few, many] = [5, 25].map(|count| counters(&model, &inputs(count)));
+    // The sum, and the scatter.
+    assert_eq!(many.dispatches - few.dispatches, 2 * 20);
+    assert_eq!(many.readbacks, 1);
+}
+
+#[test]
+fn after_warming_up_no_size_compiles_a_kernel() {
+    let model = Model::build(|g| {
+        let x = g.input("x", DType::F32, axes!["time", "batch", 3]);
+        let y = Recurrent::load(&weights(3, 3, 4, &["_l0"]))
+            .unwrap()
+            .forward(x)
+            .output;
+        g.output("y", y.transpose(0, 1).flatten(0, 1).top_k(0, x.size(0)).0);
+    });
+    let device = Device::gpu().unwrap();
+    let mut session = Session::new(&model.unwrap(), &device).unwrap();
+    let inputs = |time, batch| [("x", random(&mut Rng::with_seed(0), &[time, batch, 3]))];
+    session.warm_up(inputs(1, 1)).unwrap();
+    let compiled = device.compiled_kernels().len();
+    for (time, batch) in [(400, 1), (2, 4), (1, 700)] {
+        session.run(inputs(time, batch)).unwrap();
+    }
+    assert_eq!(device.compiled_kernels().len(), compiled);
 }
