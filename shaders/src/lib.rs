@@ -16,14 +16,14 @@ use minijinja::{Environment, UndefinedBehavior, Value, context};
 use serde::Serialize;
 
 pub use params::{
-    ElementwiseParams, IndexedParams, LanesParams, Layer, LeftRows, Panels, Params,
-    PersistentParams, ProductParams, Share, StepParams, Sums,
+    ElementwiseParams, IndexedParams, LanesParams, Layer, LeftRows, MergeParams, Panels, Params,
+    PersistentParams, ProductParams, Ranking, Share, StepParams, Sums,
 };
 pub use samples::samples;
 
 /// Bytes of a kernel's uniform block, at most.
 pub const PARAMS_BYTES: u64 = 2304;
-/// Threads in a workgroup of the elementwise and indexed kernels.
+/// Threads in a workgroup of the elementwise, indexed and merge kernels.
 pub const MAP_THREADS: usize = 64;
 /// Threads in a workgroup of the lanes kernel.
 pub const LANES_THREADS: usize = 256;
@@ -162,6 +162,9 @@ pub enum Kernel {
         combine: &'static str,
         tabled: bool,
     },
+    Merge {
+        class: Class,
+    },
     Product {
         #[serde(flatten)]
         product: Product,
@@ -201,7 +204,8 @@ static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
     let sources = templates!(
         "cell.wgsl" "common.wgsl" "elementwise.wgsl" "indexed.wgsl" "lanes.wgsl" "macros.wgsl"
-        "persistent.wgsl" "weights.wgsl" "product/product.wgsl" "product/expression.wgsl"
+        "merge.wgsl" "persistent.wgsl" "ranking.wgsl" "weights.wgsl"
+        "product/product.wgsl" "product/expression.wgsl"
         "product/step.wgsl" "product/direct.wgsl" "product/subgroup.wgsl" "product/workgroup.wgsl"
         "product/finish_rows.wgsl"
     );
@@ -227,6 +231,7 @@ impl Kernel {
             }
             Self::Indexed { .. } => ("indexed.wgsl", IndexedParams::fields(), MAP_THREADS),
             Self::Lanes { .. } => ("lanes.wgsl", LanesParams::fields(), LANES_THREADS),
+            Self::Merge { .. } => ("merge.wgsl", MergeParams::fields(), MAP_THREADS),
             Self::Product { product, .. } if product.cell.is_some() => {
                 ("product/product.wgsl", StepParams::fields(), 0)
             }
@@ -249,6 +254,7 @@ impl Kernel {
         match self {
             Self::Elementwise { expression } => of(expression),
             Self::Indexed { scatters, .. } => vec![*scatters, false, !scatters, true],
+            Self::Merge { .. } => vec![false, true, true, false, true],
             Self::Lanes {
                 function, tabled, ..
             } => {
@@ -277,7 +283,10 @@ impl Kernel {
         match self {
             Self::Elementwise { expression } => expression.lines.len(),
             Self::Product { product, .. } => product.expression.lines.len(),
-            Self::Indexed { .. } | Self::Lanes { .. } | Self::Persistent { .. } => 0,
+            Self::Indexed { .. }
+            | Self::Lanes { .. }
+            | Self::Merge { .. }
+            | Self::Persistent { .. } => 0,
         }
     }
 
@@ -289,6 +298,7 @@ impl Kernel {
             }
             Self::Indexed { scatters, .. } => if *scatters { "scatter" } else { "gather" }.into(),
             Self::Lanes { function, .. } => format!("{function:?}").to_lowercase(),
+            Self::Merge { .. } => "merge".into(),
             Self::Product { product, tile, .. } => {
                 let job = if product.cell.is_some() {
                     "step"

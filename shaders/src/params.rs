@@ -67,7 +67,7 @@ params! {
     }
 
     /// Of `lanes.wgsl`.
-    LanesParams {
+    LanesParams [ranking: Ranking] {
         /// Lanes.
         count,
         length,
@@ -82,12 +82,25 @@ params! {
         start_low,
         start_high,
         divisor,
-        /// The order in which elements are picked, and which picks this dispatch makes.
-        largest,
-        last,
-        nan_first,
+        /// Which picks this dispatch makes.
         first_turn,
         end_turn,
+    }
+
+    /// Of `merge.wgsl`.
+    MergeParams [ranking: Ranking] {
+        /// Lanes.
+        count,
+        length,
+        stride,
+        result_stride,
+        /// How many of the best elements are asked for.
+        wanted,
+        /// The length of the runs that are merged in pairs.
+        run,
+        /// Which of each lane's threads this dispatch has.
+        first_slot,
+        slots,
     }
 
     /// Of a product that ends in `product/expression.wgsl`.
@@ -117,6 +130,8 @@ params! {
     PersistentParams [panels: Panels, sums: Sums, layer: Layer] {
         first_step,
         end_step,
+        /// Where in the state the hidden state before `first_step` is.
+        previous,
         /// Where in the tables the sequences' rows are.
         row_table,
         /// Where in the tables each step's first row of sums is, from `first_step` on.
@@ -126,6 +141,14 @@ params! {
 
 // Their parts.
 params! {
+    /// The order of `ranking.wgsl`. Each field is 0 or 1.
+    Ranking {
+        largest,
+        /// Whether the later of two equal elements comes first.
+        last,
+        nan_first,
+    }
+
     /// Where packed weights are in their binding, in groups. See `weights.wgsl`.
     Panels {
         weights,

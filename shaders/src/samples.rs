@@ -34,6 +34,7 @@ pub fn samples() -> Vec<Kernel> {
             combine,
         }));
     }
+    all.extend([Float, Int].map(|class| Kernel::Merge { class }));
     let functions = [
         LaneFunction::Reduce,
         LaneFunction::Dot,

@@ -19,7 +19,6 @@
 {% endif %}
 
 const THREADS = {{ threads }}u;
-const NONE = 0xffffffffu;
 
 var<workgroup> partial: array<{{ class }}, THREADS>;
 var<workgroup> partial_index: array<u32, THREADS>;
@@ -62,15 +61,7 @@ fn team_{{ name }}(local: u32, own: {{ class }}) -> {{ class }} {
 {% endfor %}
 
 {% if picks %}
-// Whether `a` at index `i` is picked before `b` at index `j`.
-fn before(a: {{ class }}, i: u32, b: {{ class }}, j: u32) -> bool {
-    let a_nan = is_nan_{{ T }}(a) == 1u;
-    let b_nan = is_nan_{{ T }}(b) == 1u;
-    let by_value = select(less_{{ T }}(a, b), less_{{ T }}(b, a), p.largest == 1u) == 1u;
-    let ties = (a_nan & b_nan) | (equal_{{ T }}(a, b) == 1u);
-    let wins = select(by_value, a_nan == (p.nan_first == 1u), a_nan != b_nan);
-    return (i != NONE) & ((j == NONE) | select(wins, select(i < j, j < i, p.last == 1u), ties));
-}
+{% include "ranking.wgsl" %}
 {% endif %}
 
 @compute @workgroup_size(THREADS)

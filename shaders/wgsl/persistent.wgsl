@@ -42,7 +42,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
     let bias = weight(start, BIAS_ROW);
     let peepholes = weight(start, PEEPHOLE_ROW);
 
-    var own = vec2(state[p.last + slot], state[p.cell_state + slot]);
+    var own = vec2(state[p.previous + slot], state[p.cell_state + slot]);
     var turn = 0u;
     if part == 0u {
         h[unit] = own.x;

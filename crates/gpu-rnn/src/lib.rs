@@ -22,5 +22,5 @@ pub use device::encoder::Counts;
 pub use device::gpu::{Gpu, GpuOptions};
 pub use device::pool::{Value, View};
 pub use kernels::weights::UploadedWeights;
-pub use tuning::Tuning;
+pub use tuning::{Persistence, Tuning};
 pub use unspool_shaders::{Kernel, LIBRARY, Staging, Tile};

@@ -13,6 +13,15 @@ pub(crate) struct AdapterKind {
     pub has_subgroups: bool,
 }
 
+/// When the persistent kernel is used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Persistence {
+    Never,
+    /// From the step at which that is expected to be fastest.
+    ByCost,
+    Always,
+}
+
 /// What kernels to use, and how much to give each.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Tuning {
@@ -24,8 +33,10 @@ pub struct Tuning {
     pub parallelism: usize,
     /// What loading a group of weights costs, in rows multiplied by it.
     pub load_cost: usize,
-    /// The most sequences, counted in each direction, that the persistent kernel takes: short ones, and long ones.
-    pub persistent_sequences: [usize; 2],
+    /// What a dispatch that waits for the one before it costs, in the same unit.
+    pub dispatch_cost: usize,
+    /// When the persistent kernel runs a layer that it can hold.
+    pub persistence: Persistence,
     /// The most groups of weights that one of its threads holds.
     pub persistent_share: usize,
     /// The most elements of a lane that a thread takes before more threads join it.
@@ -36,8 +47,11 @@ pub struct Tuning {
 
 /// The largest hidden size whose weights fit the registers of one workgroup.
 const MAX_PERSISTENT_HIDDEN: usize = 128;
-/// The mean length from which a sequence repays the loading of all the weights by its own workgroup.
-const LONG_SEQUENCE: usize = 24;
+/// What the persistent kernel pays for a group of weights in a step, in rows of a tile. It was fitted
+/// on Mesa 26's software driver.
+const PERSISTENT_ROW_COST: f64 = 1.3;
+/// The same, for the barriers of a step.
+const BARRIER_COST: f64 = 8.0;
 
 fn tiles(shapes: &[(usize, usize, usize, Staging)]) -> Vec<Tile> {
     shapes
@@ -61,7 +75,8 @@ impl Tuning {
             ),
             parallelism: 32,
             load_cost: 20,
-            persistent_sequences: [8, 64],
+            dispatch_cost: 1500,
+            persistence: Persistence::ByCost,
             persistent_share: 128,
             lane_share: 1024,
             max_turns: 16,
@@ -81,7 +96,8 @@ impl Tuning {
             tiles: tiles(&shapes),
             parallelism: 65_536,
             load_cost: 8,
-            persistent_sequences: [1024; 2],
+            dispatch_cost: 150,
+            persistence: Persistence::ByCost,
             persistent_share: 16,
             lane_share: 8,
             max_turns: 1,
@@ -108,11 +124,11 @@ impl Tuning {
         all.extend(adapter.has_subgroups.then(|| Self::software(Subgroup)));
         all.extend([
             Self {
-                persistent_sequences: [0; 2],
+                persistence: Persistence::Never,
                 ..variant("never persistent")
             },
             Self {
-                persistent_sequences: [65_535; 2],
+                persistence: Persistence::Always,
                 ..variant("persistent at any batch")
             },
             Self {
@@ -131,16 +147,22 @@ impl Tuning {
             .collect()
     }
 
+    /// The time of threads that each do this much, in rows multiplied by a group of weights.
+    fn time(&self, threads: usize, each: f64) -> f64 {
+        threads.max(self.parallelism) as f64 / self.parallelism as f64 * each
+    }
+
+    fn tile_time(&self, tile: Tile, rows: usize, groups: usize, depth: usize) -> f64 {
+        let threads = rows.div_ceil(tile.rows) * groups.next_multiple_of(tile.width) * tile.split;
+        let joining = if tile.split > 1 { tile.rows * 8 } else { 0 };
+        let each = depth.div_ceil(tile.split) * (tile.rows + self.load_cost) + joining;
+        self.time(threads, each as f64)
+    }
+
     /// The tile that is expected to be fastest. `groups` counts those of all matrices.
     pub(crate) fn choose_tile(&self, rows: usize, groups: usize, depth: usize) -> Tile {
-        let cost = |tile: &Tile| {
-            let threads =
-                rows.div_ceil(tile.rows) * groups.next_multiple_of(tile.width) * tile.split;
-            let joining = if tile.split > 1 { tile.rows * 8 } else { 0 };
-            threads.max(self.parallelism) as f64
-                * (depth.div_ceil(tile.split) * (tile.rows + self.load_cost) + joining) as f64
-        };
-        let best = self.tiles.iter().min_by(|a, b| cost(a).total_cmp(&cost(b)));
+        let time = |tile: &Tile| self.tile_time(*tile, rows, groups, depth);
+        let best = self.tiles.iter().min_by(|a, b| time(a).total_cmp(&time(b)));
         *best.expect("every table has a tile")
     }
 
@@ -154,13 +176,60 @@ impl Tuning {
             .div_ceil(self.persistent_share)
             .min(threads as usize / hidden);
         let fits = hidden <= MAX_PERSISTENT_HIDDEN && hidden <= split * 2 * self.persistent_share;
-        (fits && self.persistent_sequences[1] > 0).then_some(split)
+        (fits && self.persistence != Persistence::Never).then_some(split)
     }
 
-    /// Whether the persistent kernel should run sequences of these lengths, if it can.
-    pub(crate) fn prefers_persistent(&self, lengths: &[usize], directions: usize) -> bool {
-        let are_long = lengths.iter().sum::<usize>() >= LONG_SEQUENCE * lengths.len();
-        directions * lengths.len() <= self.persistent_sequences[usize::from(are_long)]
+    /// The step from which the persistent kernel should run a layer that it can hold. `lengths` fall.
+    ///
+    /// A dispatch for each step shares each load of a weight among many sequences. The persistent
+    /// kernel loads all weights for each sequence, but only once, and needs no more dispatches. So it
+    /// suits the steps that few sequences reach, and the best moment to change is when one ends.
+    pub(crate) fn first_persistent_step(
+        &self,
+        lengths: &[usize],
+        directions: usize,
+        units: usize,
+        split: usize,
+    ) -> usize {
+        if self.persistence == Persistence::Always {
+            return 0;
+        }
+        let longest = lengths.first().copied().unwrap_or(0);
+        let groups = directions * units;
+        let dispatch = self.dispatch_cost as f64;
+        let step_time = |live| {
+            dispatch + self.tile_time(self.choose_tile(live, groups, units), live, groups, units)
+        };
+        let share = units.div_ceil(split) as f64;
+        let own_time = |steps: f64| {
+            share * self.load_cost as f64 + steps * (share * PERSISTENT_ROW_COST + BARRIER_COST)
+        };
+        let persistent_time = |live: usize, rows: usize, steps: usize| {
+            let of_all = (live * groups * split) as f64 / self.parallelism as f64
+                * own_time(rows as f64 / live as f64);
+            dispatch + of_all.max(own_time(steps as f64))
+        };
+
+        let mut step = 0;
+        let mut time_so_far = 0.0;
+        let mut rows_left: usize = lengths.iter().sum();
+        let mut best = (f64::INFINITY, 0);
+        while step < longest {
+            let live = lengths.partition_point(|&length| length > step);
+            let total = time_so_far + persistent_time(live, rows_left, longest - step);
+            if total < best.0 {
+                best = (total, step);
+            }
+            let steps = lengths[live - 1] - step;
+            time_so_far += steps as f64 * step_time(live);
+            rows_left -= steps * live;
+            step += steps;
+        }
+        if best.0 < time_so_far {
+            best.1
+        } else {
+            longest
+        }
     }
 }
 
@@ -189,6 +258,22 @@ mod tests {
             let mut tiles = candidates.iter().flat_map(|tuning| &tuning.tiles);
             assert!(tiles.all(|tile| tile.staging != Subgroup));
         }
+    }
+
+    #[test]
+    fn the_persistent_kernel_takes_over_once_few_sequences_are_left() {
+        let software = Tuning::software(Subgroup);
+        let first_step = |lengths: &[usize]| software.first_persistent_step(lengths, 2, 128, 1);
+        assert_eq!(first_step(&[]), 0);
+        assert_eq!(first_step(&[200; 4]), 0);
+        assert_eq!(first_step(&[200; 256]), 200);
+        assert_eq!(first_step(&[1; 4]), 1);
+        assert_eq!(first_step(&[&[200][..], &[5; 31], &[0]].concat()), 5);
+        // Hardware has threads to spare for all of them.
+        assert_eq!(
+            Tuning::hardware().first_persistent_step(&[200; 64], 2, 64, 4),
+            0
+        );
     }
 
     #[test]

@@ -432,3 +432,36 @@ fn after_warming_up_no_size_compiles_a_kernel() {
     }
     assert_eq!(device.compiled_kernels().len(), compiled);
 }
+
+#[test]
+fn a_full_sort_takes_a_dispatch_for_each_doubling_and_a_few_best_take_one() {
+    let model = Model::build(|g| {
+        let x = g.input("x", DType::F32, ["n"]);
+        g.output("y", x.top_k(0, g.scalar_input("k", DType::I64)));
+    });
+    let model = model.unwrap();
+    let inputs = |n, k: i64| {
+        named([
+            ("x", random(&mut Rng::with_seed(0), &[n])),
+            ("k", Tensor::scalar(k)),
+        ])
+    };
+    check_devices(&model, &inputs(100_000, 100_000));
+    assert_eq!(counters(&model, &inputs(100_000, 100_000)).dispatches, 17);
+    assert_eq!(counters(&model, &inputs(1000, 4)).dispatches, 1);
+}
+
+#[test]
+fn one_long_sequence_among_short_ones_does_not_take_a_dispatch_for_each_step() {
+    for gates in [3, 4] {
+        let weights = weights(gates, 3, 64, &["_l0", "_l0_reverse"]);
+        let model = Model::from_state_dict(&weights, &StateDictOptions::new()).unwrap();
+        for short in [31, 200] {
+            let lengths: Vec<_> = (0..short).map(|index| index % 5).chain([200]).collect();
+            let inputs = sequences(200, &lengths);
+            check_devices(&model, &inputs);
+            let dispatches = counters(&model, &inputs).dispatches;
+            assert!(dispatches <= 1 + 4 + 1, "{short}: {dispatches}");
+        }
+    }
+}

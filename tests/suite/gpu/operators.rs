@@ -325,3 +325,35 @@ fn random_programs_agree_with_the_reference_alone_and_batched() {
         });
     }
 }
+
+#[test]
+fn a_sort_is_stable_among_ties_and_nans_at_any_length() {
+    let model = Model::build(|g| {
+        let x = g.input("x", DType::F32, ["rows", "columns"]);
+        let k = g.scalar_input("k", DType::I64);
+        let odd = x
+            .gt(0.9)
+            .select(f32::NAN, x.lt(-0.9).select(f32::INFINITY, (x * 20).round()));
+        let smallest = Op::Lanes(1, unspool_ir::Lanes::TopK { largest: false });
+        g.output("largest", odd.transpose(0, 1).top_k(0, k));
+        g.output(
+            "smallest",
+            Draft::of(x).apply_many(smallest, &[odd.reverse(1), k]),
+        );
+        g.output("integers", (x * 1e12).cast(DType::I64).top_k(1, k));
+    });
+    let model = model.unwrap();
+    for (rows, columns, k) in [(1, 512, 512), (3, 513, 513), (7, 777, 300), (300, 65, 64)] {
+        let x = random(&mut Rng::with_seed(0), &[rows, columns]);
+        let inputs = named([("x", x), ("k", unspool::Tensor::scalar(k))]);
+        check_variants(&model, &inputs, format_args!("{k} of {columns}"));
+        let kernels = unspool::Session::new(&model, &crate::support::gpu())
+            .unwrap()
+            .profile(inputs)
+            .unwrap();
+        assert!(
+            kernels.iter().any(|kernel| kernel.kernel == "merge"),
+            "{k} of {columns}"
+        );
+    }
+}

@@ -46,12 +46,13 @@ fn check_is_cut(what: &str, model: &Model, inputs: &NamedTensors) {
 #[test]
 fn each_kind_of_kernel_is_cut_to_the_budget() {
     type Function = fn(Var) -> Var;
-    let functions: [(&str, Function); 7] = [
+    let functions: [(&str, Function); 8] = [
         ("elementwise", |x| x.abs() + 1),
         ("reduction", |x| x.max(1)),
         ("softmax", |x| x.log_softmax(1)),
         ("top k", |x| x.top_k(1, 9).1),
         ("top k of one lane", |x| x.max(0).top_k(0, 150).1),
+        ("sort", |x| x.top_k(1, 200).1),
         ("product", |x| x.matmul(x.transpose(0, 1))),
         ("gather", |x| x.gather(0, x.argmax(0))),
     ];

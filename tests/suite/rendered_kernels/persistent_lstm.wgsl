@@ -22,6 +22,7 @@ struct Params {
     cell_state: u32,
     first_step: u32,
     end_step: u32,
+    previous: u32,
     row_table: u32,
     first_sums: u32,
     // Scalar operands, then the views that `walk` reads.
@@ -129,7 +130,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
     let bias = weight(start, BIAS_ROW);
     let peepholes = weight(start, PEEPHOLE_ROW);
 
-    var own = vec2(state[p.last + slot], state[p.cell_state + slot]);
+    var own = vec2(state[p.previous + slot], state[p.cell_state + slot]);
     var turn = 0u;
     if part == 0u {
         h[unit] = own.x;

@@ -51,6 +51,16 @@ impl Cost {
         }
     }
 
+    /// One thread that places an element among this many sorted ones, by their indices.
+    pub fn bisection(length: usize) -> Self {
+        let probes = length.ilog2() as usize + 2;
+        Self {
+            serial_loads: 2.0,
+            ..Self::element(2, 8)
+        }
+        .repeated(probes)
+    }
+
     /// One workgroup of a product, with an epilogue for each of its results.
     pub fn tile(tile: Tile, depth: usize, group_bytes: u64, epilogue: Self) -> Self {
         let results = 4 * tile.width * tile.rows;
@@ -94,6 +104,8 @@ impl Cost {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Budget {
     pub slice: f64,
+    /// What even an empty dispatch takes.
+    pub per_dispatch: f64,
     per_product: f64,
     per_byte: f64,
     per_serial_load: f64,
@@ -104,6 +116,7 @@ impl Budget {
     pub fn software(slice: Duration) -> Self {
         Self {
             slice: slice.as_nanos() as f64,
+            per_dispatch: 20_000.0,
             per_product: 0.2,
             per_byte: 0.5,
             per_serial_load: 10.0,
@@ -115,6 +128,7 @@ impl Budget {
     pub fn hardware(slice: Duration) -> Self {
         Self {
             slice: slice.as_nanos() as f64,
+            per_dispatch: 5_000.0,
             per_product: 0.005,
             per_byte: 0.04,
             per_serial_load: 100.0,

@@ -3,13 +3,14 @@
 
 use smallvec::SmallVec;
 use unspool_ir::{DType, Lanes, Layout, Reduction, Result, Tensor};
-use unspool_shaders::{Kernel, LANES_THREADS, LaneFunction, LanesParams, Params};
+use unspool_shaders::{Kernel, LANES_THREADS, LaneFunction, LanesParams, Params, Ranking};
 
 use super::elementwise::{Map, duplicate};
 use super::operands::{
     Cut, MAX_THREADS, Operand, Operands, Pieces, axis_last, bind, grid, offsets, write_layouts,
 };
 use super::pipelines::LazyPipeline;
+use super::sort::{self, Sorter};
 use super::wgsl;
 use crate::device::cost::Cost;
 use crate::device::elements::{class, element_bytes, words_of};
@@ -38,6 +39,8 @@ pub struct LaneKernel {
     pub params: LanesParams,
     /// For results that may leave the range of their type.
     wrapping: Option<Map>,
+    /// For a pick of more elements than are worth a sweep each.
+    sorter: Option<Sorter>,
 }
 
 impl LaneKernel {
@@ -61,6 +64,7 @@ impl LaneKernel {
                 ..LanesParams::default()
             },
             wrapping: Map::wrapping(dtype).filter(|_| grows),
+            sorter: None,
         };
         kernel.starting_at(&reduction.identity(dtype))
     }
@@ -77,9 +81,11 @@ impl LaneKernel {
         let summing = |function| Self::new(dtype, function, Reduction::Sum, Walk::Strided);
         let picking = |largest: bool, last: bool, nan_first: bool| {
             let mut kernel = summing(LaneFunction::Pick);
-            kernel.params.largest = largest.into();
-            kernel.params.last = last.into();
-            kernel.params.nan_first = nan_first.into();
+            kernel.params.ranking = Ranking {
+                largest: largest.into(),
+                last: last.into(),
+                nan_first: nan_first.into(),
+            };
             kernel
         };
         match function {
@@ -87,7 +93,13 @@ impl LaneKernel {
                 Self::new(dtype, LaneFunction::Reduce, reduction, Walk::Strided)
             }
             Lanes::ArgBest { largest, last } => picking(largest, last, true),
-            Lanes::TopK { largest } => picking(largest, false, largest),
+            Lanes::TopK { largest } => {
+                let kernel = picking(largest, false, largest);
+                Self {
+                    sorter: Some(Sorter::new(dtype, kernel.params.ranking)),
+                    ..kernel
+                }
+            }
             Lanes::CumSum => summing(LaneFunction::CumSum),
             Lanes::Softmax { log: true } => summing(LaneFunction::LogSoftmax),
             Lanes::Softmax { log: false } => summing(LaneFunction::Softmax),
@@ -99,7 +111,9 @@ impl LaneKernel {
 
     pub fn variants(&self) -> Vec<Kernel> {
         let wrapping = self.wrapping.iter().map(|map| &map.pipeline);
+        let sorting = self.sorter.iter().map(|sorter| &sorter.pipeline);
         wrapping
+            .chain(sorting)
             .chain([&self.pipeline])
             .map(|pipeline| pipeline.variant.clone())
             .collect()
@@ -115,6 +129,33 @@ impl LaneKernel {
         }
     }
 
+    /// The threads that share a lane of this length, and the cost of their work on it.
+    fn team(&self, encoder: &Encoder, length: usize) -> (usize, Cost) {
+        let shares = length.div_ceil(encoder.tuning.lane_share);
+        let team = shares.next_power_of_two().min(LANES_THREADS);
+        (
+            team,
+            Cost::lane(length, team, self.sweeps(), element_bytes(self.dtype)),
+        )
+    }
+
+    /// The sorter, if that is expected to be faster than picking the best one by one.
+    fn faster_sorter(
+        &self,
+        encoder: &Encoder,
+        lanes: usize,
+        length: usize,
+        wanted: usize,
+    ) -> Option<&Sorter> {
+        self.sorter.as_ref().filter(|_| {
+            let budget = encoder.gpu.budget();
+            let (_, one_turn) = self.team(encoder, length);
+            let picking =
+                budget.per_dispatch + budget.time(one_turn.side_by_side(lanes).repeated(wanted));
+            sort::time(budget, lanes, length, wanted) < picking
+        })
+    }
+
     /// Gives each element of the operands a team, which walks `lane` from there in the first.
     pub fn run(
         &self,
@@ -126,8 +167,8 @@ impl LaneKernel {
         let pipeline = self.pipeline.get(&encoder.gpu)?;
         params.length = lane.count();
         params.stride = lane.strides[0] as usize;
-        let shares = params.length.div_ceil(encoder.tuning.lane_share);
-        params.team = shares.next_power_of_two().min(LANES_THREADS);
+        let (team, one_turn) = self.team(encoder, params.length);
+        params.team = team;
         let table = match self.walk {
             Walk::Strided => None,
             Walk::Tabled => Some(encoder.table(|words| words.extend(offsets(lane)))?),
@@ -137,12 +178,7 @@ impl LaneKernel {
         // Only a pick takes several turns: one for each element that it picks.
         let turns = params.end_turn;
         let budget = encoder.gpu.budget();
-        let one_turn = Cost::lane(
-            params.length,
-            params.team,
-            self.sweeps(),
-            element_bytes(self.dtype),
-        );
+
         let max_lanes =
             (MAX_THREADS / params.length.max(params.team)).min(budget.most_side_by_side(one_turn));
         let turns_below_cap = (MAX_LOOP_TRIPS / (params.length / params.team / 8 + 16)).max(1);
@@ -222,12 +258,17 @@ impl LaneKernel {
                     .with_inner(rank - 1)
                     .0
             });
-            self.run(
-                encoder,
-                params,
-                &lane,
-                [starts].into_iter().chain(result_starts).collect(),
-            )?;
+            let lanes = starts.layout.count();
+            let operands = [starts].into_iter().chain(result_starts).collect();
+            match self.faster_sorter(encoder, lanes, lane.count(), shape[axis]) {
+                Some(sorter) => sorter.run(
+                    encoder,
+                    &lane,
+                    &results[0].layout.permuted([axis]),
+                    operands,
+                )?,
+                None => self.run(encoder, params, &lane, operands)?,
+            }
         }
         results[0] = self.wrapped(encoder, results[0].clone())?;
         Ok(results)

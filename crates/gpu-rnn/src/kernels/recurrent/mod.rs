@@ -1,5 +1,6 @@
 //! The recurrent layer on packed rows: one product for the inputs of all steps, and then one
-//! dispatch a step for both directions, or the persistent kernel. The kernels read and write the
+//! dispatch a step for both directions, until few enough sequences are left for the persistent
+//! kernel. The kernels read and write the
 //! padded tensors through tables, so nothing is packed or unpacked by a copy, and nothing touches
 //! the padding.
 //!

@@ -15,6 +15,7 @@ use crate::device::bindings::{Binding, Bindings};
 use crate::device::cost::Cost;
 use crate::device::encoder::{Dispatch, Encoder};
 use crate::device::pool::View;
+use crate::device::progress::Portion;
 use crate::kernels::elementwise::copy;
 use crate::kernels::operands::{MAX_GROUPS, Operand};
 use crate::kernels::pipelines::LazyPipelines;
@@ -101,9 +102,11 @@ pub(super) fn run(
     let state = initial_state(encoder, layer, batch, layout)?;
     let mut x = Operand::whole(&batch.x);
     let x_binding = x.bind(&gpu).expect("a view has memory");
-    let prefers_persistent = encoder
-        .tuning
-        .prefers_persistent(&packing.lengths, directions);
+    let first_persistent_step = layer.persistent_split.map_or(usize::MAX, |split| {
+        encoder
+            .tuning
+            .first_persistent_step(&packing.lengths, directions, layer.units, split)
+    });
 
     let groups = layer.input.weights.padded_groups();
     let row_bytes = (directions * groups * 16) as u64;
@@ -121,6 +124,7 @@ pub(super) fn run(
             layer,
             packing: &packing,
             steps,
+            first_persistent_step,
             state: layout,
             base: uploaded.start,
             sums: Sums {
@@ -154,10 +158,7 @@ pub(super) fn run(
         encoder.portion = portion.part(0, features, features + layer.width);
         stretch.sum_inputs(encoder, &x_binding, x.layout.strides[2] as usize)?;
         encoder.portion = portion.part(features, layer.width, features + layer.width);
-        match layer.persistent_split {
-            Some(split) if prefers_persistent => stretch.run_persistent(encoder, split)?,
-            _ => stretch.run_step_by_step(encoder)?,
-        }
+        stretch.run_steps(encoder)?;
     }
     Ok([Region::Last, Region::Cell].map(|region| state.viewed(layout.region(region))))
 }
@@ -187,6 +188,8 @@ struct Stretch<'a> {
     layer: &'a PackedLayer<'a>,
     packing: &'a Packing,
     steps: Range<usize>,
+    /// Of the whole layer. The steps before it take a dispatch each.
+    first_persistent_step: usize,
     state: StateLayout,
     tables: Tables,
     /// Where the tables start in their binding.
@@ -228,12 +231,33 @@ impl Stretch<'_> {
         Ok(())
     }
 
+    fn run_steps(&self, encoder: &mut Encoder) -> Result<()> {
+        let Range { start, end } = self.steps;
+        let change = self.first_persistent_step.clamp(start, end);
+        let whole = encoder.portion;
+        self.run_step_by_step(encoder, start..change, whole)?;
+        match self.layer.persistent_split {
+            Some(split) if change < end => self.run_persistent(encoder, change..end, split, whole),
+            _ => Ok(()),
+        }
+    }
+
+    /// A step's first row among the sums.
+    fn first_sum(&self, step: usize) -> usize {
+        self.tables.words[self.tables.first_sums + step - self.steps.start] as usize
+    }
+
     /// Many steps to a dispatch, with a workgroup for each sequence and direction.
-    fn run_persistent(&self, encoder: &mut Encoder, split: usize) -> Result<()> {
+    fn run_persistent(
+        &self,
+        encoder: &mut Encoder,
+        steps: Range<usize>,
+        split: usize,
+        whole: Portion,
+    ) -> Result<()> {
         let Self {
             layer,
             packing,
-            steps,
             tables,
             ..
         } = self;
@@ -247,21 +271,28 @@ impl Stretch<'_> {
         let directions = self.state.directions;
         let cost_of =
             |step| Cost::persistent_step(layer.units).side_by_side(packing.live(step) * directions);
-        let max_steps =
-            MAX_PERSISTENT_STEPS.min(encoder.gpu.budget().most_repeats(cost_of(steps.start)));
-        let whole = encoder.portion;
-        for first_step in steps.clone().step_by(max_steps) {
-            let count = max_steps.min(steps.end - first_step);
-            let steps_done = first_step - steps.start;
-            encoder.portion = whole.part(steps_done, count, steps.len());
+        let mut first_step = steps.start;
+        while first_step < steps.end {
+            let within_budget = encoder.gpu.budget().most_repeats(cost_of(first_step));
+            let count = MAX_PERSISTENT_STEPS
+                .min(within_budget)
+                .min(steps.end - first_step);
+            encoder.portion = whole.part(self.first_sum(first_step), 0, tables.row_count);
+            let takes_over = first_step == self.first_persistent_step;
+            let previous = if takes_over {
+                Region::before(first_step)
+            } else {
+                Region::Last
+            };
             let params = PersistentParams {
                 panels: weights.panels(),
                 sums: self.sums,
                 layer: self.params,
                 first_step,
                 end_step: first_step + count,
+                previous: self.state.start(previous),
                 row_table: self.base + tables.state_rows[0],
-                first_sums: self.base + tables.first_sums + steps_done,
+                first_sums: self.base + tables.first_sums + first_step - self.steps.start,
             };
             let dispatch = Dispatch {
                 pipeline: &pipeline,
@@ -270,18 +301,24 @@ impl Stretch<'_> {
                 cost: cost_of(first_step).repeated(count),
             };
             encoder.dispatch(dispatch, |words| params.write(words))?;
+            first_step += count;
         }
         Ok(())
     }
 
     /// One product for each stage of each step, for all its live sequences and both directions.
-    fn run_step_by_step(&self, encoder: &mut Encoder) -> Result<()> {
+    fn run_step_by_step(
+        &self,
+        encoder: &mut Encoder,
+        steps: Range<usize>,
+        whole: Portion,
+    ) -> Result<()> {
         let Self { state, tables, .. } = self;
         let stages = &self.layer.stages;
-        let whole = encoder.portion;
-        for (step, &first_sum) in self.steps.clone().zip(&tables.words[tables.first_sums..]) {
+        for step in steps {
             let rows = self.packing.live(step);
-            let portion = whole.part(first_sum as usize, rows, tables.row_count);
+            let first_sum = self.first_sum(step);
+            let portion = whole.part(first_sum, rows, tables.row_count);
             let left_operands = [Region::before(step), Region::HandedOn];
             for (index, stage) in stages.iter().enumerate() {
                 encoder.portion = portion.part(index, 1, stages.len());
@@ -296,7 +333,7 @@ impl Stretch<'_> {
                         row_table_stride: 0,
                     },
                     sums: Sums {
-                        sums_first: first_sum as usize,
+                        sums_first: first_sum,
                         ..self.sums
                     },
                     layer: self.params,
