@@ -461,7 +461,11 @@ fn one_long_sequence_among_short_ones_does_not_take_a_dispatch_for_each_step() {
             let inputs = sequences(200, &lengths);
             check_devices(&model, &inputs);
             let dispatches = counters(&model, &inputs).dispatches;
-            assert!(dispatches <= 1 + 4 + 1, "{short}: {dispatches}");
+            // The inputs' product, some of the short sequences' steps, and the persistent kernel.
+            assert!(
+                (1 + 1 + 1..=1 + 4 + 1).contains(&dispatches),
+                "{short}: {dispatches}"
+            );
         }
     }
 }

@@ -427,6 +427,7 @@ impl Encoder {
                 }
             }
         }
+        self.gpu.wait_until_ready(&|| self.poll())?;
         let sent = send(submission)?;
         self.pool.end_submit();
         self.counts.submits += 1;

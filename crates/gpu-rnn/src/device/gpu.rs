@@ -49,6 +49,7 @@ pub(crate) struct Submitted {
     pub submits: u64,
     /// It wraps, as the device's count does.
     pub passes: u32,
+    pub latest: Option<wgpu::SubmissionIndex>,
 }
 
 /// The device's count of the compute passes that it has finished, and the kernel that adds one.
@@ -211,6 +212,16 @@ impl Gpu {
             poll()?;
         }
         Ok(())
+    }
+
+    /// Mesa's software driver blocks in a submit until the one before it has ended. Waiting for that
+    /// here takes no longer, and can be given up.
+    pub(crate) fn wait_until_ready(&self, poll: &dyn Fn() -> Result<()>) -> Result<()> {
+        if !self.is_software() || self.info.backend != wgpu::Backend::Vulkan {
+            return Ok(());
+        }
+        let latest = lock(&self.submitted).latest.clone();
+        latest.map_or(Ok(()), |latest| self.wait(&latest, poll))
     }
 
     pub(crate) fn tally(&self) -> Result<&Tally> {

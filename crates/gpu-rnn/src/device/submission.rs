@@ -86,6 +86,7 @@ impl<'a> Submission<'a> {
         submitted.submits += 1;
         let is_aborted = self.gpu.options.aborted_submit == Some(submitted.submits);
         let index = self.gpu.queue.submit((!is_aborted).then_some(commands));
+        submitted.latest.clone_from(&index);
         Ok((
             index.ok_or_else(|| lost("it took no more work"))?,
             submitted.passes,
