@@ -1,5 +1,7 @@
 //! Batched equals one by one.
 
+use std::sync::Arc;
+
 use expect_test::{Expect, expect};
 use fastrand::Rng;
 use unspool::nn::Recurrent;
@@ -8,10 +10,12 @@ use unspool::{
     Var, axes, beam_search, greedy_search,
 };
 use unspool_ir::{Draft, Layout, Op, Window};
+use unspool_passes::{self as passes, Thrift};
 
+use crate::support::graphs::{evaluate, loop_count, ready_to_narrow, simplified};
 use crate::support::{
     assert_close, assert_refused, check_everywhere, check_export, check_refused, devices, floats,
-    ints, named, programs, random, recurrent, run, scaled,
+    graph, ints, named, programs, random, recurrent, run, scaled,
 };
 
 /// Stacks the examples of a random program, with NaN in the padding and two steps more of it than they need.
@@ -121,6 +125,35 @@ fn random_programs_give_each_example_what_it_gets_alone() {
             }
         }
     }
+}
+
+/// Sessions narrow only where it pays, which it never does for programs this small.
+#[test]
+fn random_programs_give_the_same_when_finished_examples_leave_at_once() {
+    let mut narrowed_count = 0;
+    for seed in 0..120 {
+        let one = simplified(&graph(|g| programs::build(g, seed, true)));
+        let ragged = ["time", "other"].map(String::from);
+        let whole = ready_to_narrow(&passes::batch(&one, "batch", &ragged, &[]).unwrap());
+        let narrowed = passes::narrow_loops(&whole, Thrift::EAGER)
+            .unwrap_or_else(|error| panic!("seed {seed}: {error}"));
+        if loop_count(&narrowed) == loop_count(&whole) {
+            continue;
+        }
+        narrowed_count += 1;
+        let mut rng = Rng::with_seed(seed);
+        let examples = padded(&Vec::from_iter(
+            (0..7).map(|_| programs::inputs(&mut rng, 0)),
+        ));
+        let inputs = Vec::from_iter(whole.inputs.iter().map(|it| examples[&it.name].clone()));
+        let got = evaluate(&Arc::new(simplified(&narrowed)), &inputs);
+        assert_close(
+            &got,
+            &evaluate(&whole, &inputs),
+            format_args!("seed {seed}"),
+        );
+    }
+    assert!(narrowed_count >= 100, "only {narrowed_count} were narrowed");
 }
 
 fn of_scalars(build: for<'g> fn(Builder<'g>, Var<'g>, Var<'g>) -> Var<'g>) -> Model {

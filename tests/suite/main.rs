@@ -15,6 +15,7 @@ mod gpu;
 mod import;
 mod import_files;
 mod layers;
+mod loop_costs;
 mod modules;
 mod passes;
 #[allow(clippy::disallowed_methods, reason = "it names the forwarders too")]

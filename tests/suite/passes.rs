@@ -5,24 +5,12 @@ use std::sync::Arc;
 use expect_test::{Expect, expect};
 use fastrand::Rng;
 use unspool::nn::Recurrent;
-use unspool::{Builder, DType, Device, ExportOptions, Model, Tensor, Var, axes};
+use unspool::{Builder, DType, Device, ExportOptions, Model, Var, axes};
 use unspool_ir::{Graph, Op, Result, verify};
-use unspool_oracle::{Bounds, Program, Value};
 use unspool_passes::{self as passes, Rule};
 
+use crate::support::graphs::evaluate;
 use crate::support::{assert_close, check_export, graph, programs, random, recurrent, run};
-
-fn evaluate(graph: &Arc<Graph>, inputs: &[Tensor]) -> unspool::NamedTensors {
-    let (values, _) = Program::new(graph.clone())
-        .run(inputs.to_vec(), Bounds::default(), &|| Ok(()))
-        .unwrap();
-    values
-        .iter()
-        .flat_map(Value::tensors)
-        .enumerate()
-        .map(|(index, tensor)| (index.to_string(), tensor))
-        .collect()
-}
 
 /// Checks a pass's text, and that it keeps the results. The program is a function of `x: [n, 3]`.
 #[track_caller]
@@ -278,7 +266,7 @@ fn local_tuples_are_removed() {
 }
 
 #[test]
-fn invariant_work_and_input_products_are_hoisted() {
+fn invariant_work_is_hoisted() {
     check(
         passes::hoist,
         |g, x| {
@@ -312,15 +300,15 @@ fn invariant_work_and_input_products_are_hoisted() {
           %5: float32[3] = If(%4)
             then()
               %6: float32[3, 3] = Exp(@w)
-              %7: float32[n, 1, 3] = Unsqueeze<1>(%x)
-              %8: float32[n, 1, 3] = MatMul(%7, %6)
-              %9: float32[3] = Loop(%2, true, %1)
-                body(%10: int64[], %11: float32[3])
-                  %12: float32[1, 3] = Gather<0>(%8, %10)
+              %7: float32[3] = Loop(%2, true, %1)
+                body(%8: int64[], %9: float32[3])
+                  %10: float32[3] = Gather<0>(%x, %8)
+                  %11: float32[1, 3] = Unsqueeze<0>(%10)
+                  %12: float32[1, 3] = MatMul(%11, %6)
                   %13: float32[3] = Squeeze<0>(%12)
-                  %14: float32[3] = Add(%13, %11)
+                  %14: float32[3] = Add(%13, %9)
                   yield true, %14
-              yield %9
+              yield %7
             else()
               %15: float32[3] = Loop(0, true, %1)
                 body(%16: int64[], %17: float32[3])
@@ -407,10 +395,8 @@ fn every_pass_keeps_the_results_of_random_programs() {
         Box::new(passes::lower_tuples),
     ];
     steps.extend(rules.map(|one| Box::new(rule(one)) as _));
-    steps.extend(
-        [passes::remove_dead, passes::mark_live_rows, passes::hoist]
-            .map(|pass| Box::new(pass) as _),
-    );
+    steps.extend([passes::remove_dead, passes::hoist].map(|pass| Box::new(pass) as _));
+    steps.push(Box::new(|graph| passes::multiply_steps_in_blocks(graph, 7)));
     for seed in 0..150 {
         let (mut program, mut rng) = (
             Arc::new(graph(|g| programs::build(g, seed, true))),

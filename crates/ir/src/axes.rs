@@ -82,8 +82,6 @@ impl Graph {
                     Mixed
                 }
             }
-            // The live rows have no axis for the columns.
-            Op::MatMul { .. } if operand == 2 => broadcast_to(lined_up() - 1),
             Op::MatMul { .. } if axis + 2 < shape.len() => broadcast_to(lined_up()),
             Op::MatMul {
                 transpose_a,

@@ -284,8 +284,7 @@ pub enum Op {
     Scatter(usize, Option<Reduction>),
     /// A function of each lane along an axis.
     Lanes(usize, Lanes),
-    /// `(a, b)` of rank 2 or more; leading axes broadcast. A third operand, booleans that broadcast to the
-    /// result without its last axis, says which rows anything reads: the others may hold anything.
+    /// `(a, b)` of rank 2 or more; leading axes broadcast.
     MatMul {
         transpose_a: bool,
         transpose_b: bool,

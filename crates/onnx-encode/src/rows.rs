@@ -71,10 +71,12 @@ impl<'a, 'g> FirstTrip<'a, 'g> {
 
     fn note_broadcasts(&mut self, node: &Node) {
         let operands = match node.op {
-            Op::MatMul { .. } => &node.inputs[..2],
-            Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Cast(_) | Op::GatherAlong(_) => {
-                &node.inputs
-            }
+            Op::MatMul { .. }
+            | Op::Unary(_)
+            | Op::Binary(_)
+            | Op::Select
+            | Op::Cast(_)
+            | Op::GatherAlong(_) => &node.inputs,
             Op::Constant(_)
             | Op::Undefined { .. }
             | Op::Check(_)

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | [`lower_tuples`], [`lower_lists`], [`sink_packs`] then [`cancel_packs`] | every value is a tensor |
 //! | [`simplify`], [`remove_dead`] | the graph is smaller |
-//! | [`mark_live_rows`], [`hoist`] | loops do less on each trip; for running only |
+//! | [`hoist`], then [`narrow_loops`], then [`multiply_steps_in_blocks`] | loops do less on each trip; for running only |
 //! | [`projections_to_loops`] | ONNX can express every recurrent layer |
 //! | [`batch`] | a program for one example takes a batch |
 //!
@@ -14,18 +14,21 @@ mod batch;
 mod dead;
 mod hoist;
 mod lists;
-mod live_rows;
+mod narrow;
+mod nesting;
 mod packing;
 mod projection;
 mod simplify;
+mod step_products;
 mod tuples;
 
 pub use batch::batch;
 pub use dead::remove_dead;
 pub use hoist::hoist;
 pub use lists::lower_lists;
-pub use live_rows::mark_live_rows;
+pub use narrow::{Thrift, narrow_loops};
 pub use packing::{cancel_packs, sink_packs};
 pub use projection::projections_to_loops;
 pub use simplify::{Rule, simplify};
+pub use step_products::{BLOCK_ELEMENTS, multiply_steps_in_blocks};
 pub use tuples::{lower_local_tuples, lower_tuples};

@@ -199,14 +199,19 @@ impl<'g> Form<Var<'g>> {
         }
         let joined = rows.move_axis(0, axis).flatten(axis, axis + 1);
         let Some(shapes) = shapes else { return joined };
-        // Each position of the result lies further on by the padding of all the elements that end before it.
+        // Each padded position tells its place in the result where it is. Padding tells a spare one.
         let sizes = shapes.gather(1, axis);
-        let positions = g.range(sizes.sum(0));
-        let skipped = sizes
-            .cumsum(0)
-            .le(positions.unsqueeze(1))
-            .select(rows.size(axis + 1) - sizes, 0);
-        joined.gather(axis, positions + skipped.sum(1))
+        let total = sizes.sum(0);
+        let offsets = g.range(rows.size(axis + 1));
+        let starts = (sizes.cumsum(0) - sizes).unsqueeze(1);
+        let places = offsets
+            .lt(sizes.unsqueeze(1))
+            .select(starts + offsets, total);
+        let positions = g.range(joined.size(axis));
+        let sources = g
+            .zeros(DType::I64, [total + 1])
+            .scatter(0, places.flatten(0, 1), positions);
+        joined.gather(axis, sources.slice(0, 0, total))
     }
 }
 

@@ -34,7 +34,7 @@ pub use execute::{Executor, Pause};
 pub use expression::{Expression, Function, Line, Term};
 pub use kernel::{Fused, KernelSpec, Launch, Operator, Results, Shapes};
 pub use lower::lower;
-pub use packing::{Packing, live_layout, live_rows};
+pub use packing::Packing;
 pub use program::Program;
 pub use schedule::Schedule;
 pub use unspool_oracle::Bounds;

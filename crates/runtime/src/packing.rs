@@ -1,9 +1,8 @@
-//! Which rows hold data: the order in which a recurrent layer visits a ragged batch, and a product's
-//! live rows.
+//! Which rows hold data: the order in which a recurrent layer visits a ragged batch.
 
 use std::ops::Range;
 
-use unspool_ir::{Layout, Result, Stored, Tensor};
+use unspool_ir::{Result, Tensor};
 use unspool_oracle::checked_lengths;
 
 /// A batch sorted from the longest sequence to the shortest, so that the live ones are a prefix at
@@ -83,25 +82,6 @@ impl Packing {
             move |first: usize| (first < self.steps()).then(|| self.stretch(first, max_rows));
         std::iter::successors(from(0), move |previous| from(previous.end))
     }
-}
-
-/// Where the flag of each row of `shape` is in `mask`. `None` if every row counts, because it is one
-/// row that is later broadcast against a longer mask.
-pub fn live_layout(mask: &Tensor, shape: &[usize]) -> Option<Layout> {
-    let mut sizes = mask.shape().iter().rev().zip(shape.iter().rev());
-    let fits = sizes.all(|(&size, &rows)| size == 1 || size == rows);
-    fits.then(|| Layout::dense(mask.shape()).broadcast(shape))
-}
-
-/// The row-major numbers of the rows of `shape` for which `mask`, broadcast to it, is true.
-pub fn live_rows(mask: &Tensor, shape: &[usize]) -> Vec<usize> {
-    let Some(flags) = live_layout(mask, shape) else {
-        return (0..shape.iter().product()).collect();
-    };
-    let rows = flags.positions_from(0).enumerate();
-    rows.filter(|&(_, flag)| bool::view(mask)[flag])
-        .map(|(row, _)| row)
-        .collect()
 }
 
 #[cfg(test)]

@@ -72,8 +72,7 @@ pub(crate) fn for_running(graph: Graph) -> Result<Graph> {
     if !has(&graph, |op| *op == Op::Loop) {
         return Ok(graph);
     }
-    simplify(
-        &passes::hoist(&passes::mark_live_rows(&graph)?)?,
-        Some(Rule::Fold),
-    )
+    let graph = passes::narrow_loops(&passes::hoist(&graph)?, passes::Thrift::USUAL)?;
+    let graph = passes::multiply_steps_in_blocks(&graph, passes::BLOCK_ELEMENTS)?;
+    simplify(&graph, Some(Rule::Fold))
 }

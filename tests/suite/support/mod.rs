@@ -1,6 +1,7 @@
 //! What the tests share: devices, random tensors, and comparisons.
 
 mod compare;
+pub mod graphs;
 pub mod onnx;
 pub mod programs;
 pub mod recurrent;

@@ -1,7 +1,7 @@
 //! `MatMul` through the product. The rows that meet one matrix of weights follow each other.
 
-use unspool_ir::{Layout, Result, Storage, Stored, Tensor};
-use unspool_runtime::{Fused, Launch, Value};
+use unspool_ir::{Layout, Result, Storage};
+use unspool_runtime::{Fused, Launch};
 
 use super::copy::with_dense_rows;
 use super::product::{Product, Rows};
@@ -54,39 +54,6 @@ impl<'a> Matrices<'a> {
     }
 }
 
-/// Multiplies only the rows that `live` says are read, and leaves zeros in the others.
-fn multiply_live(left: Left, weights: &Panels, rows: Rows, mask: &Tensor, live: &Layout) {
-    let Rows {
-        first,
-        starts,
-        sums,
-        ..
-    } = rows;
-    let columns = weights.columns;
-    let is_live = |row: usize| {
-        live.positions_from(first + row)
-            .next()
-            .is_some_and(|at| bool::view(mask)[at])
-    };
-    let count = starts.len();
-    let mut numbers = 0..count;
-    starts.retain(|_| numbers.next().is_some_and(is_live));
-    Left {
-        rows: starts,
-        ..left
-    }
-    .multiply(weights, sums, columns);
-    let mut unplaced = starts.len();
-    for row in (0..count).rev() {
-        if is_live(row) {
-            unplaced -= 1;
-            sums.copy_within(unplaced * columns..(unplaced + 1) * columns, row * columns);
-        } else {
-            sums[row * columns..][..columns].fill(0.0);
-        }
-    }
-}
-
 pub(super) fn run(
     context: &mut Context,
     [transpose_a, transpose_b]: [bool; 2],
@@ -103,8 +70,6 @@ pub(super) fn run(
     let depth = a.shape()[depth_axis];
     let starts = a.layout.permuted(0..depth_axis).broadcast(row_shape);
     let starts = starts.permuted(launch.order[..rank - 1].iter().copied());
-    let mask = launch.operands.get(2).and_then(Value::as_host).cloned();
-    let mask = mask.and_then(|mask| Some((unspool_runtime::live_layout(&mask, row_shape)?, mask)));
 
     let matrices = Matrices::new(&b, transpose_b);
     let count = matrices.starts.count();
@@ -121,13 +86,9 @@ pub(super) fn run(
     let left = Left::dense(elements(&a), &[], depth);
     let columns = matrices.matrix.shape[1];
     let product = Product::new(fused, launch, starts, depth);
-    match (all.as_deref(), &mask) {
-        (Some([weights]), None) => product.with_matrix(context, left, weights)?,
-        (Some([weights]), Some((live, mask))) => product.by_rows(context, |rows| {
-            multiply_live(left, weights, rows, mask, live);
-            Ok(())
-        })?,
-        (all, _) => product.by_rows(
+    match all.as_deref() {
+        Some([weights]) => product.with_matrix(context, left, weights)?,
+        all => product.by_rows(
             context,
             |Rows {
                  first,

@@ -10,11 +10,8 @@ use crate::{DType, Dim, Recurrent, Result, TensorType, Window, bail, ensure};
 pub(super) fn matmul(
     transpose_a: bool,
     transpose_b: bool,
-    inputs: &[&TensorType],
+    [a, b]: [&TensorType; 2],
 ) -> Result<TensorType> {
-    let ([a, b] | [a, b, _]) = inputs else {
-        bail!(Invalid, "expected 2 or 3 operands, found {}", inputs.len())
-    };
     let ([a_outer @ .., m, k], [b_outer @ .., k2, n]) = (&a.shape[..], &b.shape[..]) else {
         bail!(Invalid, "expected matrices, found {a} and {b}")
     };
@@ -31,15 +28,6 @@ pub(super) fn matmul(
         bail!(Invalid, "cannot multiply {a} by {b}")
     };
     shape.push(m.clone());
-    if let Some(live) = inputs.get(2) {
-        expect_dtype(live, DType::Bool, "live rows")?;
-        let fits = live.rank() <= shape.len() && broadcast(&live.shape, &shape).is_some();
-        ensure!(
-            fits,
-            Invalid,
-            "the live rows, {live}, do not fit the product of {a} and {b}"
-        );
-    }
     shape.push(n.clone());
     Ok(TensorType::new(a.dtype, shape))
 }

@@ -120,7 +120,7 @@ fn infer_tensors(op: &Op, inputs: &[&TensorType]) -> Result<Types> {
         Op::MatMul {
             transpose_a,
             transpose_b,
-        } => layers::matmul(*transpose_a, *transpose_b, inputs)?,
+        } => layers::matmul(*transpose_a, *transpose_b, operands(inputs)?)?,
         Op::Conv { window, groups } => layers::conv(window, *groups, inputs)?,
         Op::Pool { kernel, window, .. } => layers::pool(kernel, window, operands(inputs)?)?,
         Op::Recurrent(layer) => return layers::recurrent(layer, inputs),

@@ -88,7 +88,7 @@ fn compute(
         Op::MatMul {
             transpose_a,
             transpose_b,
-        } => widened(&inputs[..2], |wide| {
+        } => widened(inputs, |wide| {
             windows::matmul([*transpose_a, *transpose_b], wide, shape, poll)
         })?,
         Op::Conv { window, groups } => widened(inputs, |wide| {

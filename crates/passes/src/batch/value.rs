@@ -105,7 +105,7 @@ impl<'g> Value<'g> {
     }
 
     /// With zeros for the examples that are not `active`. Saying that nothing reads their rows lets
-    /// products skip them.
+    /// them leave the loop.
     pub fn only_for(self, active: Option<Var<'g>>) -> Self {
         let Some(active) = active else { return self };
         Self {

@@ -244,12 +244,7 @@ fn merge_rows<'g>(draft: &'g Draft, op: &mut Op, inputs: &mut Vec<Var<'g>>) {
             factors,
         )) = draft.definition(inputs[0])
         && let Some((Op::Unsqueeze(inserted), rows)) = draft.definition(factors[0])
-        && (
-            inserted,
-            factors[0].rank(),
-            factors[1].rank(),
-            factors.len(),
-        ) == (axis, axis + 2, 2, 2)
+        && (inserted, factors[0].rank(), factors[1].rank()) == (axis, axis + 2, 2)
     {
         (*op, *inputs) = (product, vec![rows[0], factors[1]]);
     }

@@ -122,16 +122,8 @@ impl Group {
         }
         let (max_nodes, max_tensors) = match self.product() {
             None => (MAX_NODES, planner.target.max_tensors),
-            Some(product) => {
-                // A product that skips rows skips them in its epilogue too, and the select after it
-                // must not.
-                let skips_rows =
-                    matches!(product.op, Op::MatMul { .. }) && product.inputs.len() == 3;
-                if !self.is_read_by(node) || skips_rows && node.op == Op::Select {
-                    return false;
-                }
-                (MAX_EPILOGUE_NODES, planner.target.max_epilogue_tensors)
-            }
+            Some(_) if !self.is_read_by(node) => return false,
+            Some(_) => (MAX_EPILOGUE_NODES, planner.target.max_epilogue_tensors),
         };
         let mut joined = self.clone();
         joined.add(planner, node);

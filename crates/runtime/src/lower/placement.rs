@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use unspool_ir::{Block, Graph, Lanes, Node, Op, ValueId};
+use unspool_ir::{Binary, Block, Graph, Lanes, Node, Op, ValueId};
 
 pub(super) struct Placement<'a> {
     graph: &'a Graph,
@@ -38,7 +38,6 @@ pub(super) fn host_positions(node: &Node) -> Range<usize> {
         Op::Reshape | Op::Expand | Op::Slice(_) | Op::Lanes(_, Lanes::TopK { .. }) => 1..count,
         Op::Iota | Op::If => 0..count,
         Op::Loop => 0..2,
-        Op::MatMul { .. } => 2..count,
         Op::Recurrent(layer) => {
             let positions: Vec<_> = (0..count).collect();
             layer
@@ -177,6 +176,16 @@ impl<'a> Placement<'a> {
             || self.graph.definition(value).is_some_and(is_size_arithmetic)
     }
 
+    /// Whether a `Less` says which examples make a trip. On the device it would be one more kernel
+    /// on every trip, since it fuses with nothing of another shape.
+    fn is_trip_mask(&self, less: &Node) -> bool {
+        let [trip, counts] = [less.inputs[0], less.inputs[1]];
+        self.is_scalar(trip)
+            && !self.is_float(trip)
+            && self.graph.constant(trip).is_none()
+            && self.graph.shape(counts).len() == 1
+    }
+
     fn find_needed_values(&self, nodes: &[&Node], flows: &[Flow]) -> Vec<bool> {
         let required = nodes.iter().flat_map(|node| host_operands(node));
         // These are better on the host, but not worth a read.
@@ -184,6 +193,7 @@ impl<'a> Placement<'a> {
             Op::Check(_) => Some(node.inputs[1]),
             Op::Gather(_) => Some(node.inputs[1]).filter(|&index| self.is_scalar(index)),
             Op::Loop => Some(node.loop_parts().go_on),
+            Op::Binary(Binary::Less) if self.is_trip_mask(node) => Some(node.outputs[0]),
             _ => None,
         });
         let welcome = welcome.filter(|value| !self.from_device[value.index()]);

@@ -10,9 +10,9 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 use unspool_ir::{Dim, Layout, Op, Result, Shape, Window};
-use unspool_runtime::{Fused, Launch, Operator, Value, live_layout};
+use unspool_runtime::{Fused, Launch, Operator};
 
-use self::rows::{LiveRows, Multiplication};
+use self::rows::Multiplication;
 use super::elementwise::{dense, suspect_in};
 use super::operands::{Operand, by_group};
 use super::tiled::Tiled;
@@ -133,14 +133,14 @@ impl Product {
         multiplication.run(encoder, &self.tiled, &launch.scalars, self.suspect.as_ref())
     }
 
-    fn matmul<'a>(
+    fn matmul(
         &self,
         encoder: &mut Encoder,
         uploaded: &UploadedWeights,
-        launch: &'a Launch<Allocation>,
+        launch: &Launch<Allocation>,
         transposes_left: bool,
         transposes_right: bool,
-    ) -> Result<Multiplication<'a>> {
+    ) -> Result<Multiplication> {
         let (&columns, row_shape) = launch.shape().split_last().expect("a product has matrices");
         let mut left = launch.view(0).clone();
         left.layout = left.layout.matrices(transposes_left);
@@ -182,18 +182,6 @@ impl Product {
             .packer
             .get(encoder, uploaded, launch, arrangement, &[part])?;
 
-        // A stack's matrices all take the same number of rows, so only a single one can skip some.
-        let mask = launch
-            .operands
-            .get(2)
-            .and_then(Value::as_host)
-            .filter(|_| weights.matrices == 1);
-        let live = mask.and_then(|mask| {
-            Some(LiveRows {
-                mask,
-                flags: live_layout(mask, row_shape)?,
-            })
-        });
         let arrange = |layout: &Layout| layout.permuted(launch.order.iter().copied());
         let left_shape: Shape = row_shape.iter().copied().chain([depth]).collect();
         Ok(Multiplication {
@@ -202,18 +190,17 @@ impl Product {
             stack_axes: stack_axes.len(),
             leading_axes: row_shape.len(),
             weights,
-            live,
         })
     }
 
-    fn conv<'a>(
+    fn conv(
         &self,
         encoder: &mut Encoder,
         uploaded: &UploadedWeights,
-        launch: &'a Launch<Allocation>,
+        launch: &Launch<Allocation>,
         window: &Window,
         groups: usize,
-    ) -> Result<Multiplication<'a>> {
+    ) -> Result<Multiplication> {
         let shape = launch.shape();
         let rank = shape.len();
         let filter_shape = launch.operands[1].shape();
@@ -263,7 +250,6 @@ impl Product {
             stack_axes: 1,
             leading_axes: rank,
             weights,
-            live: None,
         })
     }
 }

@@ -1,12 +1,12 @@
 //! Multiplies the rows of a strided operand by packed weights, and ends each sum in an expression.
 //!
-//! The rows are cut into pieces that fit the bindings. Each piece gets a table of where its live
+//! The rows are cut into pieces that fit the bindings. Each piece gets a table of where its
 //! rows start, and takes one pass for each stretch of the inner dimension.
 
 use std::sync::Arc;
 
 use smallvec::SmallVec;
-use unspool_ir::{DType, Layout, Result, Stored, Tensor};
+use unspool_ir::{DType, Layout, Result};
 use unspool_runtime::Scalar;
 use unspool_shaders::{LeftRows, Params, ProductParams, Sums};
 
@@ -26,15 +26,8 @@ const NUMBERS: usize = 0;
 const LEFT: usize = 1;
 const EPILOGUE: usize = 2;
 
-/// Which rows are worth computing.
-pub struct LiveRows<'a> {
-    pub mask: &'a Tensor,
-    /// Where each row's flag is in the mask.
-    pub flags: Layout,
-}
-
 /// A product in the form that the kernel takes.
-pub struct Multiplication<'a> {
+pub struct Multiplication {
     /// `[matrices..., rows..., depth...]`.
     pub left: View,
     /// The expression's loads and stores, each `[matrices..., rows..., columns]`.
@@ -44,8 +37,6 @@ pub struct Multiplication<'a> {
     /// How many number the matrices and the rows.
     pub leading_axes: usize,
     pub weights: Arc<Weights>,
-    /// `None` if all are.
-    pub live: Option<LiveRows<'a>>,
 }
 
 /// What the pieces of one multiplication share.
@@ -58,7 +49,7 @@ struct Common<'a> {
     columns: ThreadAxis,
 }
 
-impl Multiplication<'_> {
+impl Multiplication {
     pub fn run(
         &self,
         encoder: &mut Encoder,
@@ -105,26 +96,6 @@ impl Multiplication<'_> {
         Ok(())
     }
 
-    /// Writes the table's entry for each live row of a piece, whose first row is number `first`.
-    fn write_rows(&self, words: &mut Vec<u32>, starts: &Layout, first: usize) {
-        let entries = starts
-            .positions_from(0)
-            .zip(0..)
-            .map(|(start, number)| [start as u32, number]);
-        match &self.live {
-            None => words.extend(entries.flatten()),
-            Some(LiveRows { mask, flags }) => {
-                let mask = bool::view(mask);
-                let flagged = entries.zip(flags.positions_from(first));
-                words.extend(
-                    flagged
-                        .filter(|&(_, flag)| mask[flag])
-                        .flat_map(|(entry, _)| entry),
-                );
-            }
-        }
-    }
-
     fn run_piece(&self, encoder: &mut Encoder, common: &Common, mut piece: Operands) -> Result<()> {
         let weights = &*self.weights;
         let first = piece[NUMBERS].layout.offset;
@@ -140,7 +111,8 @@ impl Multiplication<'_> {
         let has_offsets = common.tiled.product.tabled;
         let mut row_words = 0;
         let table = encoder.table(|words| {
-            self.write_rows(words, &piece[LEFT].layout, first);
+            let starts = piece[LEFT].layout.positions_from(0).zip(0..);
+            words.extend(starts.flat_map(|(start, number)| [start as u32, number]));
             row_words = words.len();
             if has_offsets {
                 words.extend(offsets(&common.row));
