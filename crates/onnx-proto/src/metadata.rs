@@ -32,6 +32,27 @@ impl Metadata {
         metadata
     }
 
+    /// The named fields, and the model's properties.
+    pub fn as_text(&self) -> [Vec<(String, String)>; 2] {
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        let fields = [
+            ("domain", text(&self.domain)),
+            ("version", self.version.unwrap_or(0).to_string()),
+            ("description", text(&self.doc_string)),
+            ("graph_name", self.graph_name.clone()),
+            ("graph_description", text(&self.graph_doc_string)),
+        ];
+        let entry = |property: &Property| {
+            [&property.key, &property.value]
+                .map(|part| text(part.as_deref().unwrap_or_default()))
+                .into()
+        };
+        [
+            fields.map(|(name, value)| (name.into(), value)).into(),
+            self.properties.iter().map(entry).collect(),
+        ]
+    }
+
     /// Writes it into another file.
     pub fn write_to(&self, model: &mut ModelProto) {
         model.domain.clone_from(&self.domain);

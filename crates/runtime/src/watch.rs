@@ -77,6 +77,7 @@ impl Position {
 pub struct Watch {
     is_cancelled: AtomicBool,
     reporting: Option<(Reporter, Mutex<Position>)>,
+    estimates: bool,
 }
 
 impl Watch {
@@ -85,7 +86,14 @@ impl Watch {
         Self {
             is_cancelled: AtomicBool::new(false),
             reporting: reporter.map(|reporter| (reporter, Mutex::new(Position::new()))),
+            estimates: true,
         }
+    }
+
+    /// Whether reports say what part is done, which costs each run an estimate. They do by default.
+    #[must_use]
+    pub fn estimating(self, estimates: bool) -> Self {
+        Self { estimates, ..self }
     }
 
     fn position(&self) -> Option<MutexGuard<'_, Position>> {
@@ -122,7 +130,7 @@ impl Watch {
     }
 
     pub(crate) fn reports(&self) -> bool {
-        self.reporting.is_some()
+        self.estimates && self.reporting.is_some()
     }
 
     pub(crate) fn enter_step(&self, part: Option<Range<f64>>) {

@@ -85,6 +85,27 @@ impl Device {
         matches!(self.0, Kind::Gpu(..))
     }
 
+    pub(crate) fn at(position: usize) -> Result<Self> {
+        let adapters = adapters();
+        let missing = || {
+            error!(
+                Device,
+                "there is no adapter {position}; found {}",
+                adapters.len()
+            )
+        };
+        let adapter = adapters.get(position).ok_or_else(missing)?;
+        Gpu::open(adapter, GpuOptions::default()).map(Self::from_gpu)
+    }
+
+    pub(crate) fn hardware_positions() -> Vec<usize> {
+        let all = Vec::from_iter(adapters().iter().map(wgpu::Adapter::get_info));
+        let is_hardware = |info: &&wgpu::AdapterInfo| info.device_type != wgpu::DeviceType::Cpu;
+        let best_api = all.iter().find(is_hardware).map(|info| info.backend);
+        let is_wanted = |&at: &usize| is_hardware(&&all[at]) && Some(all[at].backend) == best_api;
+        (0..all.len()).filter(is_wanted).collect()
+    }
+
     fn from_gpu(gpu: Gpu) -> Self {
         let tuning = Arc::new(gpu.default_tuning());
         Self(Kind::Gpu(Arc::new(gpu), tuning))

@@ -40,7 +40,7 @@ pub(crate) struct Engine {
 impl Engine {
     /// An engine whose programs share their weights with the others of `model`.
     pub fn new(model: &Model, device: &Device, options: &SessionOptions) -> Result<Self> {
-        let watch = Arc::new(Watch::new(options.reporter.clone()));
+        let watch = Arc::new(Watch::new(options.reporter.clone()).estimating(!options.only_polls));
         let threads = options.threads;
         ensure!(
             threads <= MAX_THREADS,

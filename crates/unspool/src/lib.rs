@@ -29,11 +29,15 @@
 pub mod arrays;
 mod batching;
 mod collate;
+#[cfg(feature = "cli")]
+mod command;
 mod convert;
 mod device;
 mod engine;
 mod export;
 mod files;
+#[doc(hidden)]
+pub mod for_bindings;
 mod inputs;
 #[cfg(feature = "cli")]
 mod listings;
@@ -53,15 +57,6 @@ mod state_dict;
 mod streams;
 mod unfinished;
 mod weights;
-
-/// What the `unspool` command needs besides the public interface; not stable.
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod for_command {
-    pub use crate::files::{check_writable, data_files};
-    pub use crate::listings::{kernels, schedule};
-    pub use crate::unfinished::remove_unfinished_files;
-}
 
 pub use batching::Batching;
 pub use device::{Device, DeviceTensor};

@@ -18,6 +18,8 @@ pub struct SessionOptions {
     pub(crate) threads: usize,
     pub(crate) on_progress: Option<Arc<dyn Fn(u64) + Send + Sync>>,
     pub(crate) reporter: Option<Reporter>,
+    /// Whether the reporter has no use for the fraction that is done.
+    pub(crate) only_polls: bool,
 }
 
 impl SessionOptions {

@@ -1,5 +1,6 @@
 //! The table of ONNX operators. Short decompositions stand in it, and the rest in the modules beside it.
 
+mod captured;
 mod control;
 mod einsum;
 mod indexing;
@@ -25,6 +26,11 @@ pub(crate) fn find(name: &str) -> Option<&'static Operator> {
         .binary_search_by_key(&name, |operator| operator.0)
         .ok()
         .map(|index| &OPERATORS[index])
+        .or_else(|| {
+            captured::OPERATORS
+                .iter()
+                .find(|operator| operator.0 == name)
+        })
 }
 
 fn one(value: Var<'_>) -> Outputs<'_> {

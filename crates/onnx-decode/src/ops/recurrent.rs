@@ -51,6 +51,9 @@ pub(super) fn layer<'g>(call: &Call<'_, 'g>, cell: Cell) -> Outputs<'g> {
         h0: call.optional(5).map(state_layout),
         c0: call.optional(6).map(state_layout),
         peepholes: call.optional(7),
+        projection: call
+            .optional(8)
+            .filter(|_| call.node.op_type == super::captured::PROJECTED_LSTM),
         ..RecurrentOperands::new(call.input(0)?, call.input(1)?, hidden_weights)
     };
     let outputs = call.draft.recurrent(&layer, operands);

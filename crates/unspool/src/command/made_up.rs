@@ -2,15 +2,15 @@
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use unspool::{Axis, DType, Model, NamedTensors, Port, Tensor};
 
-use crate::arguments::{Inputs, sized};
-use crate::terminal::note;
+use super::arguments::{Inputs, sized};
+use super::terminal::note;
+use crate::{Axis, DType, Model, NamedTensors, Port, Tensor};
 
 const BATCH: usize = 4;
 const OTHER_SIZES: usize = 32;
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct GivenOrMadeUp {
     #[command(flatten)]
     pub given: Inputs,

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use unspool::{Device, ErrorKind, ExportOptions, Model, Session, StateDictOptions, Weights};
 
-use crate::made_up::random;
+use super::made_up::random;
+use crate::{Device, ErrorKind, ExportOptions, Model, Session, StateDictOptions, Weights};
 
 const FEATURES: usize = 32;
 const HIDDEN: usize = 64;

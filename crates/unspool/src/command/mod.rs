@@ -2,42 +2,46 @@
 
 mod arguments;
 mod bench;
-mod check;
+pub mod check;
 mod demo;
 mod interrupt;
 mod made_up;
 mod outputs;
 mod terminal;
 
+use std::ffi::OsString;
 use std::io::Write;
-use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Parser;
-use unspool::{Device, Model, Session, arrays, for_command};
 
+use crate::{Device, Model, Session, arrays};
 use arguments::{Command, Export, ModelFile};
 use terminal::Progress;
 
-fn main() -> ExitCode {
+const SUCCESS: u8 = 0;
+const FAILURE: u8 = 1;
+
+/// Runs the command line `words`, whose first is the program's name, and gives the exit code.
+pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
     terminal::show_warnings();
-    match run(Command::parse(), &mut std::io::stdout()) {
+    match run(Command::parse_from(words), &mut std::io::stdout()) {
         Ok(code) => code,
         Err(error)
             if error.downcast_ref().is_some_and(|error: &std::io::Error| {
                 error.kind() == std::io::ErrorKind::BrokenPipe
             }) =>
         {
-            ExitCode::SUCCESS
+            SUCCESS
         }
         Err(error) => {
             terminal::note(format_args!("error: {error:#}"));
-            ExitCode::FAILURE
+            FAILURE
         }
     }
 }
 
-fn run(command: Command, out: &mut impl Write) -> Result<ExitCode> {
+fn run(command: Command, out: &mut impl Write) -> Result<u8> {
     interrupt::watch()?;
     outputs::check(&command)?;
     match command {
@@ -74,7 +78,7 @@ fn run(command: Command, out: &mut impl Write) -> Result<ExitCode> {
         } => {
             let batching = ragged
                 .iter()
-                .fold(unspool::Batching::new(), |batching, label| {
+                .fold(crate::Batching::new(), |batching, label| {
                     batching.ragged(label)
                 });
             let batching = shared
@@ -105,17 +109,17 @@ fn run(command: Command, out: &mut impl Write) -> Result<ExitCode> {
             if schedule || kernels {
                 let device = device.open()?;
                 if schedule {
-                    write!(out, "\n{}", for_command::schedule(&model, &device)?)?;
+                    write!(out, "\n{}", crate::listings::schedule(&model, &device)?)?;
                 }
                 if kernels {
-                    write!(out, "\n{}", for_command::kernels(&model, &device)?)?;
+                    write!(out, "\n{}", crate::listings::kernels(&model, &device)?)?;
                 }
             }
         }
         Command::Check(arguments) => return check::run(&arguments, out),
         Command::Bench(arguments) => bench::run(&arguments, out)?,
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(SUCCESS)
 }
 
 fn write_export(

@@ -5,7 +5,8 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
-use unspool::SessionOptions;
+
+use crate::SessionOptions;
 
 /// A closed stderr is no reason to fail.
 pub fn note(line: impl std::fmt::Display) {

@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::{Args, Parser, ValueEnum};
-use unspool::nn::Nonlinearity;
-use unspool::{
+
+use super::terminal::note;
+use crate::nn::Nonlinearity;
+use crate::{
     Device, ExportOptions, Model, NamedTensors, SessionOptions, StateDictOptions, WeightsAs, arrays,
 };
-
-use crate::terminal::note;
 
 /// Runs recurrent networks on any GPU, and exports them to ONNX.
 #[derive(Parser)]
@@ -43,7 +43,7 @@ pub enum Command {
         export: Export,
     },
     /// Compare the GPU, the CPU and the export in ONNX Runtime; MODEL may be a folder in ONNX's test layout
-    Check(crate::check::Arguments),
+    Check(super::check::Arguments),
     /// Show a model's inputs, outputs, dynamic axes, parameters and operators
     Inspect {
         #[command(flatten)]
@@ -78,7 +78,7 @@ pub enum Command {
         export: Export,
     },
     /// Time a model, from host arrays to host arrays
-    Bench(crate::bench::Arguments),
+    Bench(super::bench::Arguments),
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -124,7 +124,7 @@ impl ModelFile {
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Inputs {
     /// Named arrays, or one array and its name
     #[arg(long = "input", value_name = "FILE.npz|NAME=FILE.npy")]

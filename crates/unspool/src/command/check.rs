@@ -2,18 +2,19 @@
 
 use std::io::Write;
 use std::path::Path;
-use std::process::{Command, ExitCode};
+use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use unspool::{
+
+use super::arguments::ModelFile;
+use super::made_up::GivenOrMadeUp;
+use super::terminal::note;
+use super::{FAILURE, SUCCESS};
+use crate::{
     DType, Device, ErrorKind, ExportOptions, Model, NamedTensors, OnnxRuntime, Port, Session,
     Tensor, arrays,
 };
-
-use crate::arguments::ModelFile;
-use crate::made_up::GivenOrMadeUp;
-use crate::terminal::note;
 
 const NO_TELEMETRY: &str = "ORT_DISABLE_TELEMETRY";
 
@@ -90,7 +91,7 @@ fn in_onnxruntime(
     is_state_dict: bool,
     inputs: &NamedTensors,
     outputs: &NamedTensors,
-) -> unspool::Result<NamedTensors> {
+) -> crate::Result<NamedTensors> {
     let (mut options, mut inputs) = (ExportOptions::new(), inputs.clone());
     if is_state_dict {
         let states = [("h0", "h_n"), ("c0", "c_n")];
@@ -113,18 +114,17 @@ fn in_onnxruntime(
     OnnxRuntime::new(&model.to_onnx(&options)?)?.run(inputs)
 }
 
-pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<ExitCode> {
+pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<u8> {
     // ONNX Runtime reads this from its environment, and safe code can only set that for a new process.
     if std::env::var_os(NO_TELEMETRY).is_none() {
         let status = Command::new(std::env::current_exe()?)
             .args(std::env::args_os().skip(1))
             .env(NO_TELEMETRY, "1")
             .status()?;
-        return Ok(ExitCode::from(
-            status
-                .code()
-                .with_context(|| format!("the check ended with {status}"))? as u8,
-        ));
+        let code = status
+            .code()
+            .with_context(|| format!("the check ended with {status}"))?;
+        return Ok(code as u8);
     }
     let path = &arguments.model.path;
     let model = if path.is_dir() {
@@ -136,17 +136,45 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<ExitCode> {
         true => test_cases(path, &model)?,
         false => vec![(String::new(), arguments.inputs.get(&model)?, None)],
     };
+    let passed = compare(out, &model, cases, arguments.tolerance)?;
+    writeln!(out, "{}", if passed { "ok" } else { "FAILED" })?;
+    Ok(if passed { SUCCESS } else { FAILURE })
+}
+
+/// Whether a model passes on these inputs, or on made-up ones, and the table that shows it.
+pub fn report(
+    model: &Model,
+    inputs: Option<NamedTensors>,
+    tolerance: Option<f64>,
+) -> Result<(bool, String)> {
+    let inputs = inputs.map_or_else(|| GivenOrMadeUp::default().get(model), Ok)?;
+    let mut table = Vec::new();
+    let passed = compare(
+        &mut table,
+        model,
+        vec![(String::new(), inputs, None)],
+        tolerance,
+    )?;
+    Ok((passed, String::from_utf8(table)?))
+}
+
+fn compare(
+    out: &mut impl Write,
+    model: &Model,
+    cases: Vec<Case>,
+    tolerance: Option<f64>,
+) -> Result<bool> {
     let gpu = Device::gpu().inspect(|gpu| note(format_args!("device: {gpu}")));
-    let is_state_dict = arguments.model.is_state_dict();
+    let is_state_dict = model.0.state_dict.is_some();
     let mut passed = true;
     for (title, inputs, expected) in cases {
-        let cpu = Session::new(&model, &Device::cpu())?.run(inputs.iter())?;
+        let cpu = Session::new(model, &Device::cpu())?.run(inputs.iter())?;
         let mut columns = Vec::from_iter(expected.map(|expected| ("expected", expected)));
         match &gpu {
-            Ok(gpu) => columns.push(("GPU", Session::new(&model, gpu)?.run(inputs.iter())?)),
+            Ok(gpu) => columns.push(("GPU", Session::new(model, gpu)?.run(inputs.iter())?)),
             Err(error) => note(format_args!("the GPU column is missing: {error}")),
         }
-        match in_onnxruntime(&model, is_state_dict, &inputs, &cpu) {
+        match in_onnxruntime(model, is_state_dict, &inputs, &cpu) {
             Ok(outputs) => columns.push(("ONNX Runtime", outputs)),
             Err(error) => {
                 note(format_args!("the ONNX Runtime column is missing: {error}"));
@@ -156,18 +184,13 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<ExitCode> {
         if columns.is_empty() {
             columns.push((
                 "reference",
-                Session::new(&model, &Device::reference())?.run(inputs.iter())?,
+                Session::new(model, &Device::reference())?.run(inputs.iter())?,
             ));
         }
         columns.push(("CPU", cpu));
-        passed &= table(out, &title, &model, &columns, arguments.tolerance)?;
+        passed &= table(out, &title, model, &columns, tolerance)?;
     }
-    writeln!(out, "{}", if passed { "ok" } else { "FAILED" })?;
-    Ok(if passed {
-        ExitCode::SUCCESS
-    } else {
-        ExitCode::FAILURE
-    })
+    Ok(passed)
 }
 
 /// Prints the largest difference of each output for each pair of columns, and says whether all pass.

@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
-use unspool::for_command::{check_writable, data_files};
 
-use crate::arguments::{Command, Export, ModelFile};
+use super::arguments::{Command, Export, ModelFile};
+use crate::files::{check_writable, data_files};
 
 pub fn check(command: &Command) -> Result<()> {
     match command {

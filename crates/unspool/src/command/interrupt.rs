@@ -6,8 +6,9 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
-use unspool::Canceller;
-use unspool::for_command::remove_unfinished_files;
+
+use crate::Canceller;
+use crate::unfinished::remove_unfinished_files;
 
 /// A handler may only set a flag, and Windows has no way to wait for a signal.
 const POLL: Duration = Duration::from_millis(10);

@@ -5,11 +5,11 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use unspool::{Device, Model, NamedTensors, Session};
 use unspool_ir::internal::DeviceInternals;
 
-use crate::arguments::{ModelFile, Running};
-use crate::made_up::GivenOrMadeUp;
+use super::arguments::{ModelFile, Running};
+use super::made_up::GivenOrMadeUp;
+use crate::{Device, Model, NamedTensors, Session};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -76,7 +76,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     let tuned = tunings
         .map(|(name, device)| Ok((name, time(arguments, &model, &device, &inputs)?.1)))
         .collect::<Result<Vec<_>>>()?;
-    let milliseconds = |kernel: &unspool::KernelTime| kernel.time.as_secs_f64() * 1e3;
+    let milliseconds = |kernel: &crate::KernelTime| kernel.time.as_secs_f64() * 1e3;
 
     if arguments.json {
         use serde_json::json;
@@ -94,7 +94,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
         "median {median_ms:.3} ms, least {min_ms:.3} ms, over {} calls",
         arguments.runs
     )?;
-    let unspool::Counters {
+    let crate::Counters {
         dispatches,
         submits,
         readbacks,

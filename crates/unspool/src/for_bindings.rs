@@ -1,0 +1,45 @@
+//! What the command and the Python package need besides the public interface; not stable.
+
+use std::sync::Arc;
+
+use unspool_ir::{Result, Storage, Stored, Tensor};
+
+#[cfg(feature = "cli")]
+pub use crate::command::{check::report as check, main as command};
+use crate::{Device, Model, SessionOptions};
+
+/// The elements of a tensor that holds them as `T`, with no copy unless something else shares them.
+pub fn into_elements<T: Stored>(tensor: Tensor) -> Vec<T> {
+    let storage = Storage::of(&tensor).clone();
+    drop(tensor);
+    match Arc::try_unwrap(storage) {
+        Ok(mut own) => std::mem::take(T::elements_mut(&mut own)),
+        Err(shared) => T::elements(&shared).to_vec(),
+    }
+}
+
+/// Calls `poll` where a report of progress would be made, and saves each call its estimate.
+pub fn with_poll(
+    options: SessionOptions,
+    poll: impl Fn() + Send + Sync + 'static,
+) -> SessionOptions {
+    SessionOptions {
+        only_polls: true,
+        ..options.report_progress(move |_| poll())
+    }
+}
+
+/// The adapter at this position in [`Device::adapters`].
+pub fn open_adapter(position: usize) -> Result<Device> {
+    Device::at(position)
+}
+
+/// One position in [`Device::adapters`] for each hardware GPU, which may be listed once for each API.
+pub fn hardware_adapters() -> Vec<usize> {
+    Device::hardware_positions()
+}
+
+/// What an imported file says about itself: its named fields, and then its `metadata_props`.
+pub fn metadata(model: &Model) -> [Vec<(String, String)>; 2] {
+    model.0.metadata.as_text()
+}
