@@ -140,6 +140,20 @@ fn cos_float(x: f32) -> f32 {
     return select(nan(), sine(angle.quarters + 1u, angle.rest), is_finite(x));
 }
 
+// The built-in promises only 4,096 units in the last place. The angle is measured from the nearest
+// eighth of a turn, where Taylor's series is short.
+fn atan_float(x: f32) -> f32 {
+    let size = min(abs(x), 1e30);
+    let is_steep = size > 2.4142137;
+    let is_flat = size < 0.41421357;
+    let start = select(select(0.7853981634, 0.0, is_flat), 1.5707963268, is_steep);
+    let rest = select(select((size - 1.0) / (size + 1.0), size, is_flat), -1.0 / size, is_steep);
+    let s = rest * rest;
+    let tail = 1.0 / 9.0 - s * (1.0 / 11.0 - s * (1.0 / 13.0 - s * (1.0 / 15.0 - s / 17.0)));
+    let series = rest - rest * s * (1.0 / 3.0 - s * (0.2 - s * (1.0 / 7.0 - s * tail)));
+    return keep_nan(with_sign(start + series, x), x);
+}
+
 fn pow_float(base: f32, power: f32) -> f32 {
     if (power == 0.0 && !is_nan(power)) || (base == 1.0 && !is_nan(base)) {
         return 1.0;
@@ -190,4 +204,9 @@ fn round_to_half(x: f32) -> f32 {
     let normal = from_bits((bits + 0xfffu + ((bits >> 13u) & 1u)) & 0xffffe000u);
     let rounded = select(normal, round(abs(x) * 16777216.0) * 0x1p-24f, bits < 0x38800000u);
     return keep_nan(with_sign(select(rounded, infinity(), bits >= 0x477ff000u), x), x);
+}
+
+fn round_to_bfloat_float(x: f32) -> f32 {
+    let bits = bitcast<u32>(x);
+    return keep_nan(from_bits((bits + 0x7fffu + ((bits >> 16u) & 1u)) & 0xffff0000u), x);
 }

@@ -84,3 +84,24 @@ fn float_to_int(x: f32) -> Int {
     let extreme = select(Int(0xffffffffu, 0x7fffffffu), Int(0u, 0x80000000u), is_negative(x));
     return select(select(exact, extreme, magnitude_bits(x) >= 0x5f000000u), Int(0u), is_nan(x));
 }
+
+fn threefry_round(words: Int, rotation: u32) -> Int {
+    let low = words.x + words.y;
+    return Int(low, ((words.y << rotation) | (words.y >> (32u - rotation))) ^ low);
+}
+
+fn threefry_group(words: Int, by: vec4<u32>) -> Int {
+    return threefry_round(threefry_round(threefry_round(threefry_round(words, by.x), by.y), by.z), by.w);
+}
+
+// 24 random bits: Threefry with 20 rounds, as the host computes it.
+fn draw_int(key: Int, counter: Int) -> Int {
+    let parity = key.x ^ key.y ^ 0x1bd11bdau;
+    let odd = vec4(13u, 15u, 26u, 6u);
+    let even = vec4(17u, 29u, 16u, 24u);
+    var words = threefry_group(counter + key, odd) + Int(key.y, parity + 1u);
+    words = threefry_group(words, even) + Int(parity, key.x + 2u);
+    words = threefry_group(words, odd) + Int(key.x, key.y + 3u);
+    words = threefry_group(words, even) + Int(key.y, parity + 4u);
+    return Int((threefry_group(words, odd).x + parity) >> 8u, 0u);
+}

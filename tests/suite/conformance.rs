@@ -4,16 +4,25 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use unspool::{
-    DType, Device, ExportOptions, Model, NamedTensors, OnnxRuntime, Session, Tensor, arrays,
+    Batching, DType, Device, ExportOptions, Model, NamedTensors, OnnxRuntime, Session, Tensor,
+    arrays,
 };
 
-use crate::support::{Tolerance, devices, path};
+use crate::support::{Tolerance, devices, gpu, path};
 
 /// The expected results are ONNX Runtime's, whose float32 errors add to ours through a deep model.
 const WHOLE_MODELS: Tolerance = Tolerance {
     relative: 1e-3,
     ..Tolerance::DEFAULT
 };
+
+/// The zeros of these spectra are sums of terms that reach 2,000, whose last bit is worth 1e-4.
+const TRANSFORMS: Tolerance = Tolerance {
+    absolute: 1e-4,
+    ..Tolerance::ONNX
+};
+
+const QUANTISED: &str = "ddddocr-int8";
 
 fn cases(folder: &str) -> Vec<PathBuf> {
     let entries = path(folder)
@@ -35,6 +44,35 @@ fn on(device: Device) -> impl Fn(Model) -> unspool::Result<Runner> {
             Box::new(move |inputs: &NamedTensors| session.run(inputs.iter())) as _
         })
     }
+}
+
+/// Runs two copies of an example as a batch. The weights of a layer have to be shared.
+fn second_of_two(model: Model) -> unspool::Result<Runner> {
+    let is_layer = |name: &String| {
+        ["Conv", "RNN", "GRU", "LSTM"]
+            .iter()
+            .any(|part| name.contains(part))
+    };
+    let batched = if model.operators().keys().any(is_layer) {
+        1
+    } else {
+        model.inputs().len()
+    };
+    let shared = Vec::from_iter(
+        model.inputs()[batched..]
+            .iter()
+            .map(|port| port.name.clone()),
+    );
+    let batching = shared
+        .iter()
+        .fold(Batching::new(), |all, name| all.shared(name));
+    let mut session = Session::new(&model.batch(batching)?, &Device::cpu())?;
+    Ok(Box::new(move |inputs| {
+        let tensors = inputs.iter().map(|(name, tensor)| (name, tensor.clone()));
+        let (common, own): (Vec<_>, Vec<_>) =
+            tensors.partition(|(name, _)| shared.iter().any(|it| it == name));
+        Ok(session.run_examples([own.clone(), own], &common)?.remove(1))
+    }))
 }
 
 /// What is wrong with the results of a case, if anything.
@@ -69,7 +107,13 @@ fn check(
 ) {
     let (mut wrong, mut refused) = (Vec::new(), Vec::new());
     for case in cases {
-        match mismatch(case, tolerance, start) {
+        let name = case.file_name().unwrap().to_string_lossy();
+        let is_transform = name.starts_with("dft") || name.starts_with("stft");
+        match mismatch(
+            case,
+            if is_transform { TRANSFORMS } else { tolerance },
+            start,
+        ) {
             Ok(None) => {}
             Ok(Some(mismatch)) => wrong.push((case.file_name().unwrap(), mismatch)),
             Err(error) => refused.push((case.file_name().unwrap(), error.to_string())),
@@ -87,18 +131,34 @@ fn check(
     );
 }
 
-#[test]
-fn onnx_operator_tests_pass_on_both_devices_and_after_an_export() {
+fn operator_tests() -> Vec<PathBuf> {
     let cases = cases("target/operator-tests");
-    assert!(cases.len() > 600);
-    devices().into_iter().for_each(|device| {
-        check(
-            &format!("operator tests on {device}"),
-            &cases,
-            Tolerance::ONNX,
-            &on(device),
-        )
-    });
+    assert!(cases.len() > 1000, "run the tests with `cargo xtask test`");
+    cases
+}
+
+#[test]
+fn onnx_operator_tests_pass_on_the_gpu() {
+    let mut cases = operator_tests();
+    // A GPU computes float64 in float32, in which this input is -1.
+    cases.retain(|case| !case.ends_with("log1p_near_negative_one_float64"));
+    check(
+        &format!("operator tests on {}", gpu()),
+        &cases,
+        Tolerance::ONNX,
+        &on(gpu()),
+    );
+}
+
+#[test]
+fn onnx_operator_tests_pass_on_the_cpu_after_an_export_and_in_a_batch() {
+    let cases = operator_tests();
+    check(
+        "operator tests on the CPU",
+        &cases,
+        Tolerance::ONNX,
+        &on(Device::cpu()),
+    );
     let again = |model: Model| {
         on(Device::cpu())(Model::from_onnx(
             model.to_onnx(&ExportOptions::new().opset(18))?.to_bytes()?,
@@ -110,12 +170,25 @@ fn onnx_operator_tests_pass_on_both_devices_and_after_an_export() {
         Tolerance::ONNX,
         &again,
     );
+    let has_input = |case: &&PathBuf| {
+        !arrays::read_npz(case.join("inputs-0.npz"))
+            .unwrap()
+            .is_empty()
+    };
+    let with_inputs: Vec<_> = cases.iter().filter(has_input).cloned().collect();
+    check(
+        "operator tests as the second of a batch",
+        &with_inputs,
+        Tolerance::ONNX,
+        &second_of_two,
+    );
 }
 
 #[test]
 #[ignore = "needs 100 MB of models; run `cargo xtask long`"]
 fn published_models_pass_on_both_devices_and_in_onnx_runtime_after_an_export() {
-    let cases = cases("target/published");
+    let mut cases = cases("target/published");
+    cases.retain(|case| !case.ends_with(QUANTISED));
     assert_eq!(cases.len(), 8);
     devices().into_iter().for_each(|device| {
         check(
@@ -134,6 +207,32 @@ fn published_models_pass_on_both_devices_and_in_onnx_runtime_after_an_export() {
             Ok(Box::new(move |inputs| runtime.run(inputs.iter())))
         },
     );
+}
+
+/// The last bit of a float decides which way a quantiser rounds, and ONNX Runtime also rounds the
+/// LSTM's state, so two right runs of this model differ in each score. Their distance is compared.
+#[test]
+#[ignore = "needs a published model; run `cargo xtask long`"]
+fn a_published_quantised_model_stays_near_onnx_runtime() {
+    let case = path("target/published").join(QUANTISED);
+    let model = Model::load(case.join("model.onnx")).unwrap();
+    let [inputs, expected] = ["inputs", "expected"]
+        .map(|stem| arrays::read_npz(case.join(format!("{stem}-0.npz"))).unwrap());
+    let scores = |outputs: &NamedTensors| outputs[&model.outputs()[0].name].to_vec::<f64>();
+    let expected = scores(&expected);
+    let mut runtime = OnnxRuntime::new(&model.to_onnx(&ExportOptions::new()).unwrap()).unwrap();
+    let on_devices = devices().map(|device| on(device)(model.clone()).unwrap()(&inputs));
+    for outputs in on_devices.into_iter().chain([runtime.run(inputs.iter())]) {
+        let got = scores(&outputs.unwrap());
+        assert_eq!(got.len(), expected.len());
+        let errors: f64 = got
+            .iter()
+            .zip(&expected)
+            .map(|(a, b)| (a - b).powi(2))
+            .sum();
+        let distance = (errors / expected.iter().map(|it| it * it).sum::<f64>()).sqrt();
+        assert!(distance < 0.02, "the relative distance is {distance}");
+    }
 }
 
 #[test]

@@ -6,6 +6,8 @@
 mod custom_cell;
 #[path = "../../crates/unspool/examples/g2p.rs"]
 mod g2p;
+#[path = "../../crates/unspool/examples/ocr.rs"]
+mod ocr;
 #[path = "../../crates/unspool/examples/tagger.rs"]
 mod tagger;
 #[path = "../../crates/unspool/examples/vad.rs"]
@@ -145,4 +147,56 @@ fn wav_files_are_mixed_down_and_short_pauses_do_not_end_a_segment() {
         vad::segments(&[0.4, 0.9, 0.1, 0.4, 0.0, 0.0, 0.0, 0.0, 0.4, 0.6]),
         [1..4, 9..10]
     );
+}
+
+/// A PGM file of digits, each 5 by 7 dots of 5 pixels.
+fn drawn(digits: &str) -> Vec<u8> {
+    let rows = |digit| match digit {
+        b'2' => [0x0e, 0x11, 0x01, 0x02, 0x04, 0x08, 0x1f],
+        b'4' => [0x02, 0x06, 0x0a, 0x12, 0x1f, 0x02, 0x02],
+        _ => [0x1f, 0x01, 0x02, 0x04, 0x08, 0x08, 0x08],
+    };
+    let is_ink = |x: usize, y: usize| {
+        let x = x.checked_sub(12)?;
+        let row: u8 = *rows(*digits.as_bytes().get(x / 36)?).get(y.checked_sub(14)? / 5)?;
+        Some(row & 0x10 >> (x % 36 / 5) != 0)
+    };
+    let width = 16 + 36 * digits.len();
+    let pixels = (0..ocr::HEIGHT * width).map(|at| {
+        if is_ink(at % width, at / width) == Some(true) {
+            0
+        } else {
+            255
+        }
+    });
+    format!("P5\n{width} {}\n255\n", ocr::HEIGHT)
+        .bytes()
+        .chain(pixels)
+        .collect()
+}
+
+#[test]
+#[ignore = "needs a published model; run `cargo xtask long`"]
+fn lines_of_different_widths_are_read_in_one_batch() {
+    let folder = path("target/published/ddddocr-int8");
+    let model = ocr::reader(&folder).unwrap();
+    let lines = ["2447", "72"];
+    let images = lines.map(|line| ocr::parse_pgm(&drawn(line)).unwrap());
+    for device in devices() {
+        let mut session = Session::new(&model, &device).unwrap();
+        assert_eq!(ocr::read(&folder, &mut session, &images).unwrap(), lines);
+    }
+    let image = images[1]
+        .reshape([&[1], images[1].shape()].concat())
+        .unwrap();
+    let inputs = named([
+        ("width_lengths", ints(&[image.shape()[2] as i64])),
+        ("image", image),
+    ]);
+    let expected = Session::new(&model, &devices()[1])
+        .unwrap()
+        .run(inputs.iter())
+        .unwrap();
+    let mut runtime = OnnxRuntime::new(&model.to_onnx(&ExportOptions::new()).unwrap()).unwrap();
+    assert_eq!(runtime.run(inputs.iter()).unwrap(), expected);
 }

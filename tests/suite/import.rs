@@ -334,14 +334,20 @@ fn lists_may_hold_tensors_of_different_shapes() {
 #[test]
 fn what_is_not_supported_is_listed_in_one_error() {
     let inner = block("", "t = Twist(x)", "t", &[]);
-    let nodes = "a = Wobble(x)\nb = If(x) then_branch=@0 else_branch=@0\ny = DequantizeLinear(x,x)";
+    let nodes = "a = Wobble(x)\nb = If(x) then_branch=@0 else_branch=@0\nc = Wobble(x)\ny = Det(x)";
     assert_refused(
         load(&file(17, block("x:float32[1]", nodes, "y", &[inner]), &[])),
-        &["DequantizeLinear, Twist, Wobble", "quantised"],
+        &[
+            "Det (first at node 'y'), Twist (first at node 't'), Wobble (first at node 'a')",
+            "extract_model",
+        ],
     );
     let one = |opset, node| load(&file(opset, block("x:float32[1]", node, "y", &[]), &[]));
-    assert_refused(one(6, "y = Add(x,x) broadcast=1"), &["Add", "opset 6"]);
+    assert_refused(
+        one(6, "y = Add(x,x) broadcast=1"),
+        &["Add", "opset 6", "version_converter"],
+    );
     assert_refused(one(30, "y = Neg(x)"), &["opset 30"]);
-    assert_refused(one(17, "y = Cast(x) to=16"), &["Cast node 'y'", "bfloat16"]);
+    assert_refused(one(17, "y = Cast(x) to=12"), &["Cast node 'y'", "uint32"]);
     assert_refused(one(17, "y = Add(x,ghost)"), &["Add node 'y'", "'ghost'"]);
 }

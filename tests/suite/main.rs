@@ -5,6 +5,7 @@
 mod axes;
 mod batching;
 mod batching_corners;
+mod composing;
 mod conformance;
 mod control_flow;
 mod conversions;
@@ -14,15 +15,19 @@ mod export;
 mod gpu;
 mod import;
 mod import_files;
+mod import_forms;
+mod labelling;
 mod layers;
 mod loop_costs;
 mod modules;
+mod operators;
 mod passes;
 #[allow(clippy::disallowed_methods, reason = "it names the forwarders too")]
 mod released;
 mod rendered_kernels;
 mod robustness;
 mod running;
+mod sampling;
 mod state_dicts;
 mod streams;
 mod support;

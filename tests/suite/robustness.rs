@@ -14,6 +14,7 @@ use crate::support::onnx::{block, file, load};
 use crate::support::{
     assert_refused, check_refused, floats, ints, named, path, programs, recurrent, run,
 };
+use crate::{import_forms, operators, sampling};
 
 const EDGES: [i64; 12] = [
     0,
@@ -64,11 +65,11 @@ fn mutate_graph(rng: &mut Rng, graph: &mut GraphProto) {
                 .unwrap_or(attribute.int.insert(0)) = edge
         }
         (3, _) => {
-            node.op_type = rng
-                .choice(Vec::from_iter(unspool_onnx_decode::operators()))
-                .unwrap()
-                .0
-                .into()
+            let names = unspool_onnx_decode::operators().map(|(name, _)| name);
+            let name = rng.choice(Vec::from_iter(names)).unwrap();
+            let (domain, op_type) = name.rsplit_once('.').unwrap_or(("", name));
+            node.domain = domain.into();
+            node.op_type = op_type.into();
         }
         (4, _) => _ = node.input.pop(),
         (5, _) => {
@@ -88,6 +89,33 @@ fn mutate_graph(rng: &mut Rng, graph: &mut GraphProto) {
                 .map(|(input, other)| *input = other)
         }
     }
+}
+
+fn mutate_file(rng: &mut Rng, file: &mut ModelProto) {
+    let Some(function) = rng.choice(&mut file.functions).filter(|_| rng.bool()) else {
+        return mutate_graph(rng, file.graph.as_mut().unwrap());
+    };
+    let mut body = GraphProto {
+        node: std::mem::take(&mut function.node),
+        ..GraphProto::default()
+    };
+    mutate_graph(rng, &mut body);
+    function.node = body.node;
+}
+
+/// Files with what ONNX's own tests lack: functions, sampling, and ONNX Runtime's operators.
+fn beyond_onnx_tests() -> Vec<ModelProto> {
+    let cases = [
+        import_forms::nested_functions(),
+        sampling::every_kind(10),
+        operators::fused::every_kind(),
+        operators::quantised::dynamic(),
+        operators::quantised::fixed_scales(),
+        operators::quantised::lstm(operators::quantised::LSTM),
+        operators::sequences::split_and_erased(),
+        operators::sequences::optional_state(),
+    ];
+    cases.map(|case| case.file).into()
 }
 
 /// Does all that can be done with a model. Errors are welcome.
@@ -144,6 +172,7 @@ fn mutated_files_cause_no_panic() {
             ]
         })
         .collect();
+    onnx.extend(beyond_onnx_tests().iter().map(Message::encode_to_vec));
     let own = onnx.len();
     let cases = std::collections::BTreeSet::from_iter(
         path("target/operator-tests")
@@ -170,7 +199,7 @@ fn mutated_files_cause_no_panic() {
             (0..rng.usize(1..4)).for_each(|_| mutate_bytes(&mut rng, &mut bytes));
         } else {
             let mut file = ModelProto::decode(&bytes[..]).unwrap();
-            (0..rng.usize(1..3)).for_each(|_| mutate_graph(&mut rng, file.graph.as_mut().unwrap()));
+            (0..rng.usize(1..3)).for_each(|_| mutate_file(&mut rng, &mut file));
             bytes = file.encode_to_vec();
         }
         let attempt = || match kind {
@@ -327,6 +356,26 @@ fn files_that_are_not_models_say_what_they_are() {
         load("m.PTH", b"PK"),
         &["m.PTH", "safetensors.torch.save_file"],
     );
+    // The starts of what `torch.save` writes now, and of what it wrote before version 1.6.
+    let archive = [
+        &b"PK\x03\x04"[..],
+        &[0; 22],
+        &[16, 0, 0, 0],
+        b"archive/data.pkl",
+    ]
+    .concat();
+    let bare = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.";
+    for start in [&archive[..], bare] {
+        assert_refused(
+            load("pytorch_model.bin", start),
+            &[
+                "pytorch_model.bin",
+                "PyTorch checkpoint",
+                "d.get(\"state_dict\", d)",
+                "clone()",
+            ],
+        );
+    }
 }
 
 #[test]

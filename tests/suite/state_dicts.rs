@@ -6,7 +6,7 @@ use unspool::nn::{Conv2d, Linear, LstmCell};
 use unspool::{DType, Device, ExportOptions, Model, StateDictOptions, Tensor, Weights};
 
 use crate::support::{
-    assert_close, assert_refused, check_export, floats, named, path, pytorch, run,
+    assert_close, assert_refused, check_export, floats, named, path, pytorch, random, run,
 };
 
 type Tensors = BTreeMap<String, Tensor>;
@@ -262,4 +262,45 @@ fn an_export_names_what_it_leaves_out() {
         warning.ends_with("leaves out 'embedding.weight', 'rnn_head.bias', 'rnn_head.weight'"),
         "{warning}"
     );
+}
+
+#[test]
+fn a_cell_runs_as_a_module_of_one_layer() {
+    let mut rng = fastrand::Rng::with_seed(0);
+    for gates in [1, 3, 4] {
+        let shapes: [(&str, &[usize]); 4] = [
+            ("weight_ih", &[gates * 5, 3]),
+            ("weight_hh", &[gates * 5, 5]),
+            ("bias_ih", &[gates * 5]),
+            ("bias_hh", &[gates * 5]),
+        ];
+        let tensors = shapes.map(|(name, shape)| (name, random(&mut rng, shape)));
+        let stored = |prefix: &str, suffix: &str| {
+            tensors
+                .clone()
+                .map(|(name, tensor)| (format!("{prefix}{name}{suffix}"), tensor))
+        };
+        let cell = stored("cell.", "");
+        let layer = stored("rnn.", "_l0");
+        let inputs = named([("input", random(&mut rng, &[4, 2, 3]))]);
+        let results = |weights: &[(String, Tensor)], options: StateDictOptions| {
+            let model =
+                Model::from_state_dict(&Weights::from_iter(weights.to_vec()), &options).unwrap();
+            let first = model.parameters()[0].0.to_string();
+            (first, run(&model, &Device::cpu(), &inputs).unwrap())
+        };
+        let (_, expected) = results(&layer, StateDictOptions::new());
+        let as_cell = ("cell.bias_hh".to_string(), expected.clone());
+        assert_eq!(results(&cell, StateDictOptions::new()), as_cell);
+        // Beside a layer, a cell has to be asked for.
+        let both = [cell, layer].concat();
+        assert_eq!(
+            results(&both, StateDictOptions::new()),
+            ("rnn.bias_hh_l0".into(), expected)
+        );
+        assert_eq!(
+            results(&both, StateDictOptions::new().prefix("cell")),
+            as_cell
+        );
+    }
 }

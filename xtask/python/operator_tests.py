@@ -1,7 +1,7 @@
 """Writes ONNX's own tests of some operators as cases: operator_tests.py FOLDER OPERATOR...
 
-Left out are the tests of training, those with anything but tensors at the model's boundary, and those with element
-types that Unspool does not have.
+Left out are the tests of training and of sampling, whose draws no runtime repeats, those with anything but tensors at
+the model's boundary, and those with element types that Unspool does not have.
 """
 
 import sys
@@ -29,7 +29,7 @@ def named(ports: Iterable[onnx.ValueInfoProto], values: Sequence[Any]) -> Arrays
 
 
 def main() -> None:
-    folder, supported = Path(sys.argv[1]), set(sys.argv[2:])
+    folder, supported = Path(sys.argv[1]), set(sys.argv[2:]) - {"Bernoulli"}
     types = {onnx.TensorProto.DataType.Value(name) for name in ELEMENT_TYPES}
     with warnings.catch_warnings(action="ignore"):
         tests = collect_testcases(None)

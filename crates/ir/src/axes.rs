@@ -115,7 +115,7 @@ impl Graph {
                 }
             }
             // No operand of these has an axis.
-            Op::Constant(_) | Op::Undefined { .. } | Op::Iota | Op::If => Mixed,
+            Op::Constant(_) | Op::Undefined { .. } | Op::Iota | Op::Seed | Op::If => Mixed,
             Op::Loop | Op::Pack | Op::Unpack | Op::Tuple(_) | Op::List(_) => Mixed,
         }
     }

@@ -52,7 +52,8 @@ pub use layout::{
 pub use loops::{LoopInputs, LoopParts};
 pub use no_trips::shapes_without_trips;
 pub use op::{
-    Binary, Constant, Hazard, Lanes, ListOp, Op, Pooling, Real, Reduction, TupleOp, Unary, Window,
+    Binary, Constant, DRAWN_BITS, Hazard, Lanes, ListOp, Op, Pooling, Real, Reduction, TupleOp,
+    Unary, Window,
 };
 pub use print::{Listing, to_dot};
 pub use recurrent::{Activation, Cell, Direction, Recurrent, RecurrentOperands};

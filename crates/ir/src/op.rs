@@ -69,10 +69,13 @@ pub enum Unary {
     Erf,
     Sin,
     Cos,
+    Atan,
     Floor,
     Ceil,
     /// To the nearest integer, and to the even one in a tie.
     Round,
+    /// To the nearest float32 that bfloat16 can hold, and to the even one in a tie.
+    RoundToBfloat,
     Sigmoid,
     Tanh,
     Softplus,
@@ -103,7 +106,13 @@ pub enum Binary {
     And,
     Or,
     Xor,
+    /// Of an int64 key and an int64 counter: a random number below 2 to the power of [`DRAWN_BITS`].
+    /// Equal operands give equal numbers on every device, but not in an export.
+    Draw,
 }
+
+/// The bits of one random number, which are as many as float32 holds.
+pub const DRAWN_BITS: u32 = 24;
 
 impl Binary {
     /// Whether the result is a boolean whatever the operands are.
@@ -231,6 +240,10 @@ pub enum ListOp {
     Insert,
     /// `(list, position: scalar)`.
     At,
+    /// `(list, position: scalar)` removes an element.
+    Erase,
+    /// `(x)` gives the list of the slices along its first axis.
+    Unstack,
     /// `(list)`.
     Length,
     /// `(list)`. Joins the elements along an existing axis, or a new one.
@@ -254,6 +267,9 @@ pub enum Op {
     AssumeRank(usize),
     /// `(n: scalar)` gives the int64 vector `0, 1, ..., n - 1`.
     Iota,
+    /// `(count: scalar)` gives the int64 seed of the first of the `count` examples in this call; the
+    /// others' follow it. A session puts an input in its place, so no back end meets it.
+    Seed,
     /// `(x)`.
     Unary(Unary),
     /// `(a, b)`.
@@ -344,6 +360,7 @@ impl Op {
             | Self::Rank
             | Self::AssumeRank(_)
             | Self::Iota
+            | Self::Seed
             | Self::Reshape
             | Self::Squeeze(_)
             | Self::Unsqueeze(_)
@@ -384,6 +401,7 @@ impl Op {
             | Self::Rank
             | Self::AssumeRank(_)
             | Self::Iota
+            | Self::Seed
             | Self::Unary(_)
             | Self::Select
             | Self::Cast(_)

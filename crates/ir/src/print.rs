@@ -171,6 +171,7 @@ fn operator(op: &Op) -> String {
         | Op::Undefined { .. }
         | Op::Rank
         | Op::Iota
+        | Op::Seed
         | Op::Unary(_)
         | Op::Binary(_)
         | Op::Select

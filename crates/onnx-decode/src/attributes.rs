@@ -1,9 +1,11 @@
 //! A node's attributes. Each is read as one kind, and one of another kind fails the import.
 
-use unspool_ir::{Result, error};
-use unspool_onnx_proto::{Attribute, AttributeKind, GraphProto, TensorProto};
+use unspool_ir::limits::MAX_SIZE;
+use unspool_ir::{DType, Result, ensure, error};
+use unspool_onnx_proto::{Attribute, AttributeKind, GraphProto, TensorProto, TypeProto};
 
 use crate::call::Call;
+use crate::tensors;
 
 fn describe(kind: AttributeKind) -> &'static str {
     match kind {
@@ -16,6 +18,7 @@ fn describe(kind: AttributeKind) -> &'static str {
         AttributeKind::Floats => "a list of floats",
         AttributeKind::Ints => "a list of integers",
         AttributeKind::Strings => "a list of strings",
+        AttributeKind::Type => "a type",
     }
 }
 
@@ -34,6 +37,7 @@ fn other_kind(attribute: &Attribute, expected: AttributeKind) -> Option<Attribut
         (AttributeKind::String, attribute.string.is_some()),
         (AttributeKind::Tensor, attribute.tensor.is_some()),
         (AttributeKind::Graph, attribute.graph.is_some()),
+        (AttributeKind::Type, attribute.ty.is_some()),
         (AttributeKind::Floats, !attribute.floats.is_empty()),
         (AttributeKind::Ints, !attribute.ints.is_empty()),
         (AttributeKind::Strings, !attribute.strings.is_empty()),
@@ -117,6 +121,48 @@ impl<'g> Call<'_, 'g> {
             .map_or(default.into(), |attribute| {
                 String::from_utf8_lossy(attribute.string()).into()
             })
+    }
+
+    /// What the attribute's text stands for among `choices`, of which the first is the default.
+    pub fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Result<T> {
+        let given = self.text(name, choices[0].0);
+        let found = choices.iter().find(|(text, _)| *text == given);
+        found.map(|&(_, value)| value).ok_or_else(|| {
+            let known = Vec::from_iter(choices.iter().map(|(text, _)| *text)).join(", ");
+            error!(
+                Unsupported,
+                "expected {name} to be one of {known}, found '{}'",
+                given.escape_debug()
+            )
+        })
+    }
+
+    /// An attribute that is a size or a count of 1 or more.
+    pub fn positive(&self, name: &str, default: Option<i64>) -> Result<usize> {
+        let number = self
+            .optional_int(name)
+            .or(default)
+            .ok_or_else(|| missing(name))?;
+        ensure!(
+            (1..=MAX_SIZE as i64).contains(&number),
+            Invalid,
+            "expected {name} to be from 1 to {MAX_SIZE}, found {number}"
+        );
+        Ok(number as usize)
+    }
+
+    /// An attribute that is an element type, where 0 is as good as none.
+    pub fn dtype(&self, name: &str, default: DType) -> Result<DType> {
+        match self.int(name, 0) {
+            0 => Ok(default),
+            code => tensors::dtype(code),
+        }
+    }
+
+    pub fn ty(&self, name: &str) -> Result<&'g TypeProto> {
+        self.attribute(name, AttributeKind::Type)
+            .and_then(|attribute| attribute.ty.as_deref())
+            .ok_or_else(|| missing(name))
     }
 
     pub fn texts(&self, name: &str) -> Option<&'g [Vec<u8>]> {

@@ -28,10 +28,15 @@ impl<'a, 'g> Call<'a, 'g> {
             importer,
             draft: importer.draft,
             g: Builder::for_draft(importer.draft),
-            opset: importer.opset,
+            opset: importer.source.opset,
             node,
             inputs,
         }
+    }
+
+    /// The same node on other operands, for an operator that is another one with something around it.
+    pub fn with_inputs(&self, inputs: impl IntoIterator<Item = Option<Var<'g>>>) -> Self {
+        Self::new(self.importer, self.node, inputs.into_iter().collect())
     }
 
     pub fn optional(&self, index: usize) -> Option<Var<'g>> {
@@ -53,6 +58,24 @@ impl<'a, 'g> Call<'a, 'g> {
             self.draft.ty(x)
         );
         Ok(x)
+    }
+
+    /// An input that must be a tensor of exactly this rank.
+    pub fn of_rank(&self, index: usize, rank: usize) -> Result<Var<'g>> {
+        let x = self.input(index)?;
+        ensure!(
+            x.rank() == rank,
+            Invalid,
+            "expected input {index} to have {rank} axes, found {}",
+            self.draft.ty(x)
+        );
+        Ok(x)
+    }
+
+    /// The one element of an optional integer input, as int64.
+    pub fn optional_index(&self, index: usize) -> Result<Option<Var<'g>>> {
+        let scalar = |x: Var<'g>| self.scalar(x.cast(DType::I64));
+        self.optional(index).map(scalar).transpose()
     }
 
     pub fn inputs_from(&self, first: usize) -> Result<Vec<Var<'g>>> {
@@ -133,6 +156,25 @@ impl<'a, 'g> Call<'a, 'g> {
     /// The number that a scalar is, whatever the inputs' sizes are.
     pub fn number(&self, scalar: Var<'g>) -> Option<i64> {
         self.draft.as_constant(scalar)?.tensor.single_integer()
+    }
+
+    /// The same for a scalar of any type.
+    pub fn real(&self, scalar: Var<'g>) -> Option<f64> {
+        let tensor = self.draft.as_constant(scalar)?.tensor;
+        (tensor.len() == 1).then(|| tensor.to_vec::<f64>()[0])
+    }
+
+    /// Whether a tensor is known to have exactly this many elements.
+    pub fn has_elements(&self, x: Var<'g>, count: i64) -> bool {
+        Dim::product(&self.draft.shape(x)).is(count)
+    }
+
+    /// Gives `x`, or fails unless the scalar `holds` is true: at once, if that is known now.
+    pub fn require(&self, x: Var<'g>, holds: Var<'g>, message: &str) -> Var<'g> {
+        if self.draft.content(holds).is(0) {
+            return self.draft.fail(error!(Invalid, "{message}"));
+        }
+        self.draft.check(x, holds, message)
     }
 
     /// For each of `rank` axes, its entry in `values` if `axes` lists it. With axes that only the run knows, every

@@ -1,28 +1,71 @@
 //! Walks ONNX graphs, resolving names through nested scopes.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use unspool_ir::{
-    Axis, Constant, Draft, Input, Op, Origin, Output, Result, Type, Var, bail, ensure, error,
+    Axis, Constant, DType, Draft, Graph, Input, Labels, Op, Origin, Output, Result, Type, Unary,
+    Var, bail, ensure, error, verify,
 };
 use unspool_onnx_proto::{GraphProto, NodeProto, TensorProto, ValueInfo};
 
 use crate::call::Call;
 use crate::elements::Elements;
-use crate::{layer_inputs, ops, tensors};
+use crate::nodes::{describe, operator_name};
+use crate::{float_reads, layer_inputs, ops, tensors};
 
 /// Operators that hand a tensor on without needing its rank.
 const RANK_BLIND: [&str; 2] = ["Identity", "Loop"];
 
+/// What is imported. Its nodes are in order, and call no function.
+pub(crate) struct Source<'g> {
+    pub graph: &'g GraphProto,
+    pub opset: i64,
+    pub ir_version: i64,
+    /// The model's file, beside which its external data is.
+    pub path: Option<&'g Path>,
+    /// Of the inputs that declare none.
+    pub ranks: HashMap<&'g str, usize>,
+}
+
+impl<'g> Source<'g> {
+    /// The graph's outputs, each name once.
+    pub fn outputs(&self) -> impl Iterator<Item = &'g ValueInfo> {
+        let mut seen = HashSet::new();
+        self.graph
+            .output
+            .iter()
+            .filter(move |info| seen.insert(&info.name))
+    }
+}
+
+pub(crate) fn import(source: &Source) -> Result<Graph> {
+    let draft = Draft::new(Labels::Untrusted);
+    Importer::new(&draft, source).model()?;
+    let graph = draft.finish()?;
+    verify(&graph)?;
+    Ok(graph)
+}
+
+/// bfloat16 is held as float32, so a value that is declared to be one is rounded.
+fn as_declared<'g>(value: Var<'g>, info: &ValueInfo) -> Var<'g> {
+    let draft = Draft::of(value);
+    let code = tensors::declared_type(info).map(|ty| ty.elem_type.into());
+    let is_single = matches!(draft.ty(value), Type::Tensor(ty) if ty.dtype == DType::F32);
+    if code.is_some_and(tensors::is_bfloat) && is_single {
+        draft.apply(Op::Unary(Unary::RoundToBfloat), &[value])
+    } else {
+        value
+    }
+}
+
 pub(crate) struct Importer<'g> {
     pub draft: &'g Draft,
-    pub opset: i64,
+    pub source: &'g Source<'g>,
     pub elements: Elements<'g>,
-    /// The model's file, beside which its external data is.
-    path: Option<&'g Path>,
     layer_inputs: HashSet<&'g str>,
+    float_reads: OnceCell<HashSet<&'g str>>,
     /// Innermost last.
     scopes: RefCell<Vec<HashMap<&'g str, Var<'g>>>>,
     /// A loop's body may be imported several times, but each of its tensors is read once.
@@ -30,20 +73,23 @@ pub(crate) struct Importer<'g> {
 }
 
 impl<'g> Importer<'g> {
-    pub fn new(draft: &'g Draft, opset: i64, path: Option<&'g Path>) -> Self {
+    pub fn new(draft: &'g Draft, source: &'g Source<'g>) -> Self {
+        let mut layer_inputs = HashSet::new();
+        layer_inputs::find(source.graph, &mut layer_inputs);
         Self {
             draft,
-            opset,
+            source,
             elements: Elements::new(draft),
-            path,
-            layer_inputs: HashSet::new(),
+            layer_inputs,
+            float_reads: OnceCell::new(),
             scopes: RefCell::default(),
             tensors: RefCell::default(),
         }
     }
 
-    pub fn model(mut self, graph: &'g GraphProto, ir_version: i64) -> Result<()> {
-        layer_inputs::find(graph, &mut self.layer_inputs);
+    /// Adds the model's inputs, and gives them by name.
+    pub fn inputs(&self) -> Result<Vec<(&'g str, Var<'g>)>> {
+        let graph = self.source.graph;
         let defaults: HashMap<_, _> = graph
             .initializer
             .iter()
@@ -53,29 +99,57 @@ impl<'g> Importer<'g> {
         for info in &graph.input {
             let default = defaults.get(info.name.as_str()).copied();
             // Before IR version 4 every initializer had to be listed as an input.
-            if default.is_none() || ir_version >= 4 {
+            if default.is_none() || self.source.ir_version >= 4 {
                 let input = self
                     .input(info, default)
                     .map_err(|error| error.within(format_args!("input '{}'", info.name)))?;
-                arguments.push((info.name.as_str(), self.draft.input(input)));
+                let _origin = self.draft.at(Some(Origin::Internal));
+                arguments.push((
+                    info.name.as_str(),
+                    as_declared(self.draft.input(input), info),
+                ));
             }
         }
-        let results = self.block(graph, arguments);
-        for (index, (info, value)) in graph.output.iter().zip(results).enumerate() {
-            if !graph.output[..index]
-                .iter()
-                .any(|earlier| earlier.name == info.name)
-            {
-                self.draft.output(
-                    Output {
-                        name: info.name.clone(),
-                        declared: tensors::declared_axes(info),
-                    },
-                    value,
-                );
-            }
+        Ok(arguments)
+    }
+
+    fn model(&self) -> Result<()> {
+        let graph = self.source.graph;
+        let results = self.block(graph, self.inputs()?);
+        let results: HashMap<_, _> = graph
+            .output
+            .iter()
+            .map(|info| &info.name)
+            .zip(results)
+            .collect();
+        let _origin = self.draft.at(Some(Origin::Internal));
+        for info in self.source.outputs() {
+            let Some(&value) = results.get(&info.name) else {
+                break;
+            };
+            ensure!(
+                !matches!(self.draft.ty(value), Type::Tuple(_)),
+                Unsupported,
+                "output '{}' is an optional; take its value with OptionalGetElement",
+                info.name
+            );
+            let output = Output {
+                name: info.name.clone(),
+                declared: tensors::declared_axes(info),
+            };
+            self.draft.output(output, as_declared(value, info));
         }
         Ok(())
+    }
+
+    /// Whether nothing reads the first result of `node` but casts to float32.
+    pub fn is_read_as_float(&self, node: &NodeProto) -> bool {
+        let names = self
+            .float_reads
+            .get_or_init(|| float_reads::find(self.source.graph));
+        node.output
+            .first()
+            .is_some_and(|name| names.contains(name.as_str()))
     }
 
     /// Whether a product, a convolution or a recurrent layer reads what follows from `node`.
@@ -87,7 +161,7 @@ impl<'g> Importer<'g> {
 
     fn input(&self, info: &ValueInfo, default: Option<&TensorProto>) -> Result<Input> {
         let default = default
-            .map(|proto| tensors::read(proto, self.path))
+            .map(|proto| tensors::read(proto, self.source.path))
             .transpose()?;
         let Some(declared) = tensors::declared_type(info) else {
             bail!(Unsupported, "only tensors can be inputs")
@@ -103,11 +177,12 @@ impl<'g> Importer<'g> {
                     .collect(),
             )
         };
-        let Some(axes) = tensors::declared_axes(info).or_else(own_axes) else {
-            bail!(
-                Unsupported,
-                "it has no declared rank; give it a shape, whose sizes may all be labels"
-            )
+        let given_axes = || Some(vec![Axis::Any; *self.source.ranks.get(info.name.as_str())?]);
+        let Some(axes) = tensors::declared_axes(info)
+            .or_else(own_axes)
+            .or_else(given_axes)
+        else {
+            bail!(Invalid, "its rank is not known")
         };
         if let Some(default) = &default {
             let sizes_fit = axes
@@ -136,7 +211,7 @@ impl<'g> Importer<'g> {
         if let Some(&known) = self.tensors.borrow().get(&std::ptr::from_ref(proto)) {
             return Ok(known);
         }
-        let tensor = tensors::read(proto, self.path)
+        let tensor = tensors::read(proto, self.source.path)
             .map_err(|error| error.within(format_args!("tensor '{}'", proto.name)))?;
         let value = self.draft.parameter(Constant {
             name: named.then(|| proto.name.as_str().into()),
@@ -179,16 +254,7 @@ impl<'g> Importer<'g> {
             if self.draft.has_failed() {
                 return vec![];
             }
-            let name = [&node.name]
-                .into_iter()
-                .chain(&node.output)
-                .find(|name| !name.is_empty());
-            let description = format!(
-                "{} node '{}'",
-                node.op_type,
-                name.map_or("", |name| name).escape_debug()
-            );
-            let _origin = self.draft.at(Some(Origin::Named(description.into())));
+            let _origin = self.draft.at(Some(Origin::Named(describe(node).into())));
             let inputs: Vec<_> = node
                 .input
                 .iter()
@@ -260,7 +326,8 @@ impl<'g> Importer<'g> {
     }
 
     fn node(&self, node: &'g NodeProto, inputs: Vec<Option<Var<'g>>>) -> Result<()> {
-        let Some((_, _, import)) = ops::find(&node.op_type).filter(|_| !self.draft.has_failed())
+        let Some((_, _, import)) =
+            ops::find(&operator_name(node)).filter(|_| !self.draft.has_failed())
         else {
             return Ok(());
         };

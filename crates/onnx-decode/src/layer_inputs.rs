@@ -4,13 +4,28 @@ use std::collections::HashSet;
 
 use unspool_onnx_proto::{GraphProto, NodeProto};
 
-const LAYERS: [&str; 7] = [
+use crate::nodes::blocks;
+
+const LAYERS: [&str; 20] = [
+    "Attention",
+    "CausalConvWithState",
     "Conv",
+    "ConvInteger",
     "ConvTranspose",
+    "DynamicQuantizeLSTM",
+    "DynamicQuantizeMatMul",
+    "FusedConv",
+    "FusedGemm",
+    "FusedMatMul",
     "GRU",
     "Gemm",
     "LSTM",
+    "LinearAttention",
     "MatMul",
+    "MatMulInteger",
+    "QGemm",
+    "QLinearConv",
+    "QLinearMatMul",
     "RNN",
 ];
 
@@ -28,12 +43,6 @@ pub(crate) fn find<'g>(graph: &'g GraphProto, names: &mut HashSet<&'g str>) {
             }
         }
     }
-}
-
-fn blocks(node: &NodeProto) -> impl Iterator<Item = &GraphProto> {
-    node.attribute
-        .iter()
-        .filter_map(|attribute| attribute.graph.as_deref())
 }
 
 fn has_layer(node: &NodeProto) -> bool {

@@ -7,33 +7,41 @@
 
 mod attributes;
 mod call;
+mod census;
 mod data_files;
 mod elements;
+mod float_reads;
+mod functions;
 mod importer;
 mod layer_inputs;
+mod nodes;
 mod ops;
+mod order;
 mod tensors;
+mod unranked;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use prost::Message;
 use prost::bytes::Bytes;
-use unspool_ir::{
-    Draft, Graph, Labels, Result, Tensor, bail, ensure, error, limits::MAX_DEPTH, verify,
-};
+use unspool_ir::{Graph, Result, Tensor, bail, ensure, error, limits::MAX_DEPTH};
 pub use unspool_onnx_proto::Metadata;
-use unspool_onnx_proto::{GraphProto, ModelProto, TensorProto};
+use unspool_onnx_proto::{ModelProto, OperatorSetId, TensorProto};
 
+use census::Census;
 pub use data_files::data_files;
+pub use unranked::Unranked;
 
 /// The newest opset that is read.
 pub const MAX_OPSET: i64 = 29;
 
 /// An imported file.
 pub struct Decoded {
-    /// The model.
+    /// The model, or only its outline if it is `unranked`.
     pub graph: Graph,
+    /// The file, if an input has no declared rank.
+    pub unranked: Option<Unranked>,
     /// How often each ONNX operator occurs.
     pub operators: BTreeMap<String, usize>,
     /// What the file says about itself.
@@ -49,7 +57,7 @@ pub fn operators() -> impl Iterator<Item = (&'static str, i64)> {
 
 /// Imports a model. External data is read from beside the file at `path`, and refused without one.
 pub fn decode(bytes: Vec<u8>, path: Option<&Path>) -> Result<Decoded> {
-    let model =
+    let mut model =
         ModelProto::decode(Bytes::from(bytes)).map_err(|cause| match cause.to_string() {
             cause if cause.ends_with("recursion limit reached") => {
                 error!(
@@ -59,17 +67,23 @@ pub fn decode(bytes: Vec<u8>, path: Option<&Path>) -> Result<Decoded> {
             }
             cause => error!(Damaged, "not a whole ONNX file: {cause}"),
         })?;
-    let Some(body) = &model.graph else {
+    let metadata = Metadata::of(&model);
+    let Some(mut body) = model.graph.take() else {
         bail!(Damaged, "not an ONNX model: it has no graph")
     };
-    let mut operators = BTreeMap::new();
-    count_operators(body, &mut operators);
+    // A model of nothing but calls need not import the standard operators itself.
+    let of_functions = model.functions.iter().flat_map(|it| &it.opset_import);
+    let is_standard = |import: &&OperatorSetId| nodes::is_standard(import.domain());
     let standard = model
         .opset_import
         .iter()
-        .find(|import| is_standard(import.domain()));
+        .chain(of_functions)
+        .find(is_standard);
     let opset = standard.map_or(1, |import| import.version);
-    refuse_unsupported(&operators, opset)?;
+    functions::inline(&mut body, &model.functions)?;
+    let census = Census::of(&body);
+    census.refuse_unsupported(opset)?;
+    let operators = census.counts();
     ensure!(
         standard.is_some() || model.ir_version < 3,
         Damaged,
@@ -80,15 +94,24 @@ pub fn decode(bytes: Vec<u8>, path: Option<&Path>) -> Result<Decoded> {
         Unsupported,
         "opset {opset} is not supported; the newest that is, is {MAX_OPSET}"
     );
+    order::sort(&mut body)?;
 
-    let draft = Draft::new(Labels::Untrusted);
-    importer::Importer::new(&draft, opset, path).model(body, model.ir_version)?;
-    let graph = draft.finish()?;
-    verify(&graph)?;
+    let file = Unranked {
+        inputs: unranked::inputs(&body),
+        graph: body,
+        opset,
+        ir_version: model.ir_version,
+        path: path.map(Path::to_path_buf),
+    };
+    let (graph, unranked) = match file.inputs.len() {
+        0 => (file.import(&[])?, None),
+        count => (file.outline(&vec![None; count])?, Some(file)),
+    };
     Ok(Decoded {
         graph,
+        unranked,
         operators,
-        metadata: Metadata::of(&model),
+        metadata,
     })
 }
 
@@ -97,51 +120,4 @@ pub fn decode_tensor(bytes: Vec<u8>) -> Result<(String, Tensor)> {
     let proto = TensorProto::decode(Bytes::from(bytes))
         .map_err(|cause| error!(Damaged, "not an ONNX tensor: {cause}"))?;
     Ok((proto.name.clone(), tensors::read(&proto, None)?))
-}
-
-fn is_standard(domain: &str) -> bool {
-    matches!(domain, "" | "ai.onnx")
-}
-
-fn count_operators(graph: &GraphProto, counts: &mut BTreeMap<String, usize>) {
-    for node in &graph.node {
-        let name = if is_standard(&node.domain) {
-            node.op_type.clone()
-        } else {
-            format!("{}.{}", node.domain, node.op_type)
-        };
-        *counts.entry(name).or_default() += 1;
-        node.attribute
-            .iter()
-            .filter_map(|attribute| attribute.graph.as_ref())
-            .for_each(|inner| count_operators(inner, counts));
-    }
-}
-
-fn refuse_unsupported(operators: &BTreeMap<String, usize>, opset: i64) -> Result<()> {
-    let refusal = |name: &String| match ops::find(name) {
-        Some(&(_, since, _)) if opset < since => Some(format!(
-            "{name} (in opset {opset}; it is read from {since} on)"
-        )),
-        Some(_) => None,
-        None => Some(name.escape_debug().to_string()),
-    };
-    let refused: BTreeSet<_> = operators.keys().filter_map(refusal).collect();
-    let quantises = |name: &String| {
-        ["Quant", "Dequant", "QLinear", "Integer", "NBits"]
-            .iter()
-            .any(|mark| name.contains(mark))
-    };
-    let reason = if refused.iter().any(quantises) {
-        "quantised models are not supported; "
-    } else {
-        ""
-    };
-    ensure!(
-        refused.is_empty(),
-        Unsupported,
-        "{reason}unsupported operators: {}",
-        Vec::from_iter(refused).join(", ")
-    );
-    Ok(())
 }

@@ -4,12 +4,17 @@ use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Component, Path, PathBuf};
 
-use half::f16;
+use half::{bf16, f16};
 use unspool_ir::internal::{DTypeInternals, FileBytes};
 use unspool_ir::limits::{MAX_TENSOR_BYTES, checked_len};
-use unspool_ir::{Axis, DType, Result, Tensor, bail, ensure, error};
+use unspool_ir::{Axis, DType, Result, Stored, Tensor, allocate, bail, ensure, error};
 use unspool_onnx_proto::{DataType, TensorProto, TensorType, ValueInfo};
 
+pub(crate) fn is_bfloat(code: i64) -> bool {
+    code == DataType::Bfloat16 as i64
+}
+
+/// bfloat16 is held as float32.
 pub(crate) fn dtype(code: i64) -> Result<DType> {
     Ok(
         match i32::try_from(code)
@@ -17,7 +22,7 @@ pub(crate) fn dtype(code: i64) -> Result<DType> {
             .and_then(|code| DataType::try_from(code).ok())
         {
             Some(DataType::Float16) => DType::F16,
-            Some(DataType::Float) => DType::F32,
+            Some(DataType::Float | DataType::Bfloat16) => DType::F32,
             Some(DataType::Double) => DType::F64,
             Some(DataType::Uint8) => DType::U8,
             Some(DataType::Int8) => DType::I8,
@@ -58,7 +63,18 @@ pub(crate) fn declared_axes(info: &ValueInfo) -> Option<Vec<Axis>> {
 }
 
 pub(crate) fn read(proto: &TensorProto, model: Option<&Path>) -> Result<Tensor> {
-    let dtype = dtype(proto.data_type.into())?;
+    if !is_bfloat(proto.data_type.into()) {
+        return read_as(dtype(proto.data_type.into())?, proto, model);
+    }
+    let bits = read_as(DType::I16, proto, model)?;
+    let widen = |&bits: &i64| bf16::from_bits(bits as u16).to_f32();
+    Tensor::new(
+        bits.shape(),
+        allocate::collected(i64::view(&bits).iter().map(widen))?,
+    )
+}
+
+fn read_as(dtype: DType, proto: &TensorProto, model: Option<&Path>) -> Result<Tensor> {
     let shape: Result<Vec<usize>, _> = proto.dims.iter().map(|&size| size.try_into()).collect();
     let shape =
         shape.map_err(|_| error!(Damaged, "the shape {:?} has a negative size", proto.dims))?;
@@ -123,10 +139,7 @@ fn external(proto: &TensorProto, model: Option<&Path>, length: u64) -> Result<Ve
             Damaged,
             "expected a file of {needed} bytes or more, found {size}"
         );
-        let (mut file, mut bytes) = (
-            File::open(path)?,
-            unspool_ir::allocate::zeroed(length as usize)?,
-        );
+        let (mut file, mut bytes) = (File::open(path)?, allocate::zeroed(length as usize)?);
         file.seek(SeekFrom::Start(offset))?;
         file.read_exact(&mut bytes)?;
         Ok(bytes)

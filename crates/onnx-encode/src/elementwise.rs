@@ -1,8 +1,9 @@
 //! Casts, selections, and functions of one or two elements.
 
-use unspool_ir::{Binary, DType, Unary};
+use unspool_ir::{Binary, DRAWN_BITS, DType, Unary};
+use unspool_onnx_proto::DataType;
 
-use crate::messages::Setting::Int;
+use crate::messages::Setting::{Float, Int};
 use crate::messages::data_type;
 use crate::writer::Writer;
 
@@ -17,6 +18,11 @@ impl Writer<'_> {
                 let zero = self.number(dtype, 0);
                 return self.add("Max", &[x, &zero]);
             }
+            Unary::RoundToBfloat => {
+                let narrow =
+                    self.add_with("Cast", &[x], vec![("to", Int(DataType::Bfloat16 as i64))]);
+                return self.cast(&narrow, dtype);
+            }
             Unary::Neg => "Neg",
             Unary::Abs => "Abs",
             Unary::Sign => "Sign",
@@ -27,6 +33,7 @@ impl Writer<'_> {
             Unary::Erf => "Erf",
             Unary::Sin => "Sin",
             Unary::Cos => "Cos",
+            Unary::Atan => "Atan",
             Unary::Floor => "Floor",
             Unary::Ceil => "Ceil",
             Unary::Round => "Round",
@@ -43,6 +50,7 @@ impl Writer<'_> {
         let op_type = match function {
             Binary::Rem => return self.remainder(a, b, dtype),
             Binary::Mod if dtype.is_float() => return self.float_modulo(a, b, dtype),
+            Binary::Draw => return self.draw(a, b),
             Binary::Add => "Add",
             Binary::Sub => "Sub",
             Binary::Mul => "Mul",
@@ -59,6 +67,15 @@ impl Writer<'_> {
             Binary::Xor => "Xor",
         };
         self.add_with(op_type, &[a, b], vec![])
+    }
+
+    /// Random numbers from the runtime's own generator. The operands give only the shape.
+    fn draw(&mut self, key: &str, counter: &str) -> String {
+        let like = self.add("Add", &[key, counter]);
+        let like = self.cast(&like, DType::F32);
+        let settings = vec![("high", Float((1 << DRAWN_BITS) as f32))];
+        let numbers = self.add_with("RandomUniformLike", &[&like], settings);
+        self.cast(&numbers, DType::I64)
     }
 
     /// With the sign of the dividend.

@@ -115,6 +115,7 @@ pub(crate) fn value_info(name: &str, dtype: DType, axes: Option<&[Axis]>) -> Val
                 elem_type: data_type(dtype),
                 shape,
             }),
+            ..TypeProto::default()
         }),
     }
 }

@@ -24,6 +24,7 @@ fn computes(op: &Op) -> bool {
         | Op::Rank
         | Op::AssumeRank(_)
         | Op::Iota
+        | Op::Seed
         | Op::Cast(_)
         | Op::Reshape
         | Op::Squeeze(_)
@@ -97,6 +98,7 @@ impl Writer<'_> {
                 let [zero, one] = [0, 1].map(|number| self.number(DType::I64, number));
                 self.add("Range", &[&zero, x, &one])
             }
+            Op::Seed => self.number(DType::I64, 0),
             Op::Unary(function) => self.unary(*function, x, self.computed_as(node.inputs[0])),
             Op::Binary(function) => match self.gemm_with_bias(node) {
                 Some(sum) => sum,

@@ -84,6 +84,7 @@ impl<'a, 'g> FirstTrip<'a, 'g> {
             | Op::Rank
             | Op::AssumeRank(_)
             | Op::Iota
+            | Op::Seed
             | Op::Reshape
             | Op::Squeeze(_)
             | Op::Unsqueeze(_)

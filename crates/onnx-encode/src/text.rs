@@ -65,7 +65,10 @@ fn setting(attribute: &Attribute) -> Option<String> {
                     .collect::<Vec<_>>()
             )
         }
-        AttributeKind::Undefined | AttributeKind::Tensor | AttributeKind::Graph => return None,
+        AttributeKind::Undefined
+        | AttributeKind::Tensor
+        | AttributeKind::Graph
+        | AttributeKind::Type => return None,
     };
     Some(format!(" {}={value}", attribute.name))
 }

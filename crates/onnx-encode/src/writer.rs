@@ -299,7 +299,7 @@ impl<'a> Writer<'a> {
             output: output.clone(),
             attribute: settings.into_iter().map(attribute).collect(),
             doc_string: self.origin.clone(),
-            domain: String::new(),
+            ..NodeProto::default()
         };
         let scope = self.scope();
         scope

@@ -30,6 +30,31 @@ pub struct ModelProto {
     pub opset_import: Vec<OperatorSetId>,
     #[prost(message, repeated, tag = "14")]
     pub metadata_props: Vec<Property>,
+    #[prost(message, repeated, tag = "25")]
+    pub functions: Vec<FunctionProto>,
+}
+
+/// An operator that a file defines by other operators.
+#[derive(Clone, PartialEq, Message)]
+pub struct FunctionProto {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, repeated, tag = "4")]
+    pub input: Vec<String>,
+    #[prost(string, repeated, tag = "5")]
+    pub output: Vec<String>,
+    #[prost(message, repeated, tag = "7")]
+    pub node: Vec<NodeProto>,
+    #[prost(message, repeated, tag = "9")]
+    pub opset_import: Vec<OperatorSetId>,
+    #[prost(string, tag = "10")]
+    pub domain: String,
+    /// The attributes that a call may leave out.
+    #[prost(message, repeated, tag = "11")]
+    pub defaults: Vec<Attribute>,
+    /// Tells functions of one name apart.
+    #[prost(string, tag = "13")]
+    pub overload: String,
 }
 
 /// The version of one domain's operators. The standard domain is `""` or `"ai.onnx"`.
@@ -80,6 +105,8 @@ pub struct NodeProto {
     pub doc_string: String,
     #[prost(string, tag = "7")]
     pub domain: String,
+    #[prost(string, tag = "8")]
+    pub overload: String,
 }
 
 /// A named setting of a node; `kind` says which field holds it.
@@ -103,8 +130,13 @@ pub struct Attribute {
     pub ints: Vec<i64>,
     #[prost(bytes = "vec", repeated, tag = "9")]
     pub strings: Vec<Vec<u8>>,
+    #[prost(message, optional, boxed, tag = "14")]
+    pub ty: Option<Box<TypeProto>>,
     #[prost(enumeration = "AttributeKind", tag = "20")]
     pub kind: i32,
+    /// In a function: the attribute of the call that gives the value.
+    #[prost(string, tag = "21")]
+    pub ref_attr_name: String,
 }
 
 /// Which field of an [`Attribute`] is set.
@@ -119,6 +151,7 @@ pub enum AttributeKind {
     Floats = 6,
     Ints = 7,
     Strings = 8,
+    Type = 13,
 }
 
 /// A tensor. Its elements are little-endian in `raw_data` or an external file, or else in the field for their type.
@@ -198,11 +231,22 @@ pub struct ValueInfo {
     pub ty: Option<TypeProto>,
 }
 
-/// A type; without `tensor` it is a sequence, a map or an optional.
+/// A type; without any of these it is a map or a sparse tensor.
 #[derive(Clone, PartialEq, Message)]
 pub struct TypeProto {
     #[prost(message, optional, tag = "1")]
     pub tensor: Option<TensorType>,
+    #[prost(message, optional, boxed, tag = "4")]
+    pub sequence: Option<Box<Container>>,
+    #[prost(message, optional, boxed, tag = "9")]
+    pub optional: Option<Box<Container>>,
+}
+
+/// The type of a sequence or an optional.
+#[derive(Clone, PartialEq, Message)]
+pub struct Container {
+    #[prost(message, optional, tag = "1")]
+    pub element: Option<TypeProto>,
 }
 
 /// A tensor's type. Without a shape its rank is unknown.

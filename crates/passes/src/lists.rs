@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use unspool_ir::internal::{BuilderInternals, VarInternals};
 use unspool_ir::{
     Builder, DType, Dim, Draft, Graph, ListOp, LoopInputs, LoopParts, Node, Op, Pass, Result,
-    Rewriter, Trip, Type, ValueId, Var, bail, error, rewrite,
+    Rewriter, Trip, Type, ValueId, Var, bail, error, resolve_index, rewrite,
 };
 
 use crate::remove_dead;
@@ -150,6 +150,36 @@ impl<'g> Form<Var<'g>> {
                 ])
             }
         };
+        Self::Ragged(rows, shapes)
+    }
+
+    fn erase(self, position: Var<'g>, like: &Type) -> Self {
+        let g = position.builder();
+        let draft = Draft::of(position);
+        let known = draft.content(position).fixed();
+        if let Self::Separate(elements) = &self
+            && let Some(at) = known.and_then(|at| resolve_index(at, elements.len()).ok())
+        {
+            return Self::Separate([&elements[..at], &elements[at + 1..]].concat());
+        }
+        let without = |all: Var<'g>| {
+            let count = all.size(0);
+            let is_inside = position.ge(-count) & position.lt(count);
+            let all = draft.check(all, is_inside, "the position is out of range for the list");
+            // Taking from either end copies nothing.
+            match known {
+                Some(-1) => all.slice(0, 0, -1),
+                Some(0) => all.slice(0, 1, i64::MAX),
+                _ => {
+                    let at = position.lt(0).select(position + count, position);
+                    g.concat(0, &[all.slice(0, 0, at), all.slice(0, at + 1, i64::MAX)])
+                }
+            }
+        };
+        if let Self::Uniform(rows) = self {
+            return Self::Uniform(without(rows));
+        }
+        let [rows, shapes] = self.padded(g, like).map(without);
         Self::Ragged(rows, shapes)
     }
 
@@ -372,6 +402,11 @@ impl Pass for Lists {
                 );
                 self.set(node.outputs[0], longer);
             }
+            Op::List(ListOp::Erase) => {
+                let shorter = list().erase(inputs[1], rewriter.source.ty(node.outputs[0]));
+                self.set(node.outputs[0], shorter);
+            }
+            Op::List(ListOp::Unstack) => self.set(node.outputs[0], Form::Uniform(inputs[0])),
             Op::List(ListOp::At) => return list().at(inputs[1]),
             Op::List(ListOp::Length) => {
                 return vec![match list() {

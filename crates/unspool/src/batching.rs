@@ -84,6 +84,7 @@ impl Model {
     ///
     /// A state dict counts as the model for one sequence `input: [time, features]`, from a zero state.
     pub fn batch(&self, batching: Batching) -> Result<Self> {
+        self.require_ranks()?;
         let one = match &self.0.state_dict {
             Some(state_dict) => {
                 state_dict

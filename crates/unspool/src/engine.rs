@@ -13,6 +13,7 @@ use crate::options::{Canceller, Counters, MAX_THREADS, SessionOptions};
 use crate::pipelines;
 use crate::prepared::Variant;
 use crate::runner::Runner;
+use crate::seeds::Seeds;
 
 enum Worker {
     Reference { peak_bytes: u64 },
@@ -34,6 +35,7 @@ pub(crate) struct Engine {
     pub device: Device,
     pub options: SessionOptions,
     pub watch: Arc<Watch>,
+    pub seeds: Seeds,
     worker: Worker,
 }
 
@@ -78,6 +80,7 @@ impl Engine {
             device: device.clone(),
             options: options.clone(),
             watch,
+            seeds: Seeds::new(options.seed),
             worker,
         })
     }
@@ -100,6 +103,7 @@ impl Engine {
         let result = work(&mut Call {
             bounds: self.options.bounds,
             watch: &self.watch,
+            seeds: &mut self.seeds,
             worker: &mut self.worker,
         });
         match self.gpu().zip(scopes) {
@@ -156,6 +160,7 @@ impl Engine {
 pub(crate) struct Call<'a> {
     bounds: Bounds,
     watch: &'a Watch,
+    seeds: &'a mut Seeds,
     worker: &'a mut Worker,
 }
 
@@ -177,14 +182,23 @@ impl Call<'_> {
             given: inputs.iter().map(Option::is_some).collect(),
             labels,
         };
-        let inputs: Vec<_> = inputs.into_iter().flatten().collect();
+        let shape = |input: usize| inputs[input].as_ref().map(Value::shape);
+        let model = &model.for_ranks(|input| shape(input).map(<[_]>::len))?;
+        let size = |input, axis: usize| shape(input)?.get(axis).copied();
+        let seed = self
+            .seeds
+            .take(&model.0.source, &model.0.example_counts, &size);
+        let inputs: Vec<_> = inputs
+            .into_iter()
+            .flatten()
+            .chain(seed.map(Value::Host))
+            .collect();
         match self.worker {
             Worker::Cpu(runner) => runner.run(model, &variant, inputs, self.watch),
             Worker::Gpu(runner) => runner.run(model, &variant, inputs, self.watch),
             Worker::Reference { peak_bytes } => {
                 let build = || {
-                    let graph =
-                        pipelines::for_reference(model.with_inputs(&variant.given, labels)?)?;
+                    let graph = pipelines::for_reference(model.for_variant(&variant)?)?;
                     Ok(unspool_oracle::Program::new(Arc::new(graph)))
                 };
                 let program = model.0.prepared.reference.get(&variant, build)?;

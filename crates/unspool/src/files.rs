@@ -10,6 +10,26 @@ use unspool_ir::{Error, Result, allocate, bail, ensure};
 
 use crate::unfinished::Unfinished;
 
+/// The copies are for tied weights, which safetensors refuses, and for views.
+const PICKLE: &str = "this is a PyTorch checkpoint: a pickle, which can run code when it is read. \
+    Convert it in Python: import torch, safetensors.torch; \
+    d = torch.load(path, map_location=\"cpu\", weights_only=True); d = d.get(\"state_dict\", d); \
+    safetensors.torch.save_file({k: v.clone().contiguous() for k, v in d.items() if torch.is_tensor(v)}, \"model.safetensors\")";
+
+/// Whether a file starts as `torch.save` starts one, whatever it is called.
+fn is_pickle(start: &[u8]) -> bool {
+    /// A pickle of PyTorch's magic number.
+    const OLD_FORMAT: &[u8] = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+    // The newer format is a zip archive, whose first header has the name of `data.pkl`.
+    let first_name = || {
+        let length = u16::from_le_bytes(*start.get(26..)?.first_chunk()?);
+        start.get(30..30 + usize::from(length))
+    };
+    start.starts_with(OLD_FORMAT)
+        || start.starts_with(b"PK\x03\x04")
+            && first_name().is_some_and(|name| name.ends_with(b"/data.pkl"))
+}
+
 /// A file that is open for reading.
 pub(crate) struct Opened {
     pub reader: BufReader<File>,
@@ -20,11 +40,7 @@ pub(crate) struct Opened {
 impl Opened {
     fn new(path: &Path) -> Result<Self> {
         if has_extension(path, &["pt", "pth", "ckpt"]) {
-            bail!(
-                Unsupported,
-                "this is a PyTorch pickle, which can run code when it is read. Convert it in Python: \
-                 safetensors.torch.save_file(torch.load(path, weights_only=True), \"model.safetensors\")"
-            );
+            bail!(Unsupported, "{PICKLE}");
         }
         let file = File::open(path)?;
         let metadata = file.metadata()?;
@@ -40,6 +56,7 @@ impl Opened {
             Damaged,
             "this is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`"
         );
+        ensure!(!is_pickle(reader.fill_buf()?), Unsupported, "{PICKLE}");
         Ok(Self {
             reader,
             size: metadata.is_file().then_some(size),

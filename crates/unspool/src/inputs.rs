@@ -69,7 +69,9 @@ pub(crate) fn converted(port: &Port, tensor: &Tensor) -> Result<Tensor> {
 }
 
 pub(crate) fn check_shape(port: &Port, shape: &[usize]) -> Result<()> {
-    let axes = port.axes.as_deref().unwrap_or_default();
+    let Some(axes) = &port.axes else {
+        return Ok(());
+    };
     let fits = axes.len() == shape.len()
         && axes
             .iter()
@@ -122,9 +124,15 @@ pub(crate) fn resolve<N: AsRef<str>>(
             port.name
         );
     }
+    require_given(ports, &values)?;
+    Ok(values)
+}
+
+/// Fails unless each port has a value, or is optional.
+pub(crate) fn require_given<T>(ports: &[Port], values: &[Option<T>]) -> Result<()> {
     match ports
         .iter()
-        .zip(&values)
+        .zip(values)
         .find(|(port, value)| value.is_none() && !port.optional)
     {
         Some((port, _)) => {
@@ -136,7 +144,7 @@ pub(crate) fn resolve<N: AsRef<str>>(
                 port.shape_text()
             )
         }
-        None => Ok(values),
+        None => Ok(()),
     }
 }
 

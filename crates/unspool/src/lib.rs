@@ -31,6 +31,7 @@ mod batching;
 mod collate;
 #[cfg(feature = "cli")]
 mod command;
+mod compose;
 mod convert;
 mod device;
 mod engine;
@@ -39,6 +40,7 @@ mod files;
 #[doc(hidden)]
 pub mod for_bindings;
 mod inputs;
+mod labelling;
 #[cfg(feature = "cli")]
 mod listings;
 mod model;
@@ -50,8 +52,10 @@ mod onnxruntime;
 mod options;
 mod pipelines;
 mod prepared;
+mod ranks;
 mod runner;
 mod search;
+mod seeds;
 mod session;
 mod state_dict;
 mod streams;
@@ -63,6 +67,7 @@ pub use device::{Device, DeviceTensor};
 pub use export::{Export, ExportOptions, WeightsAs};
 pub use half::f16;
 pub use inputs::Argument;
+pub use labelling::{Crf, Tagging, Transcript, Transducer, greedy_ctc, greedy_transducer, viterbi};
 pub use model::{Model, Port};
 pub use named::NamedTensors;
 #[cfg(feature = "onnxruntime")]

@@ -9,16 +9,17 @@ use crate::options::SessionOptions;
 use crate::prepared::Variant;
 use crate::runner::Attached;
 
-fn usual_variant(model: &Model) -> Variant {
-    Variant {
+fn usual_variant(model: &Model) -> Result<Variant> {
+    model.require_ranks()?;
+    Ok(Variant {
         given: model.inputs().iter().map(|port| !port.optional).collect(),
         labels: Labels::Trusted,
-    }
+    })
 }
 
 /// The steps that a call takes.
 pub fn schedule(model: &Model, device: &Device) -> Result<String> {
-    Engine::new(model, device, &SessionOptions::new())?.schedule(model, &usual_variant(model))
+    Engine::new(model, device, &SessionOptions::new())?.schedule(model, &usual_variant(model)?)
 }
 
 /// The WGSL of every kernel that a call may dispatch, and then the functions that they all share.
@@ -30,7 +31,7 @@ pub fn kernels(model: &Model, device: &Device) -> Result<String> {
             "only the GPU path has WGSL kernels; choose it with --device gpu"
         )
     };
-    let program = gpu.program_of(model, &usual_variant(model))?;
+    let program = gpu.program_of(model, &usual_variant(model)?)?;
     let mut text = String::new();
     for kernel in gpu.variants(&program) {
         text += &format!(

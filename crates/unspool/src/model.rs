@@ -7,14 +7,14 @@ use std::sync::Arc;
 
 use unspool_ir::internal::BuilderInternals;
 use unspool_ir::{
-    Axis, Builder, Constant, DType, Draft, Graph, Labels, Result, Tensor, ensure, to_dot,
+    Axis, Builder, Constant, DType, Dim, Draft, Graph, Labels, Result, Tensor, ensure, to_dot,
 };
-use unspool_onnx_decode::Metadata;
+use unspool_onnx_decode::{Metadata, Unranked};
 
 use crate::batching::Batched;
-use crate::prepared::Prepared;
+use crate::prepared::{Once, Prepared, Variant};
 use crate::state_dict::{OPTIONAL_INPUTS, StateDict};
-use crate::{StateDictOptions, Weights, files, pipelines};
+use crate::{StateDictOptions, Weights, files, pipelines, seeds};
 
 /// A program with its weights. Clones are cheap.
 ///
@@ -36,6 +36,18 @@ pub(crate) struct Inner {
     /// Of the file that it came from, for its exports.
     pub metadata: Metadata,
     pub prepared: Prepared,
+    /// Empty unless it draws random numbers. See [`seeds::example_counts`].
+    pub example_counts: Vec<Dim>,
+    /// If an input has no rank. `source` then has nothing but the inputs and outputs.
+    pub waiting: Option<Waiting>,
+}
+
+/// A file that is imported when the ranks of its inputs are seen.
+pub(crate) struct Waiting {
+    pub file: Arc<Unranked>,
+    /// For each input that declares none, the rank that it has been given since.
+    pub ranks: Vec<Option<usize>>,
+    pub models: Once<Vec<Option<usize>>, Model>,
 }
 
 /// An input or an output of a model.
@@ -46,7 +58,7 @@ pub struct Port {
     pub name: String,
     /// The type of its elements.
     pub dtype: DType,
-    /// Its axes, or `None` for an output whose rank depends on the inputs.
+    /// Its axes, or `None` for an input of no declared rank, or an output whose rank depends on the inputs.
     pub axes: Option<Vec<Axis>>,
     /// Whether it is an input that callers may leave out.
     pub optional: bool,
@@ -102,6 +114,8 @@ impl Inner {
                 .collect(),
         );
         Ok(Self {
+            example_counts: seeds::example_counts(&source),
+            waiting: None,
             source,
             state_dict: None,
             inputs,
@@ -111,6 +125,33 @@ impl Inner {
             metadata: Metadata::default(),
             prepared: Prepared::default(),
         })
+    }
+
+    /// A model that has only its inputs and outputs.
+    pub fn waiting(file: Arc<Unranked>, ranks: Vec<Option<usize>>) -> Result<Self> {
+        let mut inner = Self::new(file.outline(&ranks)?)?;
+        let is_unknown = |name: &String| {
+            file.inputs()
+                .iter()
+                .zip(&ranks)
+                .any(|it| it == (name, &None))
+        };
+        for port in inner
+            .inputs
+            .iter_mut()
+            .filter(|port| is_unknown(&port.name))
+        {
+            port.axes = None;
+        }
+        for port in &mut inner.outputs {
+            port.axes = None;
+        }
+        inner.waiting = Some(Waiting {
+            file,
+            ranks,
+            models: Once::default(),
+        });
+        Ok(inner)
     }
 }
 
@@ -149,15 +190,22 @@ impl Model {
 
     fn decode(bytes: Vec<u8>, path: Option<&Path>) -> Result<Self> {
         let decoded = unspool_onnx_decode::decode(bytes, path)?;
+        let inner = match decoded.unranked {
+            None => Inner::new(decoded.graph)?,
+            Some(file) => {
+                let ranks = vec![None; file.inputs().len()];
+                Inner::waiting(Arc::new(file), ranks)?
+            }
+        };
         Ok(Inner {
             operators: Some(decoded.operators),
             metadata: decoded.metadata,
-            ..Inner::new(decoded.graph)?
+            ..inner
         }
         .into())
     }
 
-    /// A PyTorch `RNN`, `GRU` or `LSTM` as a model.
+    /// A PyTorch `RNN`, `GRU` or `LSTM` as a model, or one of their cells as a module of one layer.
     ///
     /// It takes `input`, and optionally `lengths`, `h0` and `c0`. It gives `output` (as long as `input`, and zero past
     /// each sequence's end), `h_n` and `c_n`, all laid out as in PyTorch.
@@ -234,6 +282,7 @@ impl Model {
 
     /// Draws the graph into a file, in Graphviz's DOT language.
     pub fn draw(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.require_ranks()?;
         files::replace(
             path.as_ref(),
             to_dot(&unspool_passes::remove_dead(&self.0.source)?).as_bytes(),
@@ -242,6 +291,16 @@ impl Model {
 }
 
 impl Model {
+    /// The graph that a call runs. If it draws random numbers, its last input is the seed.
+    pub(crate) fn for_variant(&self, variant: &Variant) -> Result<Graph> {
+        let graph = self.with_inputs(&variant.given, variant.labels)?;
+        if self.0.example_counts.is_empty() {
+            Ok(graph)
+        } else {
+            seeds::with_seed_input(&graph)
+        }
+    }
+
     /// The graph that takes only the inputs that are `given`.
     pub(crate) fn with_inputs(&self, given: &[bool], labels: Labels) -> Result<Graph> {
         if let Some(state_dict) = &self.0.state_dict {

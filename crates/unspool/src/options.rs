@@ -16,6 +16,7 @@ pub struct SessionOptions {
     pub(crate) bounds: Bounds,
     pub(crate) half_weights: bool,
     pub(crate) threads: usize,
+    pub(crate) seed: u64,
     pub(crate) on_progress: Option<Arc<dyn Fn(u64) + Send + Sync>>,
     pub(crate) reporter: Option<Reporter>,
     /// Whether the reporter has no use for the fraction that is done.
@@ -53,6 +54,14 @@ impl SessionOptions {
         Self { threads, ..self }
     }
 
+    /// Decides the random numbers of a model that draws any; 0 by default. Each call draws new ones.
+    /// The n-th example that a session runs gets the same on every device, alone or in any batch, so
+    /// sessions that should draw different numbers need different seeds.
+    #[must_use]
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
     /// Tells `report` how far a long call has come, up to 20 times a second, on any device. It is
     /// called from one of the session's threads at a time, and may [cancel](Canceller) the call.
     #[must_use]
@@ -80,6 +89,7 @@ impl fmt::Debug for SessionOptions {
             .field("max_trips", &self.bounds.max_trips)
             .field("half_weights", &self.half_weights)
             .field("threads", &self.threads)
+            .field("seed", &self.seed)
             .finish_non_exhaustive()
     }
 }

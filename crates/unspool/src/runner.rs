@@ -26,7 +26,7 @@ pub(crate) trait Attached: Backend + Sized {
 }
 
 fn optimised(model: &Model, variant: &Variant) -> Result<Arc<Graph>> {
-    let source = model.with_inputs(&variant.given, variant.labels)?;
+    let source = model.for_variant(variant)?;
     pipelines::for_running(source).map(Arc::new)
 }
 

@@ -83,7 +83,11 @@ impl Session {
             let outputs = call.read(&values)?;
             call.compile_all().map(|()| outputs)
         };
-        self.run_and_then(inputs, finish).map(drop)
+        // Its examples do not count, so that warming up changes no later draw.
+        let seeds = self.engine.seeds;
+        let result = self.run_and_then(inputs, finish);
+        self.engine.seeds = seeds;
+        result.map(drop)
     }
 
     fn run_and_then<T>(

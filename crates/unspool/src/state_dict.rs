@@ -7,7 +7,7 @@ use unspool_ir::{Axis, Builder, DType, Draft, Graph, Labels, Origin, Result, axe
 
 use crate::Weights;
 use crate::nn::effective::{WRAPPED, owner, quoted, refuse_strays};
-use crate::nn::{Nonlinearity, Recurrent, RecurrentState, layer_of};
+use crate::nn::{Nonlinearity, Recurrent, RecurrentState, is_cell_weight, layer_of};
 
 /// What a state dict cannot say about its recurrent module.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -65,12 +65,18 @@ pub(crate) struct StateDict {
 /// The prefix of the module, if this names one of a recurrent module's weights or a part of one.
 fn module_prefix(name: &str) -> Option<&str> {
     let (prefix, weight) = owner(name);
-    layer_of(weight).map(|_| prefix)
+    (layer_of(weight).is_some() || is_cell_weight(weight)).then_some(prefix)
 }
 
 /// The prefix of the recurrent module that the user means.
 fn choose_module(weights: &Weights, wanted: Option<&str>) -> Result<String> {
-    let all: BTreeSet<_> = weights.names().filter_map(module_prefix).collect();
+    // Beside a layer, a cell is a part of a decoder, and is taken only if it is asked for.
+    let is_in_layer = |name: &str| layer_of(owner(name).1).is_some();
+    let takes_cells = wanted.is_some() || !weights.names().any(is_in_layer);
+    let names = weights
+        .names()
+        .filter(|name| takes_cells || is_in_layer(name));
+    let all: BTreeSet<_> = names.filter_map(module_prefix).collect();
     let inside = |prefix: &str| all.get(format!("{prefix}{WRAPPED}").as_str()).copied();
     // A weight-dropout wrapper has only `_raw` weights, and stands for the layer inside it.
     let is_wrapper = |prefix: &str| {
@@ -88,7 +94,7 @@ fn choose_module(weights: &Weights, wanted: Option<&str>) -> Result<String> {
     match (wanted, &found[..]) {
         (_, []) => bail!(
             Invalid,
-            "there is no recurrent module: no weight is named like weight_ih_l0"
+            "there is no recurrent module: no weight is named like weight_ih_l0 or weight_ih"
         ),
         (None, [only]) => Ok(only.to_string()),
         (None, _) => bail!(

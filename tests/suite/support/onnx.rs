@@ -12,6 +12,9 @@ fn data_type(name: &str) -> i32 {
     let kind = match name {
         "float16" => DataType::Float16,
         "float32" => DataType::Float,
+        "float64" => DataType::Double,
+        "bfloat16" => DataType::Bfloat16,
+        "uint8" => DataType::Uint8,
         "int8" => DataType::Int8,
         "int32" => DataType::Int32,
         "int64" => DataType::Int64,
@@ -21,7 +24,7 @@ fn data_type(name: &str) -> i32 {
     kind.into()
 }
 
-/// `x` or `x:float32[n,3]`.
+/// `x`, `x:float32[n,3]`, or with no rank `x:float32[...]`.
 fn value(text: &str) -> ValueInfo {
     let Some((name, ty)) = text.split_once(':') else {
         return ValueInfo {
@@ -42,14 +45,15 @@ fn value(text: &str) -> ValueInfo {
         ty: Some(TypeProto {
             tensor: Some(TensorType {
                 elem_type: data_type(dtype),
-                shape: Some(shape),
+                shape: (axes != "...").then_some(shape),
             }),
+            ..TypeProto::default()
         }),
     }
 }
 
 /// `name=1`, `name=0.5`, `name=[1,2]`, `name=[0.5]`, `name=[Relu,Tanh]` or `name=text`.
-fn attribute(text: &str) -> Attribute {
+pub fn attribute(text: &str) -> Attribute {
     let (name, value) = text.split_once('=').unwrap();
     let of = |kind: AttributeKind| Attribute {
         name: name.into(),
@@ -90,11 +94,13 @@ fn attribute(text: &str) -> Attribute {
 }
 
 /// A graph from the values that it takes and gives, separated by spaces, and one line for each node, such as
-/// `y = Gather(x,i) axis=1`. An attribute `name=@0` is the first of `blocks`.
+/// `y = Gather(x,i) axis=1`. An attribute `name=@0` is the first of `blocks`, and in a
+/// function `name=$other` is the call's attribute `other`. An operator may have a domain before its name.
 pub fn block(inputs: &str, nodes: &str, outputs: &str, blocks: &[GraphProto]) -> GraphProto {
     let node = |line: &str| {
         let (outputs, rest) = line.trim().split_once(" = ").unwrap();
         let (op_type, rest) = rest.split_once('(').unwrap();
+        let (domain, op_type) = op_type.rsplit_once('.').unwrap_or(("", op_type));
         let (inputs, settings) = rest.split_once(')').unwrap();
         let setting = |text: &str| match text.split_once("=@") {
             Some((name, index)) => {
@@ -106,7 +112,14 @@ pub fn block(inputs: &str, nodes: &str, outputs: &str, blocks: &[GraphProto]) ->
                     ..Attribute::default()
                 }
             }
-            None => attribute(text),
+            None => match text.split_once("=$") {
+                Some((name, other)) => Attribute {
+                    name: name.into(),
+                    ref_attr_name: other.into(),
+                    ..Attribute::default()
+                },
+                None => attribute(text),
+            },
         };
         let [input, output] =
             [inputs, outputs].map(|names| names.split_terminator(',').map(String::from).collect());
@@ -114,6 +127,7 @@ pub fn block(inputs: &str, nodes: &str, outputs: &str, blocks: &[GraphProto]) ->
             input,
             output,
             op_type: op_type.into(),
+            domain: domain.into(),
             attribute: settings.split_whitespace().map(setting).collect(),
             ..NodeProto::default()
         }

@@ -59,7 +59,7 @@ impl<'a> Strip<'a> {
                 }
             };
         }
-        arithmetic!(Add Sub Mul Div Rem Mod Pow Min Max And Or Xor)
+        arithmetic!(Add Sub Mul Div Rem Mod Pow Min Max And Or Xor Draw)
     }
 
     #[inline(always)]

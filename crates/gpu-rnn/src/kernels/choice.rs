@@ -101,7 +101,8 @@ impl Kernel {
             }
             Op::Iota => Self::Iota(Iota::new()),
             Op::Check(_) => Self::Check(Map::check(&operator.node)),
-            Op::Pack
+            Op::Seed
+            | Op::Pack
             | Op::Unpack
             | Op::Tuple(_)
             | Op::List(_)

@@ -21,9 +21,11 @@ fn unary_stem(function: Unary) -> &'static str {
         Unary::Erf => "erf",
         Unary::Sin => "sin",
         Unary::Cos => "cos",
+        Unary::Atan => "atan",
         Unary::Floor => "floor",
         Unary::Ceil => "ceil",
         Unary::Round => "round",
+        Unary::RoundToBfloat => "round_to_bfloat",
         Unary::Sigmoid => "sigmoid",
         Unary::Tanh => "tanh",
         Unary::Softplus => "softplus",
@@ -49,6 +51,7 @@ fn binary_stem(function: Binary) -> &'static str {
         Binary::And => "and",
         Binary::Or => "or",
         Binary::Xor => "xor",
+        Binary::Draw => "draw",
     }
 }
 

@@ -4,6 +4,7 @@
 //! value, and [`Draft::finish`] reports the mistake.
 
 mod control;
+mod keys;
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
@@ -55,6 +56,8 @@ struct Inner {
     output_names: HashSet<String>,
     labelled: HashMap<String, Dim>,
     scalars: HashMap<(DType, i64), ValueId>,
+    /// How many keys for random numbers have been made.
+    keys: i64,
     origin: Option<Origin>,
     error: Option<Error>,
 }

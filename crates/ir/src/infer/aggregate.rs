@@ -136,6 +136,13 @@ fn list(op: ListOp, inputs: &[&Type]) -> Result<Type> {
             scalar(position)?;
             element(dtype, shape.clone())
         }
+        (ListOp::Erase, [list @ Type::List(_, Some(_)), Type::Tensor(position)]) => {
+            scalar(position)?;
+            Ok((*list).clone())
+        }
+        (ListOp::Unstack, [Type::Tensor(x)]) if x.rank() > 0 => {
+            Ok(Type::List(x.dtype, Some(x.shape[1..].into())))
+        }
         (ListOp::Length, [Type::List(..)]) => element(&DType::I64, Dims::new()),
         (ListOp::Join { axis, new_axis }, [Type::List(dtype, Some(shape))])
             if axis < shape.len() + usize::from(new_axis) =>

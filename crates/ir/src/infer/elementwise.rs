@@ -70,8 +70,9 @@ pub(super) fn unary(function: Unary, [x]: [&TensorType; 1]) -> Result<TensorType
                 "expected numbers, found {x}"
             );
         }
-        Sqrt | Exp | Log | Erf | Sin | Cos | Floor | Ceil | Round | Sigmoid | Tanh | Softplus
-        | IsNan => {
+        RoundToBfloat => expect_dtype(x, DType::F32, "operand")?,
+        Sqrt | Exp | Log | Erf | Sin | Cos | Atan | Floor | Ceil | Round | Sigmoid | Tanh
+        | Softplus | IsNan => {
             expect_float(x)?;
         }
     }
@@ -99,6 +100,8 @@ pub(super) fn binary(function: Binary, [a, b]: [&TensorType; 2]) -> Result<Tenso
     );
     if matches!(function, Binary::And | Binary::Or | Binary::Xor) {
         expect_dtype(a, DType::Bool, "operands")?;
+    } else if function == Binary::Draw {
+        expect_dtype(a, DType::I64, "key and counter")?;
     } else {
         ensure!(
             a.dtype != DType::Bool || function == Binary::Equal,
@@ -142,7 +145,7 @@ fn binary_value(function: Binary, a: &Dim, b: &Dim) -> Dim {
         Binary::LessOrEqual => truth(a.at_most(b), below(b, a)),
         Binary::And => truth(a.is(1) && b.is(1), a.is(0) || b.is(0)),
         Binary::Or => truth(a.is(1) || b.is(1), a.is(0) && b.is(0)),
-        Binary::Rem | Binary::Mod | Binary::Pow | Binary::Xor => Dim::Unknown,
+        Binary::Rem | Binary::Mod | Binary::Pow | Binary::Xor | Binary::Draw => Dim::Unknown,
     }
 }
 

@@ -102,6 +102,10 @@ fn infer_tensors(op: &Op, inputs: &[&TensorType]) -> Result<Types> {
             x.clone()
         }
         Op::Iota => TensorType::new(DType::I64, [natural(operands::<1>(inputs)?[0])?]),
+        Op::Seed => {
+            scalar(operands::<1>(inputs)?[0])?;
+            TensorType::new(DType::I64, [])
+        }
         Op::Unary(function) => elementwise::unary(*function, operands(inputs)?)?,
         Op::Binary(function) => elementwise::binary(*function, operands(inputs)?)?,
         Op::Select => elementwise::select(operands(inputs)?)?,

@@ -1,10 +1,10 @@
-//! `If`, `Loop`, `Scan` and lists.
+//! `If`, `Loop` and `Scan`.
 
 use unspool_ir::internal::VarInternals;
-use unspool_ir::{DType, ListOp, Op, Result, Trip, Type, Var, bail, ensure, error};
+use unspool_ir::{Result, Trip, Var, ensure, error};
 use unspool_onnx_proto::GraphProto;
 
-use super::{Outputs, one};
+use super::Outputs;
 use crate::call::{Call, resolve_axis};
 use crate::tensors::declared_axes;
 
@@ -178,35 +178,4 @@ fn scan_one<'g>(call: &Call<'_, 'g>, inputs: &[Var<'g>], states: usize) -> Outpu
         *y = y.move_axis(0, setting("scan_output_axes", index));
     }
     Ok(outputs)
-}
-
-/// A list operator whose input `position` is an optional integer.
-pub(super) fn positioned<'g>(call: &Call<'_, 'g>, op: ListOp, position: usize) -> Outputs<'g> {
-    let mut operands = (0..position)
-        .map(|index| call.input(index))
-        .collect::<Result<Vec<_>>>()?;
-    operands.extend(
-        call.optional(position)
-            .map(|at| call.scalar(at.cast(DType::I64)))
-            .transpose()?,
-    );
-    one(call.draft.apply(Op::List(op), &operands))
-}
-
-pub(super) fn join<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
-    let (list, new_axis) = (call.input(0)?, call.flag("new_axis", false));
-    let Type::List(_, Some(shape)) = call.draft.ty(list) else {
-        bail!(
-            Invalid,
-            "expected a list of tensors, found {}",
-            call.draft.ty(list)
-        )
-    };
-    let axis = resolve_axis(
-        call.required_int("axis")?,
-        shape.len() + usize::from(new_axis),
-    )?;
-    one(call
-        .draft
-        .apply(Op::List(ListOp::Join { axis, new_axis }), &[list]))
 }

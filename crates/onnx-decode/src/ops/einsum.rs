@@ -1,7 +1,7 @@
 //! `Einsum`, as diagonals, sums and one product for each pair of operands.
 
 use unspool_ir::internal::VarInternals;
-use unspool_ir::{Result, Var, ensure, error};
+use unspool_ir::{Draft, Result, Var, ensure, error};
 
 use super::{Outputs, one};
 use crate::call::Call;
@@ -83,6 +83,21 @@ impl<'g> Term<'g> {
             .collect()
     }
 
+    /// Repeats an axis of size 1 as far as the `other` term has it. A product does not do so for the axis that it sums.
+    fn broadcast(&mut self, label: &Label, other: &Self) {
+        let draft = Draft::of(self.x);
+        let axis = self.axis(label);
+        let own = self.x.size(axis);
+        let wanted = other.x.size(other.axis(label));
+        let mut sizes = self.x.sizes();
+        let is_one = own.equal(1);
+        let is_settled = draft.content(is_one).is(0) || draft.content(own) == draft.content(wanted);
+        if let Some(size) = sizes.get_mut(axis).filter(|_| !is_settled) {
+            *size = is_one.select(wanted, own);
+            self.x = self.x.expand(sizes);
+        }
+    }
+
     /// As a stack over `batch` of matrices.
     fn matrices(&self, batch: &[Label], rows: &[Label], columns: &[Label]) -> Var<'g> {
         let ordered = self.x.permute(
@@ -99,12 +114,16 @@ impl<'g> Term<'g> {
     }
 
     fn times(self, other: Self, later: &[Label]) -> Self {
-        let a = self.keeping(|label| later.contains(label) || other.labels.contains(label));
-        let b = other.keeping(|label| later.contains(label) || a.labels.contains(label));
+        let mut a = self.keeping(|label| later.contains(label) || other.labels.contains(label));
+        let mut b = other.keeping(|label| later.contains(label) || a.labels.contains(label));
         let (shared, rows): (Vec<_>, Vec<_>) =
             a.labels.iter().partition(|label| b.labels.contains(label));
         let (batch, summed): (Vec<_>, Vec<_>) =
             shared.into_iter().partition(|label| later.contains(label));
+        for label in &summed {
+            a.broadcast(label, &b);
+            b.broadcast(label, &a);
+        }
         let columns: Vec<_> = b
             .labels
             .iter()

@@ -39,8 +39,16 @@ fn flat_indices<'g>(
         bail!(Unsupported, "the length of an index must be known")
     };
     let addressed = batch_axes + depth;
+    if addressed == 0 {
+        // A tuple of no indices addresses the whole tensor.
+        return Ok((
+            x.unsqueeze(0),
+            call.g
+                .zeros(DType::I64, (0..rank).map(|axis| tuples.size(axis))),
+        ));
+    }
     ensure!(
-        (1..=x.rank()).contains(&addressed),
+        addressed <= x.rank(),
         Invalid,
         "cannot index {addressed} axes of {}",
         call.draft.ty(x)
@@ -159,4 +167,92 @@ pub(super) fn reverse_sequence<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
             .select(lengths - 1 - steps, steps)
             .widen_to(x.rank()),
     ))
+}
+
+pub(super) fn tensor_scatter<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
+    let cache = call.ranked(0, 2)?;
+    let update = call.of_rank(1, cache.rank())?;
+    let axis = call.axis("axis", -2, cache.rank())?;
+    ensure!(
+        axis > 0,
+        Invalid,
+        "axis 0 is the batch, and cannot be written along"
+    );
+    let first = call.optional(2).map_or(call.draft.int(0), |first| {
+        first.cast(DType::I64).widen_to(cache.rank())
+    });
+    let places = first
+        + call
+            .g
+            .range(update.size(axis))
+            .widen_to(cache.rank() - axis);
+    let places = if call.choice("mode", &[("linear", false), ("circular", true)])? {
+        places.modulo(cache.size(axis))
+    } else {
+        call.draft
+            .check(places, first.ge(0), "a write index is negative")
+    };
+    one(cache.scatter(axis, places.expand(update.sizes()), update))
+}
+
+/// The positions at which a boolean vector is true.
+fn true_positions(flags: Var<'_>) -> Var<'_> {
+    let counted = flags.cast(DType::I64);
+    let count = counted.sum(0);
+    let so_far = counted.cumsum(0);
+    let positions = flags.builder().range(flags.size(0));
+    // The false ones go after the true ones, so that no two positions meet.
+    let places = flags.select(so_far - 1, count + positions - so_far);
+    positions.scatter(0, places, positions).slice(0, 0, count)
+}
+
+pub(super) fn non_zero<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
+    let flags = call.input(0)?.cast(DType::Bool);
+    if flags.rank() == 0 {
+        return one(call
+            .g
+            .zeros(DType::I64, [call.draft.int(0), flags.cast(DType::I64)]));
+    }
+    let mut rest = true_positions(flags.flatten(0, -1));
+    let mut indices = Vec::new();
+    for axis in (1..flags.rank()).rev() {
+        let size = flags.size(axis).maximum(1);
+        indices.insert(0, rest % size);
+        rest = rest / size;
+    }
+    indices.insert(0, rest);
+    one(call.g.stack(0, &indices))
+}
+
+pub(super) fn compress<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
+    let x = call.ranked(0, 1)?;
+    let chosen = true_positions(call.of_rank(1, 1)?.cast(DType::Bool));
+    one(match call.optional_int("axis") {
+        Some(axis) => x.gather(axis, chosen),
+        None => x.flatten(0, -1).gather(0, chosen),
+    })
+}
+
+/// For each element of a matrix like the last two axes of `x`, how far above the main diagonal it is.
+fn diagonals(x: Var<'_>) -> Var<'_> {
+    let g = x.builder();
+    g.range(x.size(-1)) - g.range(x.size(-2)).unsqueeze(1)
+}
+
+pub(super) fn trilu<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
+    let x = call.ranked(0, 2)?;
+    let edge = call.optional_index(1)?.unwrap_or(call.draft.int(0));
+    let is_kept = if call.flag("upper", true) {
+        diagonals(x).ge(edge)
+    } else {
+        diagonals(x).le(edge)
+    };
+    one(is_kept.select(x, 0))
+}
+
+pub(super) fn eye_like<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
+    let x = call.of_rank(0, 2)?;
+    one(diagonals(x)
+        .equal(call.int("k", 0))
+        .cast(call.dtype("dtype", x.dtype())?))
 }

@@ -294,6 +294,17 @@ pub(super) fn split<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
                 .collect()
         }
     };
+    Ok(pieces(call, x, axis, sizes))
+}
+
+/// Cuts an axis into pieces of these sizes.
+pub(super) fn pieces<'g>(
+    call: &Call<'_, 'g>,
+    x: Var<'g>,
+    axis: usize,
+    sizes: Vec<Var<'g>>,
+) -> Vec<Var<'g>> {
+    let whole = x.size(axis);
     let ends: Vec<_> = sizes
         .iter()
         .scan(call.draft.int(0), |end, &size| {
@@ -310,11 +321,10 @@ pub(super) fn split<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
         adds_up,
         "the sizes of the pieces do not add up to that of the axis",
     );
-    Ok(ends
-        .iter()
+    ends.iter()
         .zip(sizes)
         .map(|(&end, size)| x.slice(axis, end - size, end))
-        .collect())
+        .collect()
 }
 
 pub(super) fn pad<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
@@ -381,4 +391,37 @@ pub(super) fn pad<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
         }
     }
     one(x)
+}
+
+/// Whether the channels of a block are apart in the depth (`DCR`), or else side by side (`CRD`).
+fn is_block_major(call: &Call) -> Result<bool> {
+    call.choice("mode", &[("DCR", true), ("CRD", false)])
+}
+
+pub(super) fn depth_to_space<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
+    let x = call.of_rank(0, 4)?;
+    let block = call.draft.int(call.positive("blocksize", None)? as i64);
+    let channels = x.size(1) / (block * block);
+    let spread = if is_block_major(call)? {
+        x.unflatten(1, [block, block, channels])
+            .permute([0, 3, 4, 1, 5, 2])
+    } else {
+        x.unflatten(1, [channels, block, block])
+            .permute([0, 1, 4, 2, 5, 3])
+    };
+    one(spread.flatten(4, 5).flatten(2, 3))
+}
+
+pub(super) fn space_to_depth<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
+    let x = call.of_rank(0, 4)?;
+    let block = call.draft.int(call.positive("blocksize", None)? as i64);
+    let blocks = x
+        .unflatten(3, [x.size(3) / block, block])
+        .unflatten(2, [x.size(2) / block, block]);
+    let order = if is_block_major(call)? {
+        [0, 3, 5, 1, 2, 4]
+    } else {
+        [0, 1, 3, 5, 2, 4]
+    };
+    one(blocks.permute(order).flatten(1, 3))
 }

@@ -77,6 +77,7 @@ impl Number for i64 {
                         1
                     })
             }),
+            Binary::Draw => super::random::draw(a, b),
             Binary::Min => a.min(b),
             _ => a.max(b),
         }
@@ -153,9 +154,11 @@ pub fn real_function(function: Unary, x: f64) -> f64 {
         Unary::Erf => libm::erf(x),
         Unary::Sin => x.sin(),
         Unary::Cos => x.cos(),
+        Unary::Atan => x.atan(),
         Unary::Floor => x.floor(),
         Unary::Ceil => x.ceil(),
         Unary::Round => x.round_ties_even(),
+        Unary::RoundToBfloat => half::bf16::from_f32(x as f32).into(),
         Unary::Sigmoid => 1.0 / (1.0 + (-x).exp()),
         Unary::Tanh => x.tanh(),
         Unary::Softplus => x.max(0.0) + (-x.abs()).exp().ln_1p(),
@@ -226,7 +229,7 @@ fn binary_on<T: Number>(function: Binary, a: &Tensor, b: &Tensor, shape: &[usize
             }
         };
     }
-    arithmetic!(Add Sub Mul Div Rem Mod Pow Min Max And Or Xor)
+    arithmetic!(Add Sub Mul Div Rem Mod Pow Min Max And Or Xor Draw)
 }
 
 pub(super) fn binary(function: Binary, a: &Tensor, b: &Tensor, shape: &[usize]) -> Result<Tensor> {

@@ -3,6 +3,7 @@
 mod elementwise;
 mod indexing;
 mod lanes;
+mod random;
 mod recurrent;
 mod windows;
 
@@ -64,6 +65,7 @@ fn compute(
         Op::Size(axis) => Tensor::scalar(inputs[0].shape()[*axis] as i64),
         Op::Rank => Tensor::scalar(inputs[0].shape().len() as i64),
         Op::Iota => (0..shape[0] as i64).collect::<Vec<_>>().into(),
+        Op::Seed => bail!(Unsupported, "only a session has a seed"),
         Op::Unary(function) => elementwise::unary(*function, inputs[0]),
         Op::Binary(function) => elementwise::binary(*function, inputs[0], inputs[1], shape)?,
         Op::Select => elementwise::select(inputs[0], inputs[1], inputs[2], shape),

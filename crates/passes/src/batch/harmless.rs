@@ -45,6 +45,7 @@ impl Batcher<'_> {
             | Op::Check(_)
             | Op::Size(_)
             | Op::Rank
+            | Op::Seed
             | Op::Unary(_)
             | Op::Cast(_)
             | Op::Unsqueeze(_)

@@ -256,7 +256,8 @@ impl<'g> Batcher<'g> {
 
     fn node(&mut self, node: &'g Node) -> Result<Vec<Value<'g>>> {
         let inputs: Vec<_> = node.inputs.iter().map(|&id| self.get(id)).collect();
-        if node.blocks.is_empty() && inputs.iter().all(|input| !input.each) {
+        let is_shared = inputs.iter().all(|input| !input.each) && node.op != Op::Seed;
+        if node.blocks.is_empty() && is_shared {
             return Ok(self.shared(&node.op, inputs));
         }
         let (x, dims) = (
@@ -282,6 +283,16 @@ impl<'g> Batcher<'g> {
             Op::Iota => {
                 let Extent { lengths, padded } = self.extent(&dims[0], &x);
                 Value::each(self.g.range(padded).expand([self.count, padded]), [lengths])
+            }
+            Op::Seed => {
+                // An example is several where a batch is batched again.
+                let stride = if x.each {
+                    x.data.max(0).maximum(0)
+                } else {
+                    x.data
+                };
+                let first = self.draft.apply(Op::Seed, &[stride * self.count]);
+                Value::each(first + self.g.range(self.count) * stride, [])
             }
             Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Cast(_) => {
                 self.elementwise(&node.op, inputs)

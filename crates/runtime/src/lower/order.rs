@@ -45,7 +45,9 @@ impl Unit {
             | Op::Conv { .. }
             | Op::Pool { .. }
             | Op::Recurrent(_) => Self::Operator(node),
-            Op::Constant(_) | Op::Undefined { .. } | Op::Size(_) | Op::Rank => Self::Host(node),
+            Op::Constant(_) | Op::Undefined { .. } | Op::Size(_) | Op::Rank | Op::Seed => {
+                Self::Host(node)
+            }
             // The host says that these are no operators on plain tensors.
             Op::Pack | Op::Unpack | Op::Tuple(_) | Op::List(_) => Self::Host(node),
             Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Cast(_) => {

@@ -92,6 +92,9 @@ pub struct ModelFile {
     /// An .onnx file, or a PyTorch state dict as .safetensors
     #[arg(value_name = "MODEL")]
     pub path: PathBuf,
+    /// The rank of an input that declares none, where no array shows it
+    #[arg(long, value_name = "INPUT=N", value_parser = sized)]
+    rank: Vec<(String, usize)>,
     /// The module to take from a larger state dict, such as encoder.rnn
     #[arg(long, value_name = "P", help_heading = "State dicts")]
     prefix: Option<String>,
@@ -117,10 +120,10 @@ impl ModelFile {
         let options = StateDictOptions::new()
             .batch_first(self.batch_first)
             .nonlinearity(nonlinearity);
-        Ok(Model::load_with(
-            &self.path,
-            &self.prefix.iter().fold(options, StateDictOptions::prefix),
-        )?)
+        let options = self.prefix.iter().fold(options, StateDictOptions::prefix);
+        let model = Model::load_with(&self.path, &options)?;
+        let mut ranks = self.rank.iter();
+        Ok(ranks.try_fold(model, |model, (input, rank)| model.with_rank(input, *rank))?)
     }
 }
 
@@ -183,6 +186,9 @@ pub struct Running {
     /// The threads of the CPU path [default: one for each core]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
+    /// Decides the numbers that a sampling model draws
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
 }
 
 impl DeviceKind {
@@ -206,7 +212,8 @@ impl Running {
         self.max_trips.into_iter().fold(
             SessionOptions::new()
                 .half_weights(self.half_weights)
-                .threads(self.threads.unwrap_or(0)),
+                .threads(self.threads.unwrap_or(0))
+                .seed(self.seed),
             SessionOptions::max_trips,
         )
     }

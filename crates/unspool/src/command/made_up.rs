@@ -53,6 +53,11 @@ impl GivenOrMadeUp {
         };
         let mut rng = fastrand::Rng::with_seed(0);
         let make = |port: &Port| {
+            let name = port.name.escape_debug();
+            ensure!(
+                port.axes.is_some(),
+                "input '{name}' has no declared rank; give it with --input, or its rank with --rank {name}=N"
+            );
             let sizes = port.axes.iter().flatten().map(|axis| {
                 axis.size()
                     .unwrap_or_else(|| size(axis.label().unwrap_or_default()))

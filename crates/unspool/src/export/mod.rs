@@ -40,6 +40,7 @@ impl Model {
 
     /// Translates the model to ONNX without writing it.
     pub fn to_onnx(&self, options: &ExportOptions) -> Result<Export> {
+        self.require_ranks()?;
         let layer = self.0.state_dict.as_ref().map(|layer| {
             layer.graph(|name| {
                 if name == "lengths" {

@@ -29,8 +29,8 @@ mod windows;
 
 pub use cells::{GruCell, LstmCell, RnnCell};
 pub use dense::{BatchNorm, Embedding, LayerNorm, Linear};
-pub(crate) use recurrent::layer_of;
 pub use recurrent::{Nonlinearity, Recurrent, RecurrentOutput, RecurrentState};
+pub(crate) use recurrent::{is_cell_weight, layer_of};
 pub use windows::{Conv, Conv1d, Conv2d, Pool};
 
 use unspool_ir::{Result, Tensor, Var, ensure};

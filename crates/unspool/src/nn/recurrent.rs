@@ -94,14 +94,41 @@ pub(crate) fn layer_of(name: &str) -> Option<usize> {
     (is_weight && number.to_string() == layer).then_some(number)
 }
 
+/// Whether `RNNCell`, `GRUCell` and `LSTMCell` have a weight of this name.
+pub(crate) fn is_cell_weight(name: &str) -> bool {
+    ["weight_ih", "weight_hh", "bias_ih", "bias_hh"].contains(&name)
+}
+
 impl Recurrent {
-    /// Reads the module's weights.
+    /// Reads the module's weights. Those of an `RNNCell`, `GRUCell` or `LSTMCell` are one layer.
     pub fn load(weights: &Weights) -> Result<Self> {
-        let weights = &effective::weights(weights, |name| layer_of(name).is_some())?;
+        let own = || {
+            weights
+                .names()
+                .map(effective::owner)
+                .filter(|(inner, _)| inner.is_empty())
+        };
+        let is_cell = own().any(|(_, name)| is_cell_weight(name))
+            && own().all(|(_, name)| layer_of(name).is_none());
+        let is_weight = |name: &str| {
+            if is_cell {
+                is_cell_weight(name)
+            } else {
+                layer_of(name).is_some()
+            }
+        };
+        let name_of = |kind: &str, layer: usize, suffix: &str| {
+            if is_cell {
+                kind.into()
+            } else {
+                format!("{kind}_l{layer}{suffix}")
+            }
+        };
+        let weights = &effective::weights(weights, is_weight)?;
         let names: Vec<_> = weights.names().collect();
         let has = |part: &str| names.iter().any(|name| name.contains(part));
         let suffixes = &["", "_reverse"][..1 + usize::from(has("_reverse"))];
-        let first = Parameter::load(weights, "weight_hh_l0", &[None, None])?;
+        let first = Parameter::load(weights, &name_of("weight_hh", 0, ""), &[None, None])?;
         let (rows, width) = (first.size(0), first.size(1));
         let cell = match (rows / width, rows % width) {
             _ if has("weight_hr") && rows % 4 == 0 => Cell::Lstm {
@@ -120,12 +147,13 @@ impl Recurrent {
                 first.name
             ),
         };
-        let features = Parameter::load(weights, "weight_ih_l0", &[Some(rows), None])?.size(1);
+        let features =
+            Parameter::load(weights, &name_of("weight_ih", 0, ""), &[Some(rows), None])?.size(1);
         let pass = |layer: usize, suffix: &str| -> Result<_> {
             let load = |kind: &str, shape: &[usize]| {
                 Parameter::load(
                     weights,
-                    &format!("{kind}_l{layer}{suffix}"),
+                    &name_of(kind, layer, suffix),
                     &Vec::from_iter(shape.iter().copied().map(Some)),
                 )
             };

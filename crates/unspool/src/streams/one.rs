@@ -219,6 +219,7 @@ impl StateTensor {
 
 impl OneStream {
     pub fn new(model: &Model, options: &StreamOptions) -> Result<Self> {
+        model.require_ranks()?;
         let graph = match &model.0.state_dict {
             Some(state_dict) if options.state.is_empty() && options.shared.is_empty() => {
                 narrowed(model, &state_dict.for_one_sequence()?, options)?
