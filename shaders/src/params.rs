@@ -194,9 +194,10 @@ params! {
         first_reversed,
         /// Where in the tables the lengths are.
         lengths,
-        /// Of the output.
-        time_stride,
-        sequence_stride,
+        /// Where in the tables the start of each sequence in the output is.
+ output_starts,
+/// Of the output.
+ time_stride,
         /// Where in the state the final hidden state is, and the cell state.
         last,
         cell_state,

@@ -47,7 +47,7 @@ fn advance(direction: u32, given: vec4<f32>, past: vec4<f32>, peepholes: vec4<f3
 {% endif %}
 }
 
-fn write_output(direction: u32, sequence: u32, step: u32, length: u32, unit: u32, h: f32) {
+fn write_output(direction: u32, rank: u32, step: u32, length: u32, unit: u32, h: f32) {
     let time = select(step, length - 1u - step, direction >= p.first_reversed);
-    y[time * p.time_stride + sequence * p.sequence_stride + direction * p.width + unit] = h;
+    y[tables[p.output_starts + rank] + time * p.time_stride + direction * p.width + unit] = h;
 }

@@ -73,7 +73,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
             let given = sums[sum_position(direction, tables[p.first_sums + step - p.first_step] + rank, unit)];
             own = advance(direction, given, past + bias, peepholes, own.x, own.y);
             h[turn + unit] = own.x;
-            write_output(direction, sequence, step, length, unit, own.x);
+            write_output(direction, rank, step, length, unit, own.x);
         }
     }
     if part == 0u {

@@ -67,3 +67,6 @@ save_file(nn.LSTM(4, 8).state_dict(), "lstm.safetensors")
 np.savez("batch.npz", input=results["input"].numpy(), lengths=lengths.numpy())
 np.save("fortran.npy", np.asfortranarray(np.arange(24).reshape(2, 3, 4).astype(">u2")))
 np.save("objects.npy", np.array([[1], [2, 3]], dtype=object))
+
+rng = np.random.default_rng(0)
+np.savez("examples.npz", *[rng.standard_normal((steps, 4), dtype=np.float32) for steps in (5, 1, 3)])

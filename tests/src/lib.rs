@@ -7,5 +7,6 @@
 #[doc = include_str!("../../docs/exporting.md")]
 #[doc = include_str!("../../docs/control-flow.md")]
 #[doc = include_str!("../../docs/streams.md")]
+#[doc = include_str!("../../docs/ragged.md")]
 #[doc = include_str!("../../docs/running.md")]
 pub struct Docs;

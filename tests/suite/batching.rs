@@ -107,6 +107,16 @@ fn random_programs_give_each_example_what_it_gets_alone() {
             let outputs = session
                 .run(padded(&examples))
                 .unwrap_or_else(|error| panic!("seed {seed}: {error}"));
+            // That call ran on the real rows. This one is the padded graph's.
+            let kept = session.run_on_device(padded(&examples)).unwrap();
+            let on_host = kept
+                .iter()
+                .map(|(name, all)| (name, all.to_host().unwrap()));
+            assert_close(
+                &outputs,
+                &on_host.collect(),
+                format_args!("seed {seed}, padded"),
+            );
             for (index, example) in examples.iter().enumerate() {
                 assert_close(
                     &part(&outputs, index),

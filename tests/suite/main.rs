@@ -5,6 +5,7 @@
 mod axes;
 mod batching;
 mod batching_corners;
+mod cells;
 mod composing;
 mod conformance;
 mod control_flow;
@@ -22,6 +23,7 @@ mod loop_costs;
 mod modules;
 mod operators;
 mod passes;
+mod ragged;
 #[allow(clippy::disallowed_methods, reason = "it names the forwarders too")]
 mod released;
 mod rendered_kernels;

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use unspool_ir::{DType, Result, Storage, Tensor};
+use unspool_ir::{DType, Layout, Result, Storage, Tensor};
 use unspool_runtime::{Backend, Download, KernelSpec, Launch, Request, Target, Watch};
 
 use crate::context::{Context, PackedWeights};
@@ -47,8 +47,37 @@ impl Cpu {
     /// A result as a tensor, which takes over its memory if it is all of that in order.
     pub fn take(&mut self, view: View) -> Result<Tensor> {
         let tensor = kernels::tensor_of(&mut self.0, &view);
-        self.0.pool.release(view);
+        match view.is_unique() {
+            true => self.0.pool.release(view),
+            false => self.0.pool.disown(&view),
+        }
         tensor
+    }
+
+    /// Copies parts of a result, and keeps its memory for the next.
+    pub fn copy_out(&mut self, whole: Tensor, parts: &[Layout]) -> Result<Vec<Tensor>> {
+        let mut copies = vec![None; parts.len()];
+        // Fresh memory makes this slow enough to share.
+        let threads = self
+            .0
+            .threads
+            .worth(whole.len() * 4 * kernels::ELEMENT_WORK);
+        self.0.share(
+            threads,
+            parts.len(),
+            parts.iter().zip(&mut copies),
+            |(part, copy), _| {
+                *copy = Some(part.read(&whole));
+                Ok(())
+            },
+        )?;
+        let memory = view_of(&whole);
+        drop(whole);
+        if memory.is_unique() {
+            let memory = self.0.pool.adopt(memory);
+            self.0.pool.release(memory);
+        }
+        Ok(copies.into_iter().flatten().collect())
     }
 
     /// The most that tensors have held at once in this call.

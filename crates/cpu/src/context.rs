@@ -18,6 +18,8 @@ pub struct PackedWeights(pub(crate) WeightCache<Recipe, Arc<[Panels]>>);
 pub(crate) struct Scratch {
     /// Those of an expression.
     pub registers: Vec<Storage>,
+    /// Those of a scan's step.
+    pub step_registers: Vec<Vec<f32>>,
     /// Where each row of a product starts.
     pub rows: Vec<usize>,
     pub floats: Vec<f32>,

@@ -99,6 +99,18 @@ impl Graph {
             Op::Conv { .. } | Op::Pool { .. } if axis < 2 => Kept(axis),
             Op::Conv { window, .. } => windowed(window, axis, &self.shape(node.inputs[1])[axis]),
             Op::Pool { window, kernel, .. } => windowed(window, axis, &kernel[axis - 2].into()),
+            Op::Recurrent(layer) if layer.joined => Mixed,
+            Op::Scan(scan) if scan.joined => Mixed,
+            Op::Scan(scan) => {
+                // The first result is a state, unless there is none.
+                let batch = usize::from(scan.states == 0);
+                let own_batch = usize::from(operand > scan.states);
+                if axis == own_batch {
+                    Kept(batch)
+                } else {
+                    Mixed
+                }
+            }
             Op::Recurrent(layer) => {
                 let (time, batch) = layer.time_and_batch_axes();
                 let given = layer.operands(&Vec::from_iter(0..node.inputs.len()));

@@ -117,12 +117,29 @@ impl Layout {
         self.stepped(axis, first, count, 1)
     }
 
+    /// Neighbouring parts of these sizes along an axis.
+    pub fn parts(&self, axis: usize, sizes: &[usize]) -> Vec<Self> {
+        let mut end = 0;
+        let part = |&size: &usize| {
+            end += size;
+            self.narrowed(axis, end - size, size)
+        };
+        sizes.iter().map(part).collect()
+    }
+
     /// One index of an axis, which is removed.
     pub fn at(&self, axis: usize, index: usize) -> Self {
         let mut view = self.narrowed(axis, index, 1);
         view.shape.remove(axis);
         view.strides.remove(axis);
         view
+    }
+
+    /// The position of the first element that has these indices on the first two axes.
+    #[inline]
+    pub fn row_start(&self, [outer, inner]: [usize; 2]) -> usize {
+        let shift = outer as isize * self.strides[0] + inner as isize * self.strides[1];
+        self.offset.wrapping_add_signed(shift)
     }
 
     /// With a new axis.

@@ -33,6 +33,7 @@ mod op;
 mod print;
 mod recurrent;
 mod rewrite;
+mod scan;
 mod storage;
 mod tensor;
 mod types;
@@ -58,6 +59,7 @@ pub use op::{
 pub use print::{Listing, to_dot};
 pub use recurrent::{Activation, Cell, Direction, Recurrent, RecurrentOperands};
 pub use rewrite::{Pass, Rewriter, Unchanged, rewrite};
+pub use scan::{Scan, ScanOperands};
 pub use storage::Storage;
 pub use tensor::{Element, Shape, Stored, Tensor, try_cast};
 pub use types::{Dims, TensorType, Type};

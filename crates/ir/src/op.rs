@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::dtype::DTypeInternals;
 use crate::tensor::TensorInternals;
-use crate::{DType, Recurrent, Tensor};
+use crate::{DType, Recurrent, Scan, Tensor};
 
 /// A float attribute, compared by its bits.
 #[derive(Clone, Copy)]
@@ -315,6 +315,8 @@ pub enum Op {
     },
     /// See [`RecurrentOperands`](crate::RecurrentOperands).
     Recurrent(Box<Recurrent>),
+    /// See [`ScanOperands`](crate::ScanOperands).
+    Scan(Scan),
     /// `(condition)` with two blocks without parameters; gives the results of the one that ran.
     If,
     /// `(max_trips: scalar, condition, carried...)` with a block from `(trip, carried...)` to
@@ -376,6 +378,7 @@ impl Op {
             | Self::Conv { .. }
             | Self::Pool { .. }
             | Self::Recurrent(_)
+            | Self::Scan(_)
             | Self::If
             | Self::Loop
             | Self::Pack
@@ -417,6 +420,7 @@ impl Op {
             | Self::Conv { .. }
             | Self::Pool { .. }
             | Self::Recurrent(_)
+            | Self::Scan(_)
             | Self::If
             | Self::Loop
             | Self::Pack

@@ -156,16 +156,15 @@ fn operator(op: &Op) -> String {
         Op::Conv { window, groups } => format!("{window:?}, {groups} groups"),
         Op::Pool { kernel, window, .. } => format!("{kernel:?}, {window:?}"),
         Op::Recurrent(layer) => {
-            format!(
-                "{:?}{}",
-                layer.direction,
-                if layer.batch_first {
-                    ", batch first"
-                } else {
-                    ""
-                }
-            )
+            let batch_first = if layer.batch_first {
+                ", batch first"
+            } else {
+                ""
+            };
+            let joined = if layer.joined { ", joined" } else { "" };
+            format!("{:?}{batch_first}{joined}", layer.direction)
         }
+        Op::Scan(scan) => format!("{scan:?}"),
         Op::Tuple(TupleOp::Make | TupleOp::Choose)
         | Op::Constant(_)
         | Op::Undefined { .. }

@@ -99,6 +99,9 @@ pub struct Recurrent {
     pub clip: Option<Real>,
     /// Whether `x` and `y` start with `[batch, time]`.
     pub batch_first: bool,
+    /// Whether the sequences follow each other along time, in a batch axis of size 1. The lengths
+    /// then say how many there are. Only a graph that is prepared for running has this.
+    pub joined: bool,
     /// Which of the optional operands the node has, in the order of [`RecurrentOperands`].
     pub present: [bool; 6],
 }
@@ -166,6 +169,7 @@ impl Recurrent {
             activations,
             clip: None,
             batch_first: false,
+            joined: false,
             present: [false; 6],
         }
     }

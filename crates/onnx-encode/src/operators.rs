@@ -41,6 +41,7 @@ fn computes(op: &Op) -> bool {
         | Op::Pack
         | Op::Unpack
         | Op::Tuple(_)
+        | Op::Scan(_)
         | Op::List(_) => false,
     }
 }
@@ -133,7 +134,7 @@ impl Writer<'_> {
             Op::Recurrent(layer) => return self.recurrent(layer, node, inputs),
             Op::If => return self.branch(node, x),
             Op::Loop => return self.repeat(node, inputs),
-            Op::Pack | Op::Unpack | Op::Tuple(_) | Op::List(_) => {
+            Op::Scan(_) | Op::Pack | Op::Unpack | Op::Tuple(_) | Op::List(_) => {
                 bail!(Unsupported, "ONNX has no such operator")
             }
         };

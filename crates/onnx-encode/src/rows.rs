@@ -98,6 +98,7 @@ impl<'a, 'g> FirstTrip<'a, 'g> {
             | Op::Conv { .. }
             | Op::Pool { .. }
             | Op::Recurrent(_)
+            | Op::Scan(_)
             | Op::If
             | Op::Loop
             | Op::Pack

@@ -10,7 +10,7 @@ mod kernels;
 mod walker;
 
 pub use kernels::{
-    Number, Poll, activate, checked_lengths, concat, evaluate, evaluate_within, integer_function,
+    Number, Poll, Sequences, activate, concat, evaluate, evaluate_within, integer_function,
     integer_unary, real_function, scatter_into,
 };
 pub use walker::{Bounds, Program, Value, trips_exceeded};

@@ -6,7 +6,10 @@
 //! | [`simplify`], [`remove_dead`] | the graph is smaller |
 //! | [`hoist`], then [`narrow_loops`], then [`multiply_steps_in_blocks`] | loops do less on each trip; for running only |
 //! | [`projections_to_loops`] | ONNX can express every recurrent layer |
-//! | [`batch`] | a program for one example takes a batch |
+//! | [`batch`] | a program for one example takes a padded batch |
+//! | [`find_scalars`] | the types know the indices and lengths that hid in tensors; for running only |
+//! | [`compile_loops`] | recurrences are scans; for running only |
+//! | [`one_example`], [`join`], [`packs_to_rows`] | ragged sequences are rows, with no padding; for running only |
 //!
 //! This crate is internal to Unspool: only what the `unspool` crate re-exports is stable.
 
@@ -18,17 +21,23 @@ mod narrow;
 mod nesting;
 mod packing;
 mod projection;
+mod ragged;
+mod scan;
 mod simplify;
 mod step_products;
 mod tuples;
+mod uniform;
 
-pub use batch::batch;
+pub use batch::{Form, Joined, batch, join};
 pub use dead::remove_dead;
 pub use hoist::hoist;
 pub use lists::lower_lists;
 pub use narrow::{Thrift, narrow_loops};
 pub use packing::{cancel_packs, sink_packs};
 pub use projection::projections_to_loops;
+pub use ragged::{Footprint, Padding, one_example, packs_to_rows};
+pub use scan::{Accepts, Refusal, Verdict, compile_loops};
 pub use simplify::{Rule, simplify};
 pub use step_products::{BLOCK_ELEMENTS, multiply_steps_in_blocks};
 pub use tuples::{lower_local_tuples, lower_tuples};
+pub use uniform::find_scalars;

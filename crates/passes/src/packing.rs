@@ -45,7 +45,7 @@ fn packed_from(value: Var<'_>) -> Option<(Var<'_>, Var<'_>)> {
 }
 
 /// Which steps of `[time, batch, ...]` hold data.
-fn valid_steps<'g>(x: Var<'g>, lengths: Var<'g>) -> Var<'g> {
+pub(crate) fn valid_steps<'g>(x: Var<'g>, lengths: Var<'g>) -> Var<'g> {
     x.builder()
         .range(x.size(0))
         .unsqueeze(1)
@@ -53,7 +53,7 @@ fn valid_steps<'g>(x: Var<'g>, lengths: Var<'g>) -> Var<'g> {
         .widen_to(x.rank())
 }
 
-fn longest(lengths: Var<'_>) -> Var<'_> {
+pub(crate) fn longest(lengths: Var<'_>) -> Var<'_> {
     lengths.max(0).maximum(0)
 }
 

@@ -1,9 +1,10 @@
 //! Which rows hold data: the order in which a recurrent layer visits a ragged batch.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use unspool_ir::{Result, Tensor};
-use unspool_oracle::checked_lengths;
+use unspool_oracle::Sequences;
 
 /// A batch sorted from the longest sequence to the shortest, so that the live ones are a prefix at
 /// every step.
@@ -13,18 +14,28 @@ pub struct Packing {
     pub order: Vec<usize>,
     /// The length of the sequence at each rank.
     pub lengths: Vec<usize>,
+    sequences: Arc<Sequences>,
 }
 
 impl Packing {
-    /// Checks the lengths against the time axis. Without them every sequence fills it.
-    pub fn new(lengths: Option<&Tensor>, time: usize, batch: usize) -> Result<Self> {
-        let lengths = checked_lengths(lengths, time, batch)?;
-        let mut order: Vec<_> = (0..batch).collect();
+    /// Checks lengths against the sizes of the time and batch axes. Without lengths, every sequence
+    /// fills the time axis.
+    pub fn new(lengths: Option<&Tensor>, axes: [usize; 2], joined: bool) -> Result<Self> {
+        let sequences = Sequences::new(lengths, axes, joined)?;
+        let lengths = &sequences.lengths;
+        let mut order: Vec<_> = (0..lengths.len()).collect();
         order.sort_by_key(|&sequence| std::cmp::Reverse(lengths[sequence]));
         Ok(Self {
             lengths: order.iter().map(|&sequence| lengths[sequence]).collect(),
             order,
+            sequences: Arc::new(sequences),
         })
+    }
+
+    /// The indices of a sequence's step on the time axis and the batch axis of the operands.
+    #[inline]
+    pub fn place(&self, sequence: usize, time: usize) -> [usize; 2] {
+        self.sequences.place(sequence, time)
     }
 
     /// Some of the sequences.
@@ -32,6 +43,7 @@ impl Packing {
         Self {
             order: self.order[ranks.clone()].to_vec(),
             lengths: self.lengths[ranks].to_vec(),
+            sequences: self.sequences.clone(),
         }
     }
 
@@ -90,7 +102,7 @@ mod tests {
 
     #[test]
     fn stretches_cover_the_steps_within_their_rows() {
-        let packing = Packing::new(Some(&[1_i64, 5, 0, 2].into()), 5, 4).unwrap();
+        let packing = Packing::new(Some(&[1_i64, 5, 0, 2].into()), [5, 4], false).unwrap();
         assert_eq!(
             Vec::from_iter(packing.stretches(2)),
             [0..1, 1..2, 2..4, 4..5]

@@ -19,13 +19,15 @@ pub struct Progress {
     /// An estimate of the part that is done, from 0 to 1, which never falls. `None` if the work is
     /// not known, as when a loop ends on a condition.
     pub fraction: Option<f64>,
+    /// The part of `elapsed` since the model was ready.
+    working: Duration,
 }
 
 impl Progress {
     /// An estimate of the time that is left, at the pace so far.
     pub fn remaining(&self) -> Option<Duration> {
         let done = self.fraction?;
-        Duration::try_from_secs_f64(self.elapsed.as_secs_f64() * (1.0 - done) / done).ok()
+        Duration::try_from_secs_f64(self.working.as_secs_f64() * (1.0 - done) / done).ok()
     }
 }
 
@@ -34,6 +36,8 @@ pub type Reporter = Arc<dyn Fn(Progress) + Send + Sync>;
 
 struct Position {
     began: Instant,
+    /// When the first step began.
+    first_step: Option<Instant>,
     reported: Instant,
     /// The part of the call that the present run of a program is, if that is known.
     run: Option<Range<f64>>,
@@ -52,6 +56,7 @@ impl Position {
         let now = Instant::now();
         Self {
             began: now,
+            first_step: None,
             reported: now,
             run: Some(0.0..1.0),
             step: None,
@@ -136,6 +141,7 @@ impl Watch {
     pub(crate) fn enter_step(&self, part: Option<Range<f64>>) {
         if let Some(mut position) = self.position() {
             position.step = part;
+            position.first_step.get_or_insert_with(Instant::now);
         }
     }
 
@@ -151,6 +157,7 @@ impl Watch {
             reporter(Progress {
                 elapsed: position.began.elapsed(),
                 fraction,
+                working: position.first_step.unwrap_or(position.began).elapsed(),
             });
             position.reported = Instant::now();
         }
@@ -178,8 +185,9 @@ mod tests {
         assert_eq!(Position::new().fraction(0.5), None);
         let at = |fraction| {
             Progress {
-                elapsed: Duration::from_secs(1),
+                elapsed: Duration::from_secs(9),
                 fraction,
+                working: Duration::from_secs(1),
             }
             .remaining()
         };

@@ -1,10 +1,11 @@
 //! Turning a model for one example into one for a batch.
 
-use unspool_ir::{Axis, DType, Graph, Input, Result, ensure};
+use unspool_ir::{Axis, Graph, Input, Result, ensure};
 use unspool_passes::Rule;
 
 use crate::model::Inner;
-use crate::{Model, Port, pipelines};
+use crate::raggedness::{self, Known};
+use crate::{Model, pipelines};
 
 /// What differs between the examples of a batch. See [`Model::batch`].
 #[derive(Clone, Debug, Default)]
@@ -66,21 +67,13 @@ fn with_sizes(graph: Graph, pinned: &[&(String, usize)]) -> Result<Graph> {
     })
 }
 
-/// What batching made of a model.
-pub(crate) struct Batched {
-    /// Of the new axis.
-    pub label: String,
-    /// The outputs that one example has. The others are shapes.
-    own_outputs: Vec<String>,
-}
-
 impl Model {
     /// The model for a batch, in which each example gets exactly what it would get alone.
     ///
     /// Every input but the shared ones, and every output, gets a new first axis, labelled `batch` if that is free.
     /// Each ragged label adds the input `LABEL_lengths`, int64 `[batch]`. An output whose shape can differ between
     /// examples is padded with zeros and comes with `NAME_shape`, int64 `[batch, rank]`.
-    /// [`Session::run_examples`](crate::Session::run_examples) does all that padding for you.
+    /// [`Session::run_examples`](crate::Session::run_examples) takes the examples as they are, and pads nothing.
     ///
     /// A state dict counts as the model for one sequence `input: [time, features]`, from a zero state.
     pub fn batch(&self, batching: Batching) -> Result<Self> {
@@ -121,40 +114,21 @@ impl Model {
         }
         let graph = unspool_passes::batch(&one, &label, &batching.ragged, &batching.shared)?;
         let graph = with_sizes(graph, &after)?;
-        let batched = Batched {
-            label,
-            own_outputs: one
-                .outputs
-                .iter()
-                .map(|output| output.name.clone())
-                .collect(),
-        };
-        Ok(Inner {
-            batched: Some(batched),
-            metadata: self.0.metadata.clone(),
-            ..Inner::new(pipelines::simplify(&graph, Some(Rule::FoldKeepingNames))?)?
-        }
-        .into())
-    }
-
-    /// The position of the output that gives each example's shape of `output`. A file can only say so by its name
-    /// and type.
-    pub(crate) fn shapes_of(&self, output: &Port) -> Option<usize> {
-        let (name, rank) = (
-            format!("{}_shape", output.name),
-            output.axes.as_ref()?.len().checked_sub(1)?,
-        );
-        let is_users = self
-            .0
-            .batched
-            .as_ref()
-            .is_some_and(|batched| batched.own_outputs.contains(&name));
-        let fits = |port: &Port| {
-            port.dtype == DType::I64
-                && matches!(port.axes.as_deref(), Some([_, size]) if size.size() == Some(rank))
-        };
-        self.outputs()
+        let mut inner = Inner::new(pipelines::simplify(&graph, Some(Rule::FoldKeepingNames))?)?;
+        let own_outputs: Vec<_> = one
+            .outputs
             .iter()
-            .position(|port| port.name == name && fits(port) && !is_users)
+            .map(|output| output.name.clone())
+            .collect();
+        let known = Known {
+            label: &label,
+            ragged: &batching.ragged,
+            own_outputs: &own_outputs,
+        };
+        inner.batch_label = raggedness::mark(&mut inner.inputs, &mut inner.outputs, Some(&known));
+        inner.one_example = after.is_empty().then_some(one);
+        inner.metadata = self.0.metadata.clone();
+        inner.metadata.is_batched = true;
+        Ok(inner.into())
     }
 }

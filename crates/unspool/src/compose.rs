@@ -59,7 +59,7 @@ impl Model {
                 ports[at].name
             );
         }
-        inputs::require_given(ports, &values)?;
+        inputs::check_given(ports, &Vec::from_iter(values.iter().map(Option::is_some)))?;
         Ok(values)
     }
 

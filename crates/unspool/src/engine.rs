@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use unspool_cpu::{Cpu, Threads};
 use unspool_gpu_rnn::{GpuBackend, Value};
-use unspool_ir::{Labels, Result, Tensor, ensure};
+use unspool_ir::{Labels, Layout, Result, Tensor, ensure};
 use unspool_runtime::{Bounds, Watch};
 
 use crate::device::{Device, Kind, rounded};
 use crate::model::Model;
 use crate::options::{Canceller, Counters, MAX_THREADS, SessionOptions};
-use crate::pipelines;
+use crate::pipelines::{self, Processor};
 use crate::prepared::Variant;
 use crate::runner::Runner;
 use crate::seeds::Seeds;
@@ -83,6 +83,14 @@ impl Engine {
             seeds: Seeds::new(options.seed),
             worker,
         })
+    }
+
+    pub fn processor(&self) -> Processor {
+        match self.worker {
+            Worker::Reference { .. } => Processor::Reference,
+            Worker::Cpu(_) => Processor::Cpu,
+            Worker::Gpu(_) => Processor::Gpu,
+        }
     }
 
     pub fn canceller(&self) -> Canceller {
@@ -219,6 +227,17 @@ impl Call<'_> {
                 .programs()
                 .try_for_each(|program| runner.backend.compile(program)),
             Worker::Reference { .. } | Worker::Cpu(_) => Ok(()),
+        }
+    }
+
+    /// Cuts a result into parts of these sizes along an axis.
+    pub fn split(&mut self, whole: Tensor, axis: usize, sizes: &[usize]) -> Result<Vec<Tensor>> {
+        let parts = Layout::dense(whole.shape()).parts(axis, sizes);
+        match self.worker {
+            Worker::Cpu(runner) => runner.backend.copy_out(whole, &parts),
+            Worker::Gpu(_) | Worker::Reference { .. } => {
+                Ok(parts.iter().map(|part| part.read(&whole)).collect())
+            }
         }
     }
 

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use unspool_gpu_rnn::Value;
-use unspool_ir::{Result, Tensor, bail, ensure};
+use unspool_ir::{Labels, Result, Tensor, bail, ensure};
 
-use crate::{Device, DeviceTensor, Port, convert};
+use crate::{Device, DeviceTensor, Model, Port, convert};
 
 /// An input of a run. It is made with `into` from a [`Tensor`] or a [`DeviceTensor`], or from a reference to either.
 #[derive(Clone, Debug)]
@@ -124,27 +124,39 @@ pub(crate) fn resolve<N: AsRef<str>>(
             port.name
         );
     }
-    require_given(ports, &values)?;
+    check_given(ports, &Vec::from_iter(values.iter().map(Option::is_some)))?;
     Ok(values)
 }
 
-/// Fails unless each port has a value, or is optional.
-pub(crate) fn require_given<T>(ports: &[Port], values: &[Option<T>]) -> Result<()> {
-    match ports
+/// Fails unless every input that is not optional is given.
+pub(crate) fn check_given(ports: &[Port], given: &[bool]) -> Result<()> {
+    for (port, &is_given) in ports.iter().zip(given) {
+        ensure!(
+            is_given || port.optional,
+            Invalid,
+            "input '{}' is missing; expected {}{}",
+            port.name,
+            port.dtype,
+            port.shape_text()
+        );
+    }
+    Ok(())
+}
+
+/// Whether a model can trust its labels, given the shape of each input that it has.
+pub(crate) fn labels_for<'a>(
+    model: &'a Model,
+    shapes: impl Iterator<Item = Option<&'a [usize]>>,
+) -> Result<Labels> {
+    let given = model
+        .inputs()
         .iter()
-        .zip(values)
-        .find(|(port, value)| value.is_none() && !port.optional)
-    {
-        Some((port, _)) => {
-            bail!(
-                Invalid,
-                "input '{}' is missing; expected {}{}",
-                port.name,
-                port.dtype,
-                port.shape_text()
-            )
-        }
-        None => Ok(()),
+        .zip(shapes)
+        .filter_map(|(port, shape)| Some((port, shape?)));
+    match check_labels(given) {
+        Ok(()) => Ok(Labels::Trusted),
+        Err(_) if model.0.source.labels == Labels::Untrusted => Ok(Labels::Untrusted),
+        Err(error) => Err(error),
     }
 }
 

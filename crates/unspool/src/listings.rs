@@ -1,11 +1,13 @@
 //! What a device makes of a model, as text for `unspool inspect`. Optional inputs are left out.
 
-use unspool_ir::{Labels, Result, bail};
+use unspool_ir::{Labels, Op, Result, bail};
+use unspool_passes::Verdict;
 
 use crate::device::Device;
 use crate::engine::Engine;
 use crate::model::Model;
 use crate::options::SessionOptions;
+use crate::pipelines;
 use crate::prepared::Variant;
 use crate::runner::Attached;
 
@@ -15,6 +17,26 @@ fn usual_variant(model: &Model) -> Result<Variant> {
         given: model.inputs().iter().map(|port| !port.optional).collect(),
         labels: Labels::Trusted,
     })
+}
+
+/// Whether [`loops`] has anything to say.
+pub fn has_loops(model: &Model) -> bool {
+    pipelines::has(&model.0.source, |op| *op == Op::Loop)
+}
+
+/// A line for each loop, which says whether it is compiled, and if not, why.
+pub fn loops(model: &Model, device: &Device) -> Result<Vec<String>> {
+    let processor = Engine::new(model, device, &SessionOptions::new())?.processor();
+    let variant = usual_variant(model);
+    let (_, verdicts) = pipelines::with_scans(
+        model.with_inputs(&variant.given, variant.labels)?,
+        processor,
+    )?;
+    let line = |Verdict { name, refusal }| match refusal {
+        None => format!("{name}: compiled"),
+        Some(reason) => format!("{name}: runs a trip at a time, because {reason}"),
+    };
+    Ok(verdicts.into_iter().map(line).collect())
 }
 
 /// The steps that a call takes.

@@ -7,14 +7,14 @@ use std::sync::Arc;
 
 use unspool_ir::internal::BuilderInternals;
 use unspool_ir::{
-    Axis, Builder, Constant, DType, Dim, Draft, Graph, Labels, Result, Tensor, ensure, to_dot,
+    Builder, DType, Dim, Draft, Graph, Labels, Result, Tensor, ensure, to_dot,
 };
 use unspool_onnx_decode::{Metadata, Unranked};
 
-use crate::batching::Batched;
+use crate::port::Port;
 use crate::prepared::{Once, Prepared, Variant};
 use crate::state_dict::{OPTIONAL_INPUTS, StateDict};
-use crate::{StateDictOptions, Weights, files, pipelines, seeds};
+use crate::{StateDictOptions, Weights, files, pipelines, raggedness, seeds};
 
 /// A program with its weights. Clones are cheap.
 ///
@@ -31,7 +31,10 @@ pub(crate) struct Inner {
     pub state_dict: Option<StateDict>,
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
-    pub batched: Option<Batched>,
+    /// Of the axis that counts examples, if it has one.
+    pub batch_label: Option<String>,
+    /// What [`Model::batch`] made it from.
+    pub one_example: Option<Graph>,
     pub operators: Option<BTreeMap<String, usize>>,
     /// Of the file that it came from, for its exports.
     pub metadata: Metadata,
@@ -50,42 +53,6 @@ pub(crate) struct Waiting {
     pub models: Once<Vec<Option<usize>>, Model>,
 }
 
-/// An input or an output of a model.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Port {
-    /// What callers call it.
-    pub name: String,
-    /// The type of its elements.
-    pub dtype: DType,
-    /// Its axes, or `None` for an input of no declared rank, or an output whose rank depends on the inputs.
-    pub axes: Option<Vec<Axis>>,
-    /// Whether it is an input that callers may leave out.
-    pub optional: bool,
-}
-
-impl Port {
-    pub(crate) fn shape_text(&self) -> String {
-        let axes = self.axes.as_ref().map_or("...".into(), |axes| {
-            Vec::from_iter(axes.iter().map(Axis::to_string)).join(", ")
-        });
-        format!("[{}]", axes.escape_debug())
-    }
-}
-
-impl fmt::Display for Port {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let note = if self.optional { " (optional)" } else { "" };
-        write!(
-            f,
-            "{}: {}{}{note}",
-            self.name.escape_debug(),
-            self.dtype,
-            self.shape_text()
-        )
-    }
-}
-
 impl Inner {
     pub fn new(source: Graph) -> Result<Self> {
         // Lowering now reports its errors early, and flattens the outputs that are tuples.
@@ -93,26 +60,24 @@ impl Inner {
             pipelines::trusting(&source).or_else(|_| unspool_passes::remove_dead(&source))?,
         )?;
         let input = |input: &unspool_ir::Input| Port {
-            name: input.name.clone(),
-            dtype: input.dtype,
-            axes: Some(input.axes.clone()),
             optional: input.default.is_some(),
+            ..Port::new(&input.name, input.dtype, Some(input.axes.clone()))
         };
-        let output = |(output, &value): (&unspool_ir::Output, _)| Port {
-            name: output.name.clone(),
-            dtype: typed.ty(value).dtype().unwrap_or(DType::F32),
-            axes: typed.axes(value),
-            optional: false,
+        let output = |(output, &value): (&unspool_ir::Output, _)| {
+            Port::new(
+                &output.name,
+                typed.ty(value).dtype().unwrap_or(DType::F32),
+                typed.axes(value),
+            )
         };
-        let (inputs, outputs) = (
-            source.inputs.iter().map(input).collect(),
-            typed
-                .outputs
-                .iter()
-                .zip(&typed.body.results)
-                .map(output)
-                .collect(),
-        );
+        let mut inputs: Vec<_> = source.inputs.iter().map(input).collect();
+        let mut outputs: Vec<_> = typed
+            .outputs
+            .iter()
+            .zip(&typed.body.results)
+            .map(output)
+            .collect();
+        let batch_label = raggedness::mark(&mut inputs, &mut outputs, None);
         Ok(Self {
             example_counts: seeds::example_counts(&source),
             waiting: None,
@@ -120,7 +85,8 @@ impl Inner {
             state_dict: None,
             inputs,
             outputs,
-            batched: None,
+            batch_label,
+            one_example: None,
             operators: None,
             metadata: Metadata::default(),
             prepared: Prepared::default(),
@@ -291,14 +257,15 @@ impl Model {
 }
 
 impl Model {
+    /// Whether it draws random numbers.
+    pub(crate) fn draws(&self) -> bool {
+        !self.0.example_counts.is_empty()
+    }
+
     /// The graph that a call runs. If it draws random numbers, its last input is the seed.
     pub(crate) fn for_variant(&self, variant: &Variant) -> Result<Graph> {
         let graph = self.with_inputs(&variant.given, variant.labels)?;
-        if self.0.example_counts.is_empty() {
-            Ok(graph)
-        } else {
-            seeds::with_seed_input(&graph)
-        }
+        if self.draws() { seeds::with_seed_input(&graph) } else { Ok(graph) }
     }
 
     /// The graph that takes only the inputs that are `given`.
@@ -311,16 +278,14 @@ impl Model {
                     .any(|(port, &given)| given && port.name == name)
             });
         }
-        let mut given = given.iter();
-        pipelines::rebind(&self.0.source, labels, |draft, input| {
-            match (given.next(), &input.default) {
-                (Some(false), Some(default)) => draft.parameter(Constant {
-                    name: Some(input.name.as_str().into()),
-                    tensor: default.clone(),
-                }),
-                _ => draft.input(input.clone()),
-            }
-        })
+        pipelines::with_defaults(&self.0.source, given, labels)
+    }
+
+    /// The position of the output that gives each example's shape of `output`.
+    pub(crate) fn shapes_of(&self, output: &Port) -> Option<usize> {
+        self.outputs()
+            .iter()
+            .position(|port| port.shape_of.as_ref() == Some(&output.name))
     }
 }
 

@@ -9,6 +9,8 @@ use unspool_runtime::{Bounds, Progress, Reporter, Watch};
 /// Threads of one session.
 pub(crate) const MAX_THREADS: usize = 1024;
 
+const DEFAULT_BUDGET: u64 = 256 << 20;
+
 /// How a [`Session`](crate::Session) runs.
 #[derive(Clone, Default)]
 #[non_exhaustive]
@@ -17,6 +19,7 @@ pub struct SessionOptions {
     pub(crate) half_weights: bool,
     pub(crate) threads: usize,
     pub(crate) seed: u64,
+    pub(crate) group_bytes: Option<u64>,
     pub(crate) on_progress: Option<Arc<dyn Fn(u64) + Send + Sync>>,
     pub(crate) reporter: Option<Reporter>,
     /// Whether the reporter has no use for the fraction that is done.
@@ -29,7 +32,8 @@ impl SessionOptions {
         Self::default()
     }
 
-    /// The trips after which a loop ends in an error; 1,000,000 by default.
+    /// The trips after which a loop ends in an error; 1,000,000 by default. A recurrence that is
+    /// compiled has no limit but its sequence's length.
     #[must_use]
     pub fn max_trips(mut self, max_trips: u64) -> Self {
         self.bounds.max_trips = max_trips;
@@ -60,6 +64,20 @@ impl SessionOptions {
     #[must_use]
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
+    }
+
+    /// The working memory that examples which run together may take, by an estimate from their
+    /// lengths; 256 MiB by default. A longer list runs in groups. An example that needs more runs alone.
+    #[must_use]
+    pub fn memory_budget(self, bytes: u64) -> Self {
+        Self {
+            group_bytes: Some(bytes),
+            ..self
+        }
+    }
+
+    pub(crate) fn budget(&self) -> u64 {
+        self.group_bytes.unwrap_or(DEFAULT_BUDGET).max(1)
     }
 
     /// Tells `report` how far a long call has come, up to 20 times a second, on any device. It is

@@ -1,7 +1,26 @@
 //! The order in which passes run.
 
-use unspool_ir::{Draft, Graph, Input, Labels, Op, Result, Rewriter, Type, Unchanged, Var};
-use unspool_passes::{self as passes, Rule};
+use unspool_ir::{
+    Constant, Draft, Graph, Input, Labels, Op, Result, Rewriter, Scan, Type, Unchanged, Var,
+};
+use unspool_passes::{self as passes, Refusal, Rule, Verdict};
+
+/// The kind of device that a graph is prepared for.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Processor {
+    Reference,
+    Cpu,
+    Gpu,
+}
+
+impl Processor {
+    fn accepts(self, _scan: &Scan) -> Result<(), Refusal> {
+        match self {
+            Self::Cpu => Ok(()),
+            Self::Gpu | Self::Reference => Err("this device runs it a trip at a time".into()),
+        }
+    }
+}
 
 /// The same program on other inputs, with its types inferred afresh. `input` gives the value for each of the old.
 pub(crate) fn rebind(
@@ -14,6 +33,20 @@ pub(crate) fn rebind(
     Rewriter::new(graph, &draft).finish(&mut Unchanged, &inputs)
 }
 
+/// The same program, in which each input that is not `given` is its default.
+pub(crate) fn with_defaults(graph: &Graph, given: &[bool], labels: Labels) -> Result<Graph> {
+    let mut given = given.iter();
+    rebind(graph, labels, |draft, input| {
+        match (given.next(), &input.default) {
+            (Some(false), Some(default)) => draft.parameter(Constant {
+                name: Some(input.name.as_str().into()),
+                tensor: default.clone(),
+            }),
+            _ => draft.input(input.clone()),
+        }
+    })
+}
+
 /// The same program, as if its labels could be trusted.
 pub(crate) fn trusting(graph: &Graph) -> Result<Graph> {
     rebind(graph, Labels::Trusted, |draft, input| {
@@ -21,7 +54,7 @@ pub(crate) fn trusting(graph: &Graph) -> Result<Graph> {
     })
 }
 
-fn has(graph: &Graph, test: impl Fn(&Op) -> bool) -> bool {
+pub(crate) fn has(graph: &Graph, test: impl Fn(&Op) -> bool) -> bool {
     graph.body.all_nodes().iter().any(|node| test(&node.op))
 }
 
@@ -32,31 +65,53 @@ fn has_packed_values(graph: &Graph) -> bool {
 }
 
 /// The reference checks the passes, so it runs the graph as built unless that holds lists or
-/// packed sequences, which it has no values for.
+/// packed sequences, which it has no values for. A loop's tuples are taken apart too, because the
+/// sizes that it collects without a trip are inferred from tensors.
 pub(crate) fn for_reference(graph: Graph) -> Result<Graph> {
-    if has_packed_values(&graph) || has(&graph, |op| matches!(op, Op::List(_))) {
+    let is_tuple = |value| matches!(graph.ty(value), Type::Tuple(_));
+    let loops = graph
+        .body
+        .all_nodes()
+        .into_iter()
+        .filter(|node| node.op == Op::Loop);
+    let mut collecting = loops.filter(|node| !node.loop_parts().rows.is_empty());
+    let collects_from_tuples = collecting.any(|node| node.reads().any(is_tuple));
+    if collects_from_tuples
+        || has_packed_values(&graph)
+        || has(&graph, |op| matches!(op, Op::List(_)))
+    {
         return lower(graph);
     }
     Ok(graph)
 }
 
-/// Leaves only tensors.
-pub(crate) fn lower(mut graph: Graph) -> Result<Graph> {
+fn without_tuples_or_lists(mut graph: Graph) -> Result<Graph> {
     if has(&graph, |op| matches!(op, Op::Tuple(_))) {
         graph = passes::lower_tuples(&graph)?;
     }
     if has(&graph, |op| matches!(op, Op::List(_))) {
         graph = passes::lower_lists(&graph)?;
     }
+    Ok(graph)
+}
+
+/// Leaves only tensors.
+pub(crate) fn lower(graph: Graph) -> Result<Graph> {
+    let graph = without_tuples_or_lists(graph)?;
     if has_packed_values(&graph) {
-        graph = passes::cancel_packs(&passes::sink_packs(&graph)?)?;
+        return passes::cancel_packs(&passes::sink_packs(&graph)?);
     }
     Ok(graph)
 }
 
 /// Simplifies, with one kind of folding or none.
 pub(crate) fn simplify(graph: &Graph, folding: Option<Rule>) -> Result<Graph> {
-    let rules: Vec<_> = folding.into_iter().chain(Rule::STRUCTURAL).collect();
+    let for_running = (folding == Some(Rule::Fold)).then_some(Rule::Cheaper);
+    let rules: Vec<_> = folding
+        .into_iter()
+        .chain(for_running)
+        .chain(Rule::STRUCTURAL)
+        .collect();
     let simple = passes::simplify(graph, &rules)?;
     // Branches that were taken and values that no longer change give the blocks around them better types.
     if has(graph, |op| matches!(op, Op::If | Op::Loop)) {
@@ -66,9 +121,31 @@ pub(crate) fn simplify(graph: &Graph, folding: Option<Rule>) -> Result<Graph> {
     }
 }
 
+/// Only tensors, with all that is constant computed.
+pub(crate) fn plain(graph: Graph) -> Result<Graph> {
+    simplify(&lower(graph)?, Some(Rule::Fold))
+}
+
+/// A plain graph, with what its types learn from the scalars behind its tensors.
+pub(crate) fn sharpened(graph: Graph) -> Result<Graph> {
+    simplify(&passes::find_scalars(&graph)?, Some(Rule::Fold))
+}
+
+/// A plain graph whose recurrences are compiled, and what became of each loop.
+pub(crate) fn with_scans(graph: Graph, processor: Processor) -> Result<(Graph, Vec<Verdict>)> {
+    let graph = sharpened(plain(graph)?)?;
+    if !has(&graph, |op| *op == Op::Loop) {
+        return Ok((graph, vec![]));
+    }
+    let (graph, verdicts) = passes::compile_loops(&graph, &|scan| processor.accepts(scan))?;
+    Ok((sharpened(graph)?, verdicts))
+}
+
 /// Makes a graph as fast as passes can.
-pub(crate) fn for_running(graph: Graph) -> Result<Graph> {
-    let graph = simplify(&lower(graph)?, Some(Rule::Fold))?;
+pub(crate) fn for_running(graph: Graph, processor: Processor) -> Result<Graph> {
+    let graph = without_tuples_or_lists(graph)?;
+    let rows = has_packed_values(&graph).then(|| passes::packs_to_rows(&graph));
+    let (graph, _) = with_scans(rows.flatten().unwrap_or(graph), processor)?;
     if !has(&graph, |op| *op == Op::Loop) {
         return Ok(graph);
     }

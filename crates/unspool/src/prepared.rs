@@ -10,6 +10,9 @@ use unspool_gpu_rnn::{GpuBackend, UploadedWeights};
 use unspool_ir::{Labels, Result};
 use unspool_runtime::Program;
 
+use crate::pipelines::Processor;
+use crate::ragged::Plan;
+
 /// What, besides the device, decides which program a call runs.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Variant {
@@ -50,6 +53,8 @@ impl<Key: Clone + Eq + Hash, T> Once<Key, T> {
 pub(crate) struct Prepared {
     pub reference: Once<Variant, unspool_oracle::Program>,
     pub cpu: Once<Variant, Program<Cpu>>,
+    /// For lists of examples, by which inputs they give.
+    pub plans: Once<(Vec<bool>, Processor), Plan>,
     pub cpu_weights: Arc<PackedWeights>,
     /// By the GPU's id, and whether weights are float16.
     pub gpu: Once<(u64, bool, Variant), Program<GpuBackend>>,

@@ -9,7 +9,7 @@ use unspool_ir::{Graph, Result};
 use unspool_runtime::{Backend, Bounds, Executor, Program, Value, View, Watch};
 
 use crate::model::Model;
-use crate::pipelines;
+use crate::pipelines::{self, Processor};
 use crate::prepared::Variant;
 
 /// A value as sessions and streams hold it. Only a GPU keeps any off the host.
@@ -25,14 +25,19 @@ pub(crate) trait Attached: Backend + Sized {
     fn hand_over(&mut self, output: View<Self::Memory>) -> Result<Held>;
 }
 
-fn optimised(model: &Model, variant: &Variant) -> Result<Arc<Graph>> {
+fn optimised(model: &Model, variant: &Variant, processor: Processor) -> Result<Arc<Graph>> {
     let source = model.for_variant(variant)?;
-    pipelines::for_running(source).map(Arc::new)
+    pipelines::for_running(source, processor).map(Arc::new)
 }
 
 impl Attached for Cpu {
     fn program_of(&self, model: &Model, variant: &Variant) -> Result<Arc<Program<Self>>> {
-        let build = || Ok(Program::new(self, optimised(model, variant)?));
+        let build = || {
+            Ok(Program::new(
+                self,
+                optimised(model, variant, Processor::Cpu)?,
+            ))
+        };
         model.0.prepared.cpu.get(variant, build)
     }
 
@@ -51,7 +56,7 @@ impl Attached for Cpu {
 impl Attached for GpuBackend {
     fn program_of(&self, model: &Model, variant: &Variant) -> Result<Arc<Program<Self>>> {
         let key = (self.gpu().id, self.half_weights, variant.clone());
-        let build = || Ok(self.program(optimised(model, variant)?));
+        let build = || Ok(self.program(optimised(model, variant, Processor::Gpu)?));
         model.0.prepared.gpu.get(&key, build)
     }
 

@@ -6,9 +6,9 @@ use std::fmt;
 use unspool_gpu_rnn::{GpuBackend, Value};
 use unspool_ir::{Labels, Result, Tensor, bail};
 
-use crate::collate::Collation;
 use crate::engine::{Call, Engine};
 use crate::options::{Canceller, Counters, KernelTime, SessionOptions};
+use crate::ragged::{self, List, Window};
 use crate::{Argument, Device, DeviceTensor, Model, NamedTensors, inputs};
 
 /// Runs one model on one device, and keeps working memory between calls. Give each thread its own.
@@ -50,7 +50,11 @@ impl Session {
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Argument>)>,
     ) -> Result<NamedTensors> {
         self.engine.watch.begin();
-        self.run_and_then(inputs, |call, values| call.read(&values))
+        let (values, labels) = self.resolve(inputs)?;
+        match ragged::run_without_padding(&mut self.engine, &self.model, &values, labels) {
+            Some(outputs) => Ok(self.named(outputs?)),
+            None => self.run_and_then(values, labels, |call, values| call.read(&values)),
+        }
     }
 
     /// Like [`run`](Self::run), but leaves the outputs on the device, for another session to take.
@@ -60,7 +64,8 @@ impl Session {
     ) -> Result<NamedTensors<DeviceTensor>> {
         self.engine.watch.begin();
         let device = self.engine.device.clone();
-        self.run_and_then(inputs, |call, values| {
+        let (values, labels) = self.resolve(inputs)?;
+        self.run_and_then(values, labels, |call, values| {
             call.read(&[])?;
             Ok(values
                 .into_iter()
@@ -79,51 +84,53 @@ impl Session {
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Argument>)>,
     ) -> Result<()> {
         self.engine.watch.begin();
-        let finish = |call: &mut Call, values: Vec<Value>| {
-            let outputs = call.read(&values)?;
-            call.compile_all().map(|()| outputs)
-        };
+        let (values, labels) = self.resolve(inputs)?;
         // Its examples do not count, so that warming up changes no later draw.
         let seeds = self.engine.seeds;
-        let result = self.run_and_then(inputs, finish);
+        let result = self.run_both_ways(values, labels);
         self.engine.seeds = seeds;
-        result.map(drop)
+        result?;
+        self.engine.call(|call| call.compile_all())
+    }
+
+    /// A padded batch and its real rows run different programs.
+    fn run_both_ways(&mut self, values: Vec<Option<Value>>, labels: Labels) -> Result<()> {
+        ragged::run_without_padding(&mut self.engine, &self.model, &values, labels).transpose()?;
+        self.run_and_then(values, labels, |call, values| call.read(&values)).map(drop)
+    }
+
+    fn resolve(
+        &self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Argument>)>,
+    ) -> Result<(Vec<Option<Value>>, Labels)> {
+        let given = inputs.into_iter().map(|(name, value)| (name, value.into()));
+        let values = inputs::resolve(self.model.inputs(), &self.engine.device, given)?;
+        let shapes = values.iter().map(|value| value.as_ref().map(Value::shape));
+        let labels = inputs::labels_for(&self.model, shapes)?;
+        Ok((values, labels))
+    }
+
+    fn named<T>(&self, outputs: Vec<T>) -> NamedTensors<T> {
+        let names = self.model.outputs().iter().map(|port| &port.name);
+        names.zip(outputs).collect()
     }
 
     fn run_and_then<T>(
         &mut self,
-        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Argument>)>,
+        values: Vec<Option<Value>>,
+        labels: Labels,
         finish: impl FnOnce(&mut Call, Vec<Value>) -> Result<Vec<T>>,
     ) -> Result<NamedTensors<T>> {
-        let (ports, source) = (self.model.inputs(), &self.model.0.source);
-        let values = inputs::resolve(
-            ports,
-            &self.engine.device,
-            inputs.into_iter().map(|(name, value)| (name, value.into())),
-        )?;
-        let shapes = ports
-            .iter()
-            .zip(&values)
-            .filter_map(|(port, value)| Some((port, value.as_ref()?.shape())));
-        let labels = match inputs::check_labels(shapes) {
-            Ok(()) => Labels::Trusted,
-            Err(_) if source.labels == Labels::Untrusted => Labels::Untrusted,
-            Err(error) => return Err(error),
-        };
         let outputs = self.engine.call(|call| {
             let outputs = call.run(&self.model, values, labels)?;
             finish(call, outputs)
         })?;
-        Ok(self
-            .model
-            .outputs()
-            .iter()
-            .map(|port| &port.name)
-            .zip(outputs)
-            .collect())
+        Ok(self.named(outputs))
     }
 
-    /// Runs examples of different sizes as one batch, and gives each its own outputs. It does the padding itself.
+    /// Runs examples of different sizes together, and gives each the outputs that it would get alone.
+    /// They are joined end to end, not padded, in groups that fit the
+    /// [memory budget](SessionOptions::memory_budget). An error names the first example at fault.
     ///
     /// Each example has its inputs without the batch axis, and `shared` has those that have none. This works for a
     /// state dict, for a model from [`Model::batch`], and for any other that names things as those do: an axis
@@ -134,20 +141,28 @@ impl Session {
         examples: impl IntoIterator<Item = impl IntoIterator<Item = (N, T)>>,
         shared: &[(&str, Tensor)],
     ) -> Result<Vec<NamedTensors>> {
-        let model = self.model.clone();
-        let collation = Collation::new(&model)?;
-        let batch = collation.join(examples)?;
-        if batch.count == 0 {
-            return Ok(vec![]);
-        }
-        let outputs = self.run(
-            batch
-                .inputs
-                .iter()
-                .map(|(name, tensor)| (*name, tensor))
-                .chain(shared.iter().map(|(name, tensor)| (*name, tensor))),
-        )?;
-        collation.split(&batch, &outputs)
+        self.engine.watch.begin();
+        List::new(&self.model, shared)?.run(&mut self.engine, examples)
+    }
+
+    /// [`run_examples`](Self::run_examples) for any number of examples: it reads only as many ahead
+    /// as fit the memory budget, and gives the results in order. After an error it gives no more.
+    pub fn map_examples<
+        's,
+        N: AsRef<str>,
+        T: Borrow<Tensor>,
+        E: IntoIterator<Item = (N, T)>,
+        I: IntoIterator<Item = E>,
+    >(
+        &'s mut self,
+        examples: I,
+        shared: &[(&str, Tensor)],
+    ) -> Result<impl Iterator<Item = Result<NamedTensors>> + use<'s, N, T, E, I>> {
+        let mut window = Window::new(List::new(&self.model, shared)?);
+        let mut source = examples.into_iter().fuse();
+        Ok(std::iter::from_fn(move || {
+            window.next(&mut self.engine, &mut source)
+        }))
     }
 
     /// [`run_examples`](Self::run_examples) for a model whose examples are only its first input.

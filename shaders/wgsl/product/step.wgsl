@@ -33,7 +33,7 @@ fn finish(direction: u32, rank: u32, unit: u32, start: u32, past: vec4<f32>) {
     left[p.handed_on + of_units] = h;
 {% elif cell.stage != "GruGates" %}
     let length = tables[p.lengths + rank];
-    write_output(direction, sequence, p.step, length, unit, h);
+    write_output(direction, rank, p.step, length, unit, h);
     left[select(p.next, p.last, p.step + 1u == length) + of_width] = h;
 {% endif %}
 }

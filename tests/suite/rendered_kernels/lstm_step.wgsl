@@ -35,8 +35,8 @@ struct Params {
     width: u32,
     first_reversed: u32,
     lengths: u32,
+    output_starts: u32,
     time_stride: u32,
-    sequence_stride: u32,
     last: u32,
     cell_state: u32,
     step: u32,
@@ -200,9 +200,9 @@ fn advance(direction: u32, given: vec4<f32>, past: vec4<f32>, peepholes: vec4<f3
     return vec2(gate(direction, both.y) * activate2(direction, next), next);
 }
 
-fn write_output(direction: u32, sequence: u32, step: u32, length: u32, unit: u32, h: f32) {
+fn write_output(direction: u32, rank: u32, step: u32, length: u32, unit: u32, h: f32) {
     let time = select(step, length - 1u - step, direction >= p.first_reversed);
-    y[time * p.time_stride + sequence * p.sequence_stride + direction * p.width + unit] = h;
+    y[tables[p.output_starts + rank] + time * p.time_stride + direction * p.width + unit] = h;
 }
 fn bias_of(thread: Thread) -> vec4<f32> {
     return weight(thread.weights, BIAS_ROW);
@@ -218,7 +218,7 @@ fn finish(direction: u32, rank: u32, unit: u32, start: u32, past: vec4<f32>) {
     left[p.cell_state + of_units] = next.y;
     let h = next.x;
     let length = tables[p.lengths + rank];
-    write_output(direction, sequence, p.step, length, unit, h);
+    write_output(direction, rank, p.step, length, unit, h);
     left[select(p.next, p.last, p.step + 1u == length) + of_width] = h;
 }
 // The threads together copy a slab of the rows into workgroup memory, and then each multiplies its

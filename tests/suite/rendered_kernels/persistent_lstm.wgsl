@@ -16,8 +16,8 @@ struct Params {
     width: u32,
     first_reversed: u32,
     lengths: u32,
+    output_starts: u32,
     time_stride: u32,
-    sequence_stride: u32,
     last: u32,
     cell_state: u32,
     first_step: u32,
@@ -99,9 +99,9 @@ fn advance(direction: u32, given: vec4<f32>, past: vec4<f32>, peepholes: vec4<f3
     return vec2(gate(direction, both.y) * activate2(direction, next), next);
 }
 
-fn write_output(direction: u32, sequence: u32, step: u32, length: u32, unit: u32, h: f32) {
+fn write_output(direction: u32, rank: u32, step: u32, length: u32, unit: u32, h: f32) {
     let time = select(step, length - 1u - step, direction >= p.first_reversed);
-    y[time * p.time_stride + sequence * p.sequence_stride + direction * p.width + unit] = h;
+    y[tables[p.output_starts + rank] + time * p.time_stride + direction * p.width + unit] = h;
 }
 @group(0) @binding(4) var<storage, read_write> state: array<f32>;
 
@@ -152,7 +152,7 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
             let given = sums[sum_position(direction, tables[p.first_sums + step - p.first_step] + rank, unit)];
             own = advance(direction, given, past + bias, peepholes, own.x, own.y);
             h[turn + unit] = own.x;
-            write_output(direction, sequence, step, length, unit, own.x);
+            write_output(direction, rank, step, length, unit, own.x);
         }
     }
     if part == 0u {

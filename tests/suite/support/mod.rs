@@ -1,5 +1,6 @@
 //! What the tests share: devices, random tensors, and comparisons.
 
+pub mod cells;
 mod compare;
 pub mod graphs;
 pub mod onnx;
@@ -74,6 +75,18 @@ pub fn graph(build: impl FnOnce(Builder)) -> Graph {
     let draft = Draft::new(Labels::Trusted);
     build(Builder::for_draft(&draft));
     draft.finish().unwrap()
+}
+
+/// The model, exported and loaded again.
+pub fn reloaded(model: &Model) -> Model {
+    Model::from_onnx(
+        model
+            .to_onnx(&ExportOptions::new())
+            .unwrap()
+            .to_bytes()
+            .unwrap(),
+    )
+    .unwrap()
 }
 
 pub fn run(model: &Model, device: &Device, inputs: &NamedTensors) -> unspool::Result<NamedTensors> {

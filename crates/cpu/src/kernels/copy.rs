@@ -6,7 +6,7 @@ use crate::context::Context;
 use crate::memory::{View, elements, storage_mut};
 
 /// What moving an element costs, in multiplications.
-pub(super) const ELEMENT_WORK: usize = 16;
+pub(crate) const ELEMENT_WORK: usize = 16;
 /// The elements that a thread takes at a time.
 pub(super) const PIECE: usize = 1 << 15;
 /// The side of the squares in which a transpose is copied, so that both sides use whole cache lines.

@@ -137,26 +137,39 @@ impl SimdOp for Strip<'_> {
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
-        macro_rules! vectorised {
-            ($function:expr) => {
-                vector::apply(isa, $function, self.operand(0), self.result())
-            };
-        }
         match self.line.function {
-            Function::Unary(Unary::Sigmoid) => vectorised!(Sigmoid),
-            Function::Unary(Unary::Tanh) => vectorised!(Tanh),
-            Function::Unary(Unary::Exp) => vectorised!(rten_vecmath::Exp::default()),
-            Function::Unary(Unary::Erf) => vectorised!(Erf),
-            Function::Unary(Unary::Log) => vectorised!(rten_vecmath::Ln::default()),
-            Function::Unary(Unary::Softplus) => vectorised!(rten_vecmath::Softplus {}),
-            Function::Unary(Unary::Relu) => self.map(|x: f32| if x < 0.0 { 0.0 } else { x }),
-            Function::Unary(Unary::Sqrt) => self.map(f32::sqrt),
-            Function::Unary(Unary::Neg) => self.map(|x: f32| -x),
-            Function::Unary(Unary::Abs) => self.map(f32::abs),
-            Function::Unary(function) => self.unary::<f32>(function),
+            Function::Unary(Unary::IsNan) => self.map(f32::is_nan),
+            Function::Unary(function) => {
+                unary_floats(isa, function, self.operand(0), self.result())
+            }
             Function::Binary(function) => self.binary::<f32>(function),
             Function::Select => self.select::<f32>(),
             Function::Cast => self.cast::<f32>(),
         }
+    }
+}
+
+/// Writes a function that gives floats, of each element of `source`, to `target`, which is as long.
+#[inline(always)]
+pub(super) fn unary_floats<I: Isa>(isa: I, function: Unary, source: &[f32], target: &mut [f32]) {
+    macro_rules! each {
+        ($function:expr) => {
+            for (result, &x) in target.iter_mut().zip(source) {
+                *result = $function(x);
+            }
+        };
+    }
+    match function {
+        Unary::Sigmoid => vector::apply(isa, Sigmoid, source, target),
+        Unary::Tanh => vector::apply(isa, Tanh, source, target),
+        Unary::Exp => vector::apply(isa, rten_vecmath::Exp::default(), source, target),
+        Unary::Erf => vector::apply(isa, Erf, source, target),
+        Unary::Log => vector::apply(isa, rten_vecmath::Ln::default(), source, target),
+        Unary::Softplus => vector::apply(isa, rten_vecmath::Softplus {}, source, target),
+        Unary::Relu => each!(|x: f32| if x < 0.0 { 0.0 } else { x }),
+        Unary::Sqrt => each!(f32::sqrt),
+        Unary::Neg => each!(|x: f32| -x),
+        Unary::Abs => each!(f32::abs),
+        _ => each!(|x: f32| real_function(function, x.into()) as f32),
     }
 }

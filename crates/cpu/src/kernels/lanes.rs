@@ -52,11 +52,12 @@ fn sum(lane: &[f32], term: impl Fn(f64) -> f64) -> f64 {
 }
 
 /// Whole lanes, and their results.
-struct Block<'a> {
-    function: Lanes,
-    size: usize,
-    values: &'a mut [f32],
-    results: &'a mut [f32],
+pub(super) struct Block<'a> {
+    pub function: Lanes,
+    pub size: usize,
+    /// Softmax overwrites these.
+    pub values: &'a mut [f32],
+    pub results: &'a mut [f32],
 }
 
 impl Block<'_> {

@@ -12,7 +12,7 @@ use crate::memory::{View, elements};
 use crate::panels::{Panels, Recipe};
 
 /// A stack of matrices `[depth, columns]`.
-struct Matrices<'a> {
+pub(super) struct Matrices<'a> {
     values: &'a [f32],
     /// Where each starts.
     starts: Layout,
@@ -20,7 +20,7 @@ struct Matrices<'a> {
 }
 
 impl<'a> Matrices<'a> {
-    fn new(view: &'a View, transposed: bool) -> Self {
+    pub fn new(view: &'a View, transposed: bool) -> Self {
         let all = view.layout.matrices(transposed);
         let rank = all.shape.len();
         Self {
@@ -45,7 +45,7 @@ impl<'a> Matrices<'a> {
         Ok(())
     }
 
-    fn pack_all(&self) -> Result<Vec<Panels>> {
+    pub fn pack_all(&self) -> Result<Vec<Panels>> {
         let packed = |number| {
             let mut panels = Panels::default();
             self.pack(number, &mut panels).map(|()| panels)

@@ -10,16 +10,20 @@ mod matmul;
 mod plain;
 mod product;
 mod recurrent;
+mod scan;
+mod shares;
 mod tiles;
 mod vector;
 mod weights;
 mod windows;
 
+use std::sync::OnceLock;
+
 use unspool_ir::internal::DTypeInternals;
 use unspool_ir::{Class, Op, Result, Storage};
 use unspool_runtime::{KernelSpec, Launch, Operator};
 
-pub(crate) use copy::{copy, tensor_of};
+pub(crate) use copy::{ELEMENT_WORK, copy, tensor_of};
 
 use crate::context::Context;
 use weights::Packed;
@@ -27,6 +31,8 @@ use weights::Packed;
 /// What a program keeps for one of its kernels.
 pub struct Kernel {
     packed: Packed,
+    /// A scan's.
+    plan: OnceLock<Result<scan::Plan>>,
 }
 
 fn is_single(operator: &Operator) -> bool {
@@ -44,6 +50,7 @@ impl Kernel {
     pub(crate) fn new(spec: &KernelSpec) -> Self {
         Self {
             packed: Packed::new(spec.operator()),
+            plan: OnceLock::new(),
         }
     }
 
@@ -101,6 +108,12 @@ impl Kernel {
             } if is_tuned => windows::pool(context, *kind, kernel, window, launch),
             Op::Recurrent(layer) if is_tuned => {
                 recurrent::run(context, layer, &self.packed, launch)
+            }
+            Op::Scan(scan) if has_elements => {
+                let plan = self
+                    .plan
+                    .get_or_init(|| scan::Plan::new(scan, &context.weights));
+                scan::run(context, scan, plan.as_ref().map_err(Clone::clone)?, launch)
             }
             op => plain::run(context, op, launch),
         }

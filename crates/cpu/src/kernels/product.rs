@@ -90,6 +90,7 @@ impl<'a> Product<'a> {
                     rows,
                     floats,
                     panels,
+                    ..
                 } = scratch;
                 let first = stretch.first / columns;
                 rows.clear();

@@ -102,6 +102,7 @@ impl Kernel {
             Op::Iota => Self::Iota(Iota::new()),
             Op::Check(_) => Self::Check(Map::check(&operator.node)),
             Op::Seed
+            | Op::Scan(_)
             | Op::Pack
             | Op::Unpack
             | Op::Tuple(_)

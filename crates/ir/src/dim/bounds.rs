@@ -119,7 +119,7 @@ impl Dim {
     }
 
     /// Whether this is known to be from `least` to `greatest`.
-    pub(crate) fn is_within(&self, (least, greatest): (i64, i64)) -> bool {
+    pub fn is_within(&self, (least, greatest): (i64, i64)) -> bool {
         self.wrapped_bounds()
             .is_within(Bounds::new(least, greatest))
     }

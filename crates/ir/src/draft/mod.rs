@@ -24,7 +24,7 @@ use crate::{
 
 /// What every operation gives once the draft has failed.
 const POISON: ValueId = ValueId(0);
-/// The most outputs that an operator without blocks has.
+/// The most outputs that an operator without blocks has, other than a scan.
 const MAX_OUTPUTS: usize = 3;
 
 /// Whether input axes with one label may be taken to have one size. Published files break that promise.
@@ -378,7 +378,11 @@ impl Draft {
                 Err(error) => _ = self.record(error.within(self.origin().describe(&op))),
             }
         }
-        vec![self.poison(); MAX_OUTPUTS]
+        let count = match &op {
+            Op::Scan(scan) => scan.step.outputs.len(),
+            _ => MAX_OUTPUTS,
+        };
+        vec![self.poison(); count]
     }
 
     /// Adds a recurrent layer.

@@ -5,7 +5,7 @@ use smallvec::smallvec;
 use super::elementwise::broadcast;
 use super::{Types, expect_dtype, expect_float, unify};
 use crate::limits::MAX_SIZE;
-use crate::{DType, Dim, Recurrent, Result, TensorType, Window, bail, ensure};
+use crate::{DType, Dim, Recurrent, Result, Scan, TensorType, ValueId, Window, bail, ensure};
 
 pub(super) fn matmul(
     transpose_a: bool,
@@ -201,7 +201,11 @@ pub(super) fn recurrent(layer: &Recurrent, inputs: &[&TensorType]) -> Result<Typ
         &layer.direction.count().into(),
         &(&hidden * &layer.cell.gates().into()),
     );
-    let batch = &x.shape[layer.time_and_batch_axes().1];
+    let batch = sequence_count(
+        layer.joined,
+        &x.shape[layer.time_and_batch_axes().1],
+        given.lengths,
+    )?;
     let expected: [(_, _, &[&Dim], _); 8] = [
         (
             Some(given.input_weights),
@@ -266,4 +270,60 @@ pub(super) fn recurrent(layer: &Recurrent, inputs: &[&TensorType]) -> Result<Typ
             .then(|| tensor(&[directions, batch, &hidden])),
     );
     Ok(types)
+}
+
+/// The number of sequences, given the size of their batch axis.
+fn sequence_count<'a>(
+    joined: bool,
+    batch: &'a Dim,
+    lengths: Option<&'a TensorType>,
+) -> Result<&'a Dim> {
+    if !joined {
+        return Ok(batch);
+    }
+    match lengths.map(|lengths| &lengths.shape[..]) {
+        Some([count]) if batch.is(1) => Ok(count),
+        _ => bail!(
+            Invalid,
+            "expected joined sequences to have lengths, and a batch axis of size 1"
+        ),
+    }
+}
+
+pub(super) fn scan(scan: &Scan, inputs: &[&TensorType]) -> Result<Types> {
+    let step = &*scan.step;
+    let count = 1 + step.inputs.len();
+    ensure!(
+        inputs.len() == count,
+        Invalid,
+        "expected {count} operands, found {}",
+        inputs.len()
+    );
+    let given = scan.operands(inputs);
+    let Some(steps @ [_, own_batch]) = given.sequences.first().and_then(|x| x.shape.first_chunk())
+    else {
+        bail!(
+            Invalid,
+            "expected a sequence with axes for time and the batch"
+        )
+    };
+    let batch = sequence_count(scan.joined, own_batch, Some(given.lengths))?;
+    expect_shape(given.lengths, DType::I64, &[batch], "lengths")?;
+    let whole = |(position, &value): (usize, &ValueId)| {
+        let outer = if position < scan.states {
+            std::slice::from_ref(batch)
+        } else {
+            steps
+        };
+        let dtype = step.ty(value).dtype().unwrap_or(DType::F32);
+        TensorType::new(dtype, outer.iter().chain(step.shape(value)).cloned())
+    };
+    for (operand, expected) in inputs[1..]
+        .iter()
+        .zip(step.body.params.iter().enumerate().map(whole))
+    {
+        let shape: Vec<_> = expected.shape.iter().collect();
+        expect_shape(operand, expected.dtype, &shape, "operand")?;
+    }
+    Ok(step.body.results.iter().enumerate().map(whole).collect())
 }

@@ -128,6 +128,7 @@ fn infer_tensors(op: &Op, inputs: &[&TensorType]) -> Result<Types> {
         Op::Conv { window, groups } => layers::conv(window, *groups, inputs)?,
         Op::Pool { kernel, window, .. } => layers::pool(kernel, window, operands(inputs)?)?,
         Op::Recurrent(layer) => return layers::recurrent(layer, inputs),
+        Op::Scan(scan) => return layers::scan(scan, inputs),
         Op::If | Op::Loop | Op::Pack | Op::Unpack | Op::Tuple(_) | Op::List(_) => {
             bail!(
                 Unsupported,

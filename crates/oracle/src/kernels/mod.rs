@@ -5,6 +5,8 @@ mod indexing;
 mod lanes;
 mod random;
 mod recurrent;
+mod scan;
+mod sequences;
 mod windows;
 
 use smallvec::{SmallVec, smallvec};
@@ -16,7 +18,8 @@ use unspool_ir::{
 
 pub use elementwise::{Number, integer_function, integer_unary, real_function};
 pub use indexing::{concat, scatter_into};
-pub use recurrent::{activate, checked_lengths};
+pub use recurrent::activate;
+pub use sequences::Sequences;
 
 /// A result of this many bytes is tried for first, so that a lack of memory is an error, not an abort.
 const LARGE_BYTES: usize = 1 << 24;
@@ -102,6 +105,7 @@ fn compute(
             window,
         } => windows::pool(*kind, kernel, window, inputs[0], shape)?,
         Op::Recurrent(layer) => return recurrent::run(layer, inputs, shape, poll),
+        Op::Scan(scan) => return scan::run(scan, inputs, poll),
         Op::If | Op::Loop | Op::Pack | Op::Unpack | Op::Tuple(_) | Op::List(_) => {
             bail!(
                 Unsupported,

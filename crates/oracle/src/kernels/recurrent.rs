@@ -1,27 +1,10 @@
 //! The recurrent layer in float64, one sequence at a time, as ONNX's equations give it.
 
-use unspool_ir::{Activation, Cell, DType, Recurrent, Result, Stored, Tensor, Unary, bail};
+use unspool_ir::{Activation, Cell, DType, Recurrent, Result, Stored, Tensor, Unary};
 
 use super::elementwise::real_function;
+use super::sequences::Sequences;
 use super::{Outputs, Poll};
-
-/// Each sequence's length, checked against the time axis. Without lengths every sequence fills it.
-pub fn checked_lengths(lengths: Option<&Tensor>, time: usize, batch: usize) -> Result<Vec<usize>> {
-    let Some(lengths) = lengths.map(i64::view) else {
-        return Ok(vec![time; batch]);
-    };
-    if let Some(at) = lengths
-        .iter()
-        .position(|length| !(0..=time as i64).contains(length))
-    {
-        let found = lengths[at];
-        bail!(
-            Invalid,
-            "expected lengths from 0 to {time} (the time axis), found lengths[{at}] = {found}"
-        );
-    }
-    Ok(lengths.iter().map(|&length| length as usize).collect())
-}
 
 /// A gate's function.
 pub fn activate(activation: Activation, x: f64) -> f64 {
@@ -132,9 +115,10 @@ pub(super) fn run(
     poll: Poll,
 ) -> Result<Outputs> {
     let (time_axis, batch_axis) = layer.time_and_batch_axes();
-    let (time, batch, directions, width) =
-        (shape[time_axis], shape[batch_axis], shape[2], shape[3]);
-    let lengths = checked_lengths(layer.operands(inputs).lengths, time, batch)?;
+    let (directions, width) = (shape[2], shape[3]);
+    let axes = [shape[time_axis], shape[batch_axis]];
+    let sequences = Sequences::new(layer.operands(inputs).lengths, axes, layer.joined)?;
+    let batch = sequences.lengths.len();
     let (features, units) = (
         inputs[0].shape()[2],
         inputs[1].shape()[1] / layer.cell.gates(),
@@ -160,18 +144,15 @@ pub(super) fn run(
             peepholes: own(given.peepholes.unwrap_or_default()),
             projection: own(given.projection.unwrap_or_default()),
         };
-        for (sequence, &length) in lengths.iter().enumerate() {
+        for (sequence, &length) in sequences.lengths.iter().enumerate() {
             let h = &mut h[(direction * batch + sequence) * width..][..width];
             let c = &mut c[(direction * batch + sequence) * units..][..units];
             for step in 0..length {
                 poll()?;
                 let is_reversed = layer.direction.is_reversed(direction);
                 let at = if is_reversed { length - 1 - step } else { step };
-                let row = if layer.batch_first {
-                    sequence * time + at
-                } else {
-                    at * batch + sequence
-                };
+                let place = sequences.place(sequence, at);
+                let row = place[time_axis] * shape[1] + place[batch_axis];
                 h.copy_from_slice(&weights.step(&given.x[row * features..][..features], h, c));
                 y[(row * directions + direction) * width..][..width].copy_from_slice(h);
             }

@@ -84,7 +84,7 @@ impl Batcher<'_> {
                 a[usize::from(!transpose_a)] == b[usize::from(*transpose_b)]
                     && always_broadcast(&[a_outer, b_outer])
             }
-            Op::Conv { .. } | Op::Pool { .. } | Op::Recurrent(_) => {
+            Op::Conv { .. } | Op::Pool { .. } | Op::Recurrent(_) | Op::Scan(_) => {
                 shapes.iter().all(|shape| is_fixed(shape))
             }
             // An inner side's placeholder does not have the sizes that its type says.

@@ -1,6 +1,6 @@
 //! Products, windows and recurrent layers. A shared weight stays one matrix, so the batch makes one product.
 
-use unspool_ir::{Op, Pooling, Recurrent, RecurrentOperands, Result, Var, Window, ensure};
+use unspool_ir::{Op, Pooling, Recurrent, RecurrentOperands, Result, Scan, Var, Window, ensure};
 
 use super::Batcher;
 use super::value::{Value, column};
@@ -110,6 +110,43 @@ impl<'g> Batcher<'g> {
                 .unflatten(0, [self.count, x.padded(0)]),
             lengths,
         ))
+    }
+
+    /// Like a recurrent layer. The step cannot fail, so sequences of padding do no harm.
+    pub(super) fn scan(&self, scan: &Scan, inputs: &[Value<'g>]) -> Vec<Value<'g>> {
+        let mut operands: Vec<_> = inputs
+            .iter()
+            .map(|input| self.lifted(input.clone()))
+            .collect();
+        let first_sequence = 1 + scan.states;
+        let time = self.unify(&mut Vec::from_iter(
+            operands[first_sequence..].iter_mut().map(|x| (x, 0)),
+        ));
+        let by_sequence = operands
+            .iter_mut()
+            .enumerate()
+            .map(|(at, x)| (x, usize::from(at >= first_sequence)));
+        let sequences = self.unify(&mut Vec::from_iter(by_sequence));
+        operands[0].data = self.filled(&operands[0], 0).data.minimum(time.padded);
+        let merged = |(at, x): (usize, &Value<'g>)| match at < first_sequence {
+            true => x.data.flatten(0, 1),
+            false => x.data.transpose(0, 1).flatten(1, 2),
+        };
+        let operands: Vec<_> = operands.iter().enumerate().map(merged).collect();
+        let split = [self.count, sequences.padded];
+        let result = |(at, all): (usize, Var<'g>)| {
+            let (data, outer) = match at < scan.states {
+                true => (all.unflatten(0, split), vec![sequences.lengths]),
+                false => (
+                    all.unflatten(1, split).transpose(0, 1),
+                    vec![time.lengths, sequences.lengths],
+                ),
+            };
+            let lengths = outer.into_iter().chain(std::iter::repeat(None));
+            Value::each(data, lengths.take(data.rank().saturating_sub(1)))
+        };
+        let results = self.draft.apply_many(Op::Scan(scan.clone()), &operands);
+        results.into_iter().enumerate().map(result).collect()
     }
 
     /// All the sequences of all the examples become one batch with lengths.

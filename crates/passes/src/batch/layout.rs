@@ -8,8 +8,8 @@ use super::value::{Extent, Value, column, positions, same};
 
 /// The elements that a slice takes. Each field is `[batch]`, or a scalar for all.
 pub(super) struct Span<'g> {
-    first: Var<'g>,
-    step: Var<'g>,
+    pub first: Var<'g>,
+    pub step: Var<'g>,
     pub length: Var<'g>,
 }
 

@@ -11,6 +11,7 @@ mod broadcast;
 mod edges;
 mod harmless;
 mod indexing;
+mod joined;
 mod layers;
 mod layout;
 mod loops;
@@ -28,6 +29,8 @@ use unspool_ir::{
 
 use crate::packing::checked_lengths;
 use edges::{Kinds, any};
+pub use joined::{Form, Joined, join};
+pub(crate) use joined::{Layout, Rows};
 use value::{Extent, Value};
 
 /// Gives every input but the `shared` ones, and every output, a first axis labelled `batch_label`.
@@ -119,8 +122,35 @@ pub fn batch(
         .outputs
         .iter()
         .zip(results)
-        .for_each(|(output, value)| batcher.output(output, value));
+        .for_each(|(output, value)| _ = batcher.output(output, value));
     crate::remove_dead(&draft.finish()?)
+}
+
+/// Translates some nodes of a loop's body for all of its `trips` at once, as if each trip were an
+/// example. Their results get the trips as a first axis. `outer` has all else that they read.
+pub(crate) fn for_all_trips<'g>(
+    outer: &Rewriter<'g>,
+    nodes: &[&'g Node],
+    trip: ValueId,
+    trips: Var<'g>,
+) {
+    let mut batcher = Batcher::new(Rewriter::new(outer.source, outer.draft), trips);
+    let numbers = batcher.g.range(trips);
+    batcher.set(trip, Value::each(numbers, []));
+    outer.set(trip, numbers);
+    for node in nodes {
+        for &input in node
+            .inputs
+            .iter()
+            .filter(|input| !batcher.values.contains_key(input))
+        {
+            batcher.rewriter.set(input, outer.get(input));
+        }
+        batcher.translate(node);
+        for &output in &node.outputs {
+            outer.set(output, batcher.lifted(batcher.get(output)).data);
+        }
+    }
 }
 
 /// Which examples the code being translated is for.
@@ -228,23 +258,7 @@ impl<'g> Batcher<'g> {
             .zip(arguments)
             .for_each(|(&param, argument)| self.set(param, argument));
         for node in &block.nodes {
-            if self.draft.has_failed() {
-                break;
-            }
-            // Errors must name the user's operator, not the helpers that it becomes.
-            let _origin = self.draft.at(Some(Origin::Named(node.to_string().into())));
-            match self.node(node) {
-                Ok(outputs) => node
-                    .outputs
-                    .iter()
-                    .zip(outputs)
-                    .for_each(|(&id, value)| self.set(id, value)),
-                Err(error) => {
-                    _ = self
-                        .draft
-                        .record(error.within(format_args!("cannot batch {node}")))
-                }
-            }
+            self.translate(node);
         }
         block
             .results
@@ -252,6 +266,26 @@ impl<'g> Batcher<'g> {
             .filter(|_| !self.draft.has_failed())
             .map(|&result| self.get(result))
             .collect()
+    }
+
+    fn translate(&mut self, node: &'g Node) {
+        if self.draft.has_failed() {
+            return;
+        }
+        // Errors must name the user's operator, not the helpers that it becomes.
+        let _origin = self.draft.at(Some(Origin::Named(node.to_string().into())));
+        match self.node(node) {
+            Ok(outputs) => {
+                for (&id, value) in node.outputs.iter().zip(outputs) {
+                    self.set(id, value);
+                }
+            }
+            Err(error) => {
+                _ = self
+                    .draft
+                    .record(error.within(format_args!("cannot batch {node}")))
+            }
+        }
     }
 
     fn node(&mut self, node: &'g Node) -> Result<Vec<Value<'g>>> {
@@ -316,6 +350,7 @@ impl<'g> Batcher<'g> {
                 self.windowed(&node.op, window, inputs)?
             }
             Op::Recurrent(layer) => return self.recurrent(layer, &inputs),
+            Op::Scan(scan) => return Ok(self.scan(scan, &inputs)),
             Op::If => return self.branch(node, x),
             Op::Loop => return self.repeat(node),
             Op::Constant(_)
@@ -355,20 +390,17 @@ impl<'g> Batcher<'g> {
             .collect()
     }
 
-    fn output(&self, output: &Output, value: Value<'g>) {
+    /// Gives whether the output comes with one of shapes.
+    fn output(&self, output: &Output, value: Value<'g>) -> bool {
         let declared = output
             .declared
             .as_ref()
             .map(|axes| vec![Axis::Any; axes.len() + 1]);
         let mut value = self.lifted(value);
         if !matches!(self.draft.ty(value.data), Type::Tensor(_)) || !value.is_ragged() {
-            return self.draft.output(
-                Output {
-                    name: output.name.clone(),
-                    declared,
-                },
-                value.data,
-            );
+            let name = output.name.clone();
+            self.draft.output(Output { name, declared }, value.data);
+            return false;
         }
         let is_clean = self.zero_padded.contains(&value.data.value_id());
         for axis in 0..value.rank() {
@@ -391,5 +423,6 @@ impl<'g> Batcher<'g> {
             Output::new(format!("{}_shape", output.name)),
             self.g.stack(1, &sizes),
         );
+        true
     }
 }

@@ -15,7 +15,7 @@ const MAX_FOLDED_MULTIPLICATIONS: usize = 1 << 26;
 fn is_left_to_runtime(op: &Op, count: usize, operands: &[&Tensor]) -> bool {
     match op {
         Op::MatMul { .. } => count.saturating_mul(operands[0].len()) > MAX_FOLDED_MULTIPLICATIONS,
-        Op::Conv { .. } | Op::Pool { .. } | Op::Recurrent(_) | Op::Seed => true,
+        Op::Conv { .. } | Op::Pool { .. } | Op::Recurrent(_) | Op::Scan(_) | Op::Seed => true,
         // As a constant it would no longer be known for a placeholder.
         Op::Undefined { .. } => true,
         Op::Constant(_)

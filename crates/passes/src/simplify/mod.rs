@@ -1,5 +1,6 @@
 //! Local rewrites, all applied in one walk. Each rule sees a node whose operands are already simplified.
 
+mod cheaper;
 mod fold;
 mod identities;
 
@@ -31,10 +32,12 @@ pub enum Rule {
     Products,
     /// Drops an `Expand` that its consumer's broadcasting covers.
     Expands,
+    /// Squares by multiplying, and lets convolutions pad for themselves. For running only.
+    Cheaper,
 }
 
 impl Rule {
-    /// Every rule that is not a kind of folding.
+    /// The rules that suit every graph.
     pub const STRUCTURAL: [Self; 5] = [
         Self::Repeats,
         Self::Identities,
@@ -106,6 +109,7 @@ impl Simplifier<'_> {
                 }
                 Rule::Expands if op.is_elementwise() => drop_expands(draft, inputs),
                 Rule::Identities => identities::absorb(draft, op, inputs),
+                Rule::Cheaper => cheaper::absorb(draft, op, inputs),
                 Rule::Expands | Rule::Fold | Rule::FoldKeepingNames | Rule::Repeats => {}
             }
         }

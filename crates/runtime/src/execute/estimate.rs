@@ -81,6 +81,20 @@ impl<M> Costs<'_, M> {
             Op::Recurrent(_) => {
                 self.count(&shape(0)[..2]) * (self.count(shape(1)) + self.count(shape(2)))
             }
+            Op::Scan(scan) => {
+                let step = Costs {
+                    graph: &scan.step,
+                    ..*self
+                };
+                let one_step: f64 = scan
+                    .step
+                    .body
+                    .nodes
+                    .iter()
+                    .map(|node| step.operator(node))
+                    .sum();
+                self.count(&shape(1 + scan.states)[..2]) * one_step
+            }
             Op::Lanes(..) => self.count(shape(0)) * ELEMENT_COST,
             _ => results * ELEMENT_COST,
         }

@@ -27,6 +27,7 @@ fn is_device_work(op: &Op) -> bool {
             | Op::Conv { .. }
             | Op::Pool { .. }
             | Op::Recurrent(_)
+            | Op::Scan(_)
             | Op::Lanes(_, Lanes::Softmax { .. } | Lanes::Normalize { .. })
     )
 }
@@ -38,6 +39,7 @@ pub(super) fn host_positions(node: &Node) -> Range<usize> {
         Op::Reshape | Op::Expand | Op::Slice(_) | Op::Lanes(_, Lanes::TopK { .. }) => 1..count,
         Op::Iota | Op::If => 0..count,
         Op::Loop => 0..2,
+        Op::Scan(_) => 0..1,
         Op::Recurrent(layer) => {
             let positions: Vec<_> = (0..count).collect();
             layer

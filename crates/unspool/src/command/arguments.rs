@@ -35,6 +35,8 @@ pub enum Command {
         #[command(flatten)]
         running: Running,
     },
+    /// Run a model for one example over a file of examples of different sizes
+    Map(super::map::Arguments),
     /// Write a model as ONNX
     Export {
         #[command(flatten)]
@@ -44,7 +46,7 @@ pub enum Command {
     },
     /// Compare the GPU, the CPU and the export in ONNX Runtime; MODEL may be a folder in ONNX's test layout
     Check(super::check::Arguments),
-    /// Show a model's inputs, outputs, dynamic axes, parameters and operators
+    /// Show a model's inputs, outputs, dynamic axes, parameters, operators, and which loops are compiled
     Inspect {
         #[command(flatten)]
         model: ModelFile,
@@ -57,7 +59,7 @@ pub enum Command {
         /// Also print the WGSL of each kernel that a call may dispatch on the GPU
         #[arg(long)]
         kernels: bool,
-        /// The device for --schedule and --kernels
+        /// The device for the loops, --schedule and --kernels
         #[arg(long, default_value = "auto")]
         device: DeviceKind,
         /// Draw the graph for Graphviz

@@ -6,6 +6,7 @@ pub mod check;
 mod demo;
 mod interrupt;
 mod made_up;
+mod map;
 mod outputs;
 mod terminal;
 
@@ -106,8 +107,12 @@ fn run(command: Command, out: &mut impl Write) -> Result<u8> {
             if graph {
                 write!(out, "\n{model}")?;
             }
-            if schedule || kernels {
+            if schedule || kernels || crate::listings::has_loops(&model) {
                 let device = device.open()?;
+                let loops = crate::listings::loops(&model, &device)?;
+                if !loops.is_empty() {
+                    writeln!(out, "loops:\n  {}", loops.join("\n  "))?;
+                }
                 if schedule {
                     write!(out, "\n{}", crate::listings::schedule(&model, &device)?)?;
                 }
@@ -116,6 +121,7 @@ fn run(command: Command, out: &mut impl Write) -> Result<u8> {
                 }
             }
         }
+        Command::Map(arguments) => map::run(&arguments)?,
         Command::Check(arguments) => return check::run(&arguments, out),
         Command::Bench(arguments) => bench::run(&arguments, out)?,
     }

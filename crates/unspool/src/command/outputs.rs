@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 
 use super::arguments::{Command, Export, ModelFile};
+use super::map;
 use crate::files::{check_writable, data_files};
 
 pub fn check(command: &Command) -> Result<()> {
@@ -15,7 +16,13 @@ pub fn check(command: &Command) -> Result<()> {
             inputs,
             output,
             ..
-        } => {
+        }
+        | Command::Map(map::Arguments {
+            model,
+            inputs,
+            output,
+            ..
+        }) => {
             check_output(output, model)?;
             refuse_inputs(output, inputs.paths())
         }

@@ -272,3 +272,67 @@ fn inspect_prints_the_schedule_and_the_kernels() {
             .contains("--device gpu")
     );
 }
+
+#[test]
+fn map_gives_each_example_of_a_file_what_run_gives_it() {
+    let folder = workplace();
+    unspool(
+        &folder,
+        &[],
+        "export data/lstm.safetensors --no-lengths --dim batch=1 --output one.onnx",
+        0,
+    );
+    let examples = arrays::read_npz(folder.path().join("data/examples.npz")).unwrap();
+    let with_batch = |x: &Tensor| x.reshape([x.shape()[0], 1, 4]).unwrap();
+    let [long, short] = ["arr_0", "arr_1"].map(|name| with_batch(&examples[name]));
+    let write = |name, arrays: &[(&str, &Tensor)]| {
+        arrays::write_npz(folder.path().join(name), arrays.iter().copied()).unwrap()
+    };
+    write("all.npz", &[("long", &long), ("short/input", &short)]);
+    write("short.npz", &[("input", &short)]);
+    unspool(
+        &folder,
+        &[],
+        "map one.onnx --input all.npz --output mapped.npz --device cpu",
+        0,
+    );
+    unspool(
+        &folder,
+        &[],
+        "run one.onnx --input short.npz --output alone.npz --device cpu",
+        0,
+    );
+    let [mapped, alone] =
+        ["mapped.npz", "alone.npz"].map(|name| arrays::read_npz(folder.path().join(name)).unwrap());
+    assert_eq!(mapped["long/output"].shape(), [5, 1, 8]);
+    for (name, expected) in alone.iter() {
+        let pairs = mapped[&format!("short/{name}")]
+            .to_vec::<f32>()
+            .into_iter()
+            .zip(expected.to_vec::<f32>());
+        assert!(
+            pairs
+                .into_iter()
+                .all(|(got, want)| (got - want).abs() <= 1e-4 * want.abs()),
+            "{name}"
+        );
+    }
+
+    let (_, error) = unspool(
+        &folder,
+        &[],
+        "map one.onnx --input short.npz --output mapped.npz",
+        1,
+    );
+    assert!(error.contains("found no example"), "{error}");
+    let (_, error) = unspool(
+        &folder,
+        &[],
+        "map one.onnx --input data/examples.npz --output mapped.npz --device cpu",
+        1,
+    );
+    assert!(
+        error.contains("example 0: expected input 'input' to have the shape [time, 1, 4]"),
+        "{error}"
+    );
+}

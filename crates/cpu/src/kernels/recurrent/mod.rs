@@ -9,12 +9,13 @@ mod tasks;
 mod weights;
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use unspool_ir::{Recurrent, Result, Storage};
-use unspool_runtime::{Launch, Packing, Value, Watch};
+use unspool_runtime::{Launch, Packing, Value};
 
 use super::copy::with_dense_rows;
+use super::shares::Pace;
 use super::weights::Packed;
 use crate::context::{Context, Scratch};
 use crate::memory::{View, filled_mut};
@@ -22,33 +23,10 @@ use shard::{Inputs, Shard, Task};
 use tasks::Outputs;
 use weights::Weights;
 
-/// Multiplications between polls of the watch.
-const POLL_WORK: usize = 1 << 24;
 /// With fewer sequences for each thread, streaming the weights takes longer than multiplying.
 const FEW_SEQUENCES: usize = 6;
 /// The least part of a step's weights, in floats, that repays a thread's wait for the others.
 const MIN_SHARD_WEIGHTS: usize = 1 << 15;
-
-/// Counts the rows that are done, and polls the watch now and then.
-struct Pace<'a> {
-    watch: &'a Watch,
-    done: AtomicUsize,
-    total: usize,
-    rows_per_poll: usize,
-}
-
-impl Pace<'_> {
-    /// `unreported` is the caller's own count.
-    fn add(&self, rows: usize, unreported: &mut usize) -> Result<()> {
-        *unreported += rows;
-        if *unreported < self.rows_per_poll {
-            return Ok(());
-        }
-        let rows = std::mem::take(unreported);
-        let done = self.done.fetch_add(rows, Ordering::Relaxed) + rows;
-        self.watch.poll(done as f64 / self.total as f64)
-    }
-}
 
 fn run_alone(inputs: &Inputs, task: Task, scratch: &mut Scratch, pace: &Pace) -> Result<()> {
     let mut shard = Shard::new(inputs, task, scratch);
@@ -134,12 +112,7 @@ fn run_tasks(
         .threads
         .worth(weights.input.work(rows) + weights.hidden.work(rows + 3 * packing.steps()));
     let watch = context.watch.clone();
-    let pace = Pace {
-        watch: &watch,
-        done: AtomicUsize::new(0),
-        total: rows,
-        rows_per_poll: POLL_WORK / row_work,
-    };
+    let pace = Pace::new(&watch, rows, row_work);
 
     let step_weights = weights.hidden.depth * weights.hidden.columns;
     let sharers = threads
@@ -171,11 +144,8 @@ pub(super) fn run(
     let operands: Vec<_> = launch.operands.iter().collect();
     let lengths = layer.operands(&operands).lengths.and_then(Value::as_host);
     let (time_axis, batch_axis) = layer.time_and_batch_axes();
-    let packing = Packing::new(
-        lengths,
-        launch.shape()[time_axis],
-        launch.shape()[batch_axis],
-    )?;
+    let axes = [launch.shape()[time_axis], launch.shape()[batch_axis]];
+    let packing = Packing::new(lengths, axes, layer.joined)?;
     let views: Vec<_> = operands.iter().map(|operand| operand.as_device()).collect();
     let given = layer.operands(&views);
     let weights = Weights::new(context, layer, &given, packed)?;

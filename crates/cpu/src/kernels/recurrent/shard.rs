@@ -28,28 +28,20 @@ pub(super) struct Inputs<'a> {
 }
 
 impl Inputs<'_> {
-    /// The indices of a step of a sequence on the first two axes of `x` and `y`.
-    fn indices(&self, sequence: usize, time: usize) -> [usize; 2] {
+    /// A place on the time and batch axes, as indices of the first two axes of `x` and `y`.
+    fn indices(&self, [time, batch]: [usize; 2]) -> [usize; 2] {
         if self.layer.batch_first {
-            [sequence, time]
+            [batch, time]
         } else {
-            [time, sequence]
+            [time, batch]
         }
     }
 
     /// Its number among the rows of those axes.
-    pub fn row(&self, sequence: usize, time: usize) -> usize {
-        let [outer, inner] = self.indices(sequence, time);
+    pub fn row(&self, place: [usize; 2]) -> usize {
+        let [outer, inner] = self.indices(place);
         outer * self.x.shape()[1] + inner
     }
-}
-
-/// Where a row of a tensor of three axes starts.
-fn start_of(view: &View, [outer, inner]: [usize; 2]) -> usize {
-    let strides = &view.layout.strides;
-    view.layout
-        .offset
-        .wrapping_add_signed(outer as isize * strides[0] + inner as isize * strides[1])
 }
 
 /// What a shard is to do, and the parts of the results that it writes.
@@ -154,7 +146,8 @@ impl<'a, 't> Shard<'a, 't> {
                 .chunks_mut(state.len() / packing.order.len())
                 .zip(&packing.order)
             {
-                let own = &elements::<f32>(initial)[start_of(initial, [*direction, sequence])..];
+                let own =
+                    &elements::<f32>(initial)[initial.layout.row_start([*direction, sequence])..];
                 let own = &own[first..initial.shape()[2].min(first + row.len())];
                 row[..own.len()].copy_from_slice(own);
             }
@@ -180,9 +173,10 @@ impl<'a, 't> Shard<'a, 't> {
             layer.direction.is_reversed(*direction),
         );
         self.starts.clear();
-        self.starts.extend(
-            visits.map(|(sequence, time)| start_of(x, self.inputs.indices(sequence, time))),
-        );
+        self.starts.extend(visits.map(|(sequence, time)| {
+            x.layout
+                .row_start(self.inputs.indices(packing.place(sequence, time)))
+        }));
         let gates = layer.cell.gates();
         let panels = blocks.start * gates..blocks.end * gates;
         let stride = panels.len() * panel_width();

@@ -247,20 +247,21 @@ impl Recurrent {
             .lengths
             .and_then(|operand| launch.operands[operand].as_host());
         // This checks the lengths, which cutting the batch into parts would clamp.
-        Packing::new(lengths, time, shape[batch_axis])?;
+        Packing::new(lengths, [time, shape[batch_axis]], self.layer.joined)?;
         let batch = Batch {
             x: time_first(launch.view(self.given.x)),
             lengths: match lengths {
                 Some(lengths) => i64::view(lengths).to_vec(),
                 None => vec![time as i64; shape[batch_axis]],
             },
+            joined: self.layer.joined,
             state: [self.given.h0, self.given.c0]
                 .map(|operand| Some(launch.view(operand?).clone())),
         };
 
         let layer = self.pack(encoder, uploaded, launch)?;
         let y = encoder.allocate(batch.x.dtype, shape)?;
-        if batch.lengths.iter().any(|&length| length < time as i64) {
+        if !batch.joined && batch.lengths.iter().any(|&length| length < time as i64) {
             encoder.clear(&y)?;
         }
         let [hidden, cell] = parts::run(encoder, &layer, &batch, &time_first(&y))?;

@@ -21,7 +21,7 @@ pub(super) fn run(
     batch: &Batch,
     y: &View,
 ) -> Result<[View; 2]> {
-    let sequences = y.shape()[1];
+    let sequences = batch.lengths.len();
     let directions = layer.direction.count();
     // The state takes five floats for each unit, which is more than one step's sums do.
     let state_floats = 5 * directions * layer.input.weights.padded_groups().max(layer.width);
@@ -42,29 +42,95 @@ pub(super) fn run(
         encoder.allocate(y.dtype, &[directions, sequences, layer.units])?,
     ];
     let whole = encoder.portion;
-    for first in (0..sequences).step_by(max_sequences) {
-        let count = max_sequences.min(sequences - first);
+    let max_rows = floats_in_binding(encoder) / batch.x.shape()[2].max(directions * layer.width);
+    let (mut first, mut first_row) = (0, 0);
+    while first < sequences {
+        let lengths = &batch.lengths[first..sequences.min(first + max_sequences)];
+        let count = if batch.joined {
+            joined_count(lengths, max_rows)
+        } else {
+            lengths.len()
+        };
+        let rows = lengths[..count].iter().sum::<i64>() as usize;
         let of_group = |view: &View| view.narrowed(1, first, count);
+        let steps_of = |view: &View| {
+            if batch.joined {
+                view.narrowed(0, first_row, rows)
+            } else {
+                of_group(view)
+            }
+        };
         let group = Batch {
-            x: of_group(&batch.x),
-            lengths: batch.lengths[first..][..count].to_vec(),
+            x: steps_of(&batch.x),
+            lengths: lengths[..count].to_vec(),
+            // One sequence is its own padded batch, whose time can be cut.
+            joined: batch.joined && count > 1,
             state: batch
                 .state
                 .each_ref()
                 .map(|state| state.as_ref().map(of_group)),
         };
-        for direction in 0..directions {
-            encoder.portion = whole
-                .part(first, count, sequences)
-                .part(direction, 1, directions);
-            let state = run_direction(encoder, layer, &group, &of_group(y), direction)?;
-            for (own, all) in state.iter().flatten().zip(&last) {
-                let own = own.narrowed(0, direction, 1);
-                copy(encoder, &own, &of_group(all).narrowed(0, direction, 1))?;
-            }
-        }
+        encoder.portion = whole.part(first, count, sequences);
+        run_group(
+            encoder,
+            layer,
+            group,
+            &steps_of(y),
+            &last.each_ref().map(of_group),
+        )?;
+        first += count;
+        first_row += rows;
     }
     Ok(last)
+}
+
+/// How many of the first joined sequences have at most `max_rows`, but at least one.
+fn joined_count(lengths: &[i64], max_rows: usize) -> usize {
+    let mut rows = 0;
+    let exceeds = |&length: &i64| {
+        rows += length as usize;
+        rows > max_rows
+    };
+    lengths
+        .iter()
+        .position(exceeds)
+        .unwrap_or(lengths.len())
+        .max(1)
+}
+
+/// Runs sequences whose state fits a binding, into their parts of `y` and of the `last` states.
+fn run_group(
+    encoder: &mut Encoder,
+    layer: &PackedLayer,
+    mut group: Batch,
+    y: &View,
+    last: &[View; 2],
+) -> Result<()> {
+    if group.joined {
+        group.x = duplicate(encoder, &group.x)?;
+        let outputs = encoder.allocate(y.dtype, y.shape())?;
+        for (own, all) in steps::run(encoder, layer, &group, &outputs)?
+            .iter()
+            .zip(last)
+        {
+            copy(encoder, own, all)?;
+        }
+        return copy(encoder, &outputs, y);
+    }
+    let whole = encoder.portion;
+    let directions = layer.direction.count();
+    for direction in 0..directions {
+        encoder.portion = whole.part(direction, 1, directions);
+        let state = run_direction(encoder, layer, &group, y, direction)?;
+        for (own, all) in state.iter().flatten().zip(last) {
+            copy(
+                encoder,
+                &own.narrowed(0, direction, 1),
+                &all.narrowed(0, direction, 1),
+            )?;
+        }
+    }
+    Ok(())
 }
 
 /// Runs the stretches of time in the order that one direction needs, and keeps only that direction's
@@ -95,6 +161,7 @@ fn run_direction(
         let stretch = Batch {
             x: duplicate(encoder, &batch.x.narrowed(0, start, count))?,
             lengths: batch.lengths.iter().map(within).collect(),
+            joined: false,
             state,
         };
         let outputs = encoder.allocate(y.dtype, &[count, sequences, directions, layer.width])?;

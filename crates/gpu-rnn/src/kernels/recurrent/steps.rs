@@ -65,6 +65,8 @@ pub(super) struct Batch {
     /// `[time, batch, features]`.
     pub x: View,
     pub lengths: Vec<i64>,
+    /// Whether they follow each other along time, in a batch axis of size 1.
+    pub joined: bool,
     /// `h` and `c`, each `[directions, batch, size]`; zero if missing.
     pub state: [Option<View>; 2],
 }
@@ -86,12 +88,12 @@ pub(super) fn run(
     y: &View,
 ) -> Result<[View; 2]> {
     let gpu = encoder.gpu.clone();
-    let sequences = y.shape()[1];
+    let sequences = batch.lengths.len();
     let directions = layer.direction.count();
     let packing = Packing::new(
         Some(&Tensor::from(batch.lengths.clone())),
-        y.shape()[0],
-        sequences,
+        [y.shape()[0], y.shape()[1]],
+        batch.joined,
     )?;
     let layout = StateLayout {
         directions,
@@ -116,7 +118,13 @@ pub(super) fn run(
     let mut rows_done = 0;
     for steps in packing.stretches(MAX_GROUPS.min(max_rows as usize)) {
         let depths = layer.stages.iter().map(|stage| stage.weights.depth);
-        let tables = Tables::new(&packing, steps.clone(), layer.direction, &x.layout, depths);
+        let tables = Tables::new(
+            &packing,
+            steps.clone(),
+            layer.direction,
+            [&x.layout, &y.layout],
+            depths,
+        );
         let rows = tables.row_count;
         let uploaded = encoder.table(|words| words.extend_from_slice(&tables.words))?;
         let sums = encoder.allocate(DType::F32, &[directions, rows, groups, 4])?;
@@ -138,7 +146,7 @@ pub(super) fn run(
                 first_reversed: usize::from(layer.direction != Direction::Reverse),
                 lengths: uploaded.start + tables.lengths,
                 time_stride: y.layout.strides[0] as usize,
-                sequence_stride: y.layout.strides[1] as usize,
+                output_starts: uploaded.start + tables.output_starts,
                 last: layout.start(Region::Last),
                 cell_state: layout.start(Region::Cell),
             },

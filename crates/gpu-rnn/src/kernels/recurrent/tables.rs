@@ -7,7 +7,7 @@ use std::ops::Range;
 use unspool_ir::{Direction, Layout};
 use unspool_runtime::Packing;
 
-/// Four tables, one after another. The other fields say where in `words` each starts.
+/// Five tables, one after another. The other fields say where in `words` each starts.
 pub(super) struct Tables {
     pub words: Vec<u32>,
     /// For each direction, step and live rank: a row of the input.
@@ -16,6 +16,8 @@ pub(super) struct Tables {
     pub state_rows: Vec<usize>,
     /// For each rank: its sequence's length.
     pub lengths: usize,
+    /// For each rank: where its first step is in the output.
+    pub output_starts: usize,
     /// For each step: its first row among the input's sums.
     pub first_sums: usize,
     /// The live rows of all the steps, in one direction.
@@ -23,12 +25,12 @@ pub(super) struct Tables {
 }
 
 impl Tables {
-    /// `x` is `[time, batch, features]`, and `depths` are the sizes of each stage's rows.
+    /// `x` and `y` start with `[time, batch]`, and `depths` are the sizes of each stage's rows.
     pub fn new(
         packing: &Packing,
         steps: Range<usize>,
         direction: Direction,
-        x: &Layout,
+        [x, y]: [&Layout; 2],
         depths: impl Iterator<Item = usize>,
     ) -> Self {
         let mut words = Vec::new();
@@ -37,10 +39,8 @@ impl Tables {
         for index in 0..direction.count() {
             for step in steps.clone() {
                 for rank in 0..packing.live(step) {
-                    let time = packing.time(rank, step, direction.is_reversed(index)) as isize;
-                    let sequence = packing.order[rank] as isize;
-                    let position =
-                        x.offset as isize + time * x.strides[0] + sequence * x.strides[1];
+                    let time = packing.time(rank, step, direction.is_reversed(index));
+                    let position = x.row_start(packing.place(packing.order[rank], time));
                     words.extend([position as u32, 0]);
                 }
             }
@@ -58,6 +58,11 @@ impl Tables {
         let lengths = words.len();
         words.extend(packing.lengths[ranks].iter().map(|&length| length as u32));
 
+        let output_starts = words.len();
+        for &sequence in &packing.order[ranks] {
+            words.push(y.row_start(packing.place(sequence, 0)) as u32);
+        }
+
         let first_sums = words.len();
         let mut row_count = 0;
         for step in steps {
@@ -69,6 +74,7 @@ impl Tables {
             input_rows,
             state_rows,
             lengths,
+            output_starts,
             first_sums,
             row_count,
         }

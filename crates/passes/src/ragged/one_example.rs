@@ -1,0 +1,78 @@
+//! Makes a graph that takes a padded batch take one example, by giving it a batch of one that has
+//! no padding. Its masks then say nothing, and `find_scalars` removes them.
+
+use unspool_ir::{
+    Draft, Graph, Input, Labels, Origin, Output, Result, Rewriter, Unchanged, Var, error,
+};
+
+/// How a graph's inputs and outputs hold a batch.
+pub struct Padding<'a> {
+    /// Of the batch axis.
+    pub label: &'a str,
+    /// The name of each input of lengths, and the label of the axis that it measures.
+    pub lengths: Vec<(&'a str, &'a str)>,
+    /// For each output of an example: its position, its batch axis, and the position of the output
+    /// that gives its shapes.
+    pub outputs: Vec<(usize, usize, Option<usize>)>,
+}
+
+/// The graph must have only tensors. The new one has neither lengths nor shapes.
+pub fn one_example(graph: &Graph, padding: &Padding) -> Result<Graph> {
+    let draft = Draft::new(Labels::Trusted);
+    let _origin = draft.at(Some(Origin::Internal));
+    let position = |input: &Input, label| {
+        input
+            .axes
+            .iter()
+            .position(|axis| axis.label() == Some(label))
+    };
+    let measured = |input: &Input| padding.lengths.iter().find(|(name, _)| *name == input.name);
+    let add_input = |input: &Input| {
+        let Some(axis) = position(input, padding.label) else {
+            return draft.input(input.clone());
+        };
+        let mut axes = input.axes.clone();
+        axes.remove(axis);
+        draft
+            .input(Input::new(&input.name, input.dtype, axes))
+            .unsqueeze(axis)
+    };
+    let given: Vec<_> = graph
+        .inputs
+        .iter()
+        .map(|input| measured(input).is_none().then(|| add_input(input)))
+        .collect();
+    let size_of = |label| {
+        let mut inputs = graph.inputs.iter().zip(&given);
+        inputs.find_map(|(input, &x)| Some(x?.size(position(input, label)?)))
+    };
+    let argument = |(input, &x): (&Input, &Option<Var>)| {
+        let lengths = || Some(size_of(measured(input)?.1)?.cast(input.dtype).unsqueeze(0));
+        let missing = || {
+            error!(
+                Invalid,
+                "no input has the axis that '{}' measures", input.name
+            )
+        };
+        x.map(|x| draft.var(unspool_ir::internal::VarInternals::value_id(x)))
+            .or_else(lengths)
+            .ok_or_else(missing)
+    };
+    let arguments: Vec<_> = graph
+        .inputs
+        .iter()
+        .zip(&given)
+        .map(argument)
+        .collect::<Result<_>>()?;
+    let results = Rewriter::new(graph, &draft).inline(&mut Unchanged, &graph.body, &arguments);
+    for &(position, axis, shapes) in &padding.outputs {
+        let mut own = results[position].gather(axis, 0);
+        if let Some(shapes) = shapes {
+            for axis in 0..own.rank() {
+                own = own.slice(axis, 0, results[shapes].gather(1, axis).gather(0, 0));
+            }
+        }
+        draft.output(Output::new(&graph.outputs[position].name), own);
+    }
+    draft.finish()
+}

@@ -1,0 +1,162 @@
+//! Compiles the loops that are recurrences over a sequence into scans.
+//!
+//! | Step | Module |
+//! |---|---|
+//! | a buffer that is written row by row is collected instead, and wide rows are made as they are read | `rows` |
+//! | the body is split into what never changes, what is done for all steps at once, and the step | `split` |
+//! | the step becomes a graph of its own, for one sequence | `step` |
+//!
+//! Any other loop stays as it is.
+
+mod rows;
+mod split;
+mod step;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use unspool_ir::{DType, Graph, Node, Op, Pass, Result, Rewriter, Scan, ValueId, Var, rewrite};
+
+use crate::batch::for_all_trips;
+use crate::remove_dead;
+use split::Split;
+
+/// Why a loop is not compiled, as the end of a sentence about it.
+pub type Refusal = String;
+
+/// Whether a device can run a scan of this step.
+pub type Accepts<'a> = &'a dyn Fn(&Scan) -> Result<(), Refusal>;
+
+/// What became of a loop.
+pub struct Verdict {
+    /// The loop's name for people.
+    pub name: String,
+    /// `None` if it was compiled.
+    pub refusal: Option<Refusal>,
+}
+
+/// Turns every loop that it can into a scan, in a graph that has been simplified.
+pub fn compile_loops(graph: &Graph, accepts: Accepts) -> Result<(Graph, Vec<Verdict>)> {
+    let graph = remove_dead(&rows::normalise(graph)?)?;
+    let mut pass = Compiler {
+        accepts,
+        verdicts: BTreeMap::new(),
+    };
+    let compiled = remove_dead(&rewrite(&graph, &mut pass)?)?;
+    Ok((compiled, pass.verdicts.into_values().collect()))
+}
+
+struct Compiler<'a> {
+    accepts: Accepts<'a>,
+    /// By the loop's first output, since a block may be translated more than once.
+    verdicts: BTreeMap<ValueId, Verdict>,
+}
+
+/// Moves a value's axis of sequences to `place`, and leaves one of size 1 behind. A value with none
+/// is repeated.
+fn by_sequence<'g>(x: Var<'g>, place: usize, axis: Option<usize>, count: Var<'g>) -> Var<'g> {
+    match axis {
+        Some(axis) => x.move_axis(place + axis, place).unsqueeze(place + 1 + axis),
+        None => {
+            let mut sizes = x.sizes();
+            sizes.insert(place, count);
+            x.unsqueeze(place).expand(sizes)
+        }
+    }
+}
+
+/// The inverse of [`by_sequence`], which has one sequence if there is no axis.
+fn as_written(x: Var<'_>, place: usize, axis: Option<usize>) -> Var<'_> {
+    match axis {
+        Some(axis) => x.squeeze(place + 1 + axis).move_axis(place, place + axis),
+        None => x.squeeze(place),
+    }
+}
+
+impl Compiler<'_> {
+    fn plan<'g>(&self, graph: &'g Graph, node: &'g Node) -> Result<(Split<'g>, Scan), Refusal> {
+        let split = Split::new(graph, node.loop_parts())?;
+        let scan = Scan {
+            step: Arc::new(step::extract(graph, &split).map_err(|error| error.to_string())?),
+            states: split.parts.params.len() + split.held.len(),
+            joined: false,
+        };
+        (self.accepts)(&scan)?;
+        Ok((split, scan))
+    }
+
+    fn emit<'g>(&mut self, rewriter: &Rewriter<'g>, split: &Split<'g>, scan: Scan) -> Vec<Var<'g>> {
+        let (draft, parts) = (rewriter.draft, split.parts);
+        for node in &split.invariant {
+            rewriter.translate(self, node);
+        }
+        let trips = rewriter.get(parts.max_trips).maximum(0);
+        for_all_trips(rewriter, &split.lifted, parts.trip, trips);
+
+        let initial = parts.params.iter().zip(parts.initial);
+        let states: Vec<_> = initial.chain(split.held.iter().zip(&split.held)).collect();
+        let sources = states.iter().map(|&(&param, &source)| (param, source, 0));
+        let mut sources = sources.chain(split.rows.iter().map(|&row| (row, row, 1)));
+        let count = sources.find_map(|(value, source, outer)| {
+            Some(rewriter.get(source).size(outer + split.batch_axis(value)?))
+        });
+        let count = count.unwrap_or(draft.int(1));
+        let operand = |value: ValueId, source: ValueId, place: usize| {
+            let x = rewriter.get(source);
+            let numbers = if x.dtype() == DType::Bool {
+                x.cast(DType::F32)
+            } else {
+                x
+            };
+            by_sequence(numbers, place, split.batch_axis(value), count)
+        };
+        let mut operands = vec![trips.expand([count])];
+        operands.extend(
+            states
+                .iter()
+                .map(|&(&param, &source)| operand(param, source, 0)),
+        );
+        operands.extend(split.rows.iter().map(|&row| operand(row, row, 1)));
+
+        let outputs = draft.apply_many(Op::Scan(scan), &operands);
+        let finals = parts.params.iter().zip(&outputs);
+        let mut results: Vec<_> = finals
+            .map(|(&param, &x)| as_written(x, 0, split.batch_axis(param)))
+            .collect();
+        let mut stacks = outputs.iter().skip(states.len());
+        for &row in parts.rows {
+            match split.is_lifted(row) {
+                true => results.push(rewriter.get(row)),
+                false => results.extend(
+                    stacks
+                        .next()
+                        .map(|&x| as_written(x, 1, split.batch_axis(row))),
+                ),
+            }
+        }
+        results
+    }
+}
+
+impl Pass for Compiler<'_> {
+    fn node<'g>(
+        &mut self,
+        rewriter: &Rewriter<'g>,
+        node: &'g Node,
+        inputs: &[Var<'g>],
+    ) -> Vec<Var<'g>> {
+        if node.op != Op::Loop {
+            return rewriter.copy(self, node, inputs);
+        }
+        let plan = self.plan(rewriter.source, node);
+        let verdict = Verdict {
+            name: node.to_string(),
+            refusal: plan.as_ref().err().cloned(),
+        };
+        self.verdicts.insert(node.outputs[0], verdict);
+        match plan {
+            Ok((split, scan)) => self.emit(rewriter, &split, scan),
+            Err(_) => rewriter.copy(self, node, inputs),
+        }
+    }
+}

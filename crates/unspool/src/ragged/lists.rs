@@ -1,0 +1,234 @@
+//! Runs the examples of a list or an iterator, and says which one is at fault.
+
+use std::borrow::Borrow;
+use std::collections::VecDeque;
+
+use unspool_ir::internal::TensorInternals;
+use unspool_ir::{Error, ErrorKind, Result, Tensor, ensure};
+
+use super::examples::{Collation, Example};
+use super::run::Job;
+use crate::engine::Engine;
+use crate::inputs;
+use crate::model::Model;
+use crate::named::NamedTensors;
+
+/// An iterator is read ahead by at most this many examples.
+const MAX_WINDOW: usize = 1 << 14;
+
+/// What is the same for all the examples of a call.
+pub(crate) struct List {
+    collation: Collation,
+    /// For each input of the model.
+    shared: Vec<Option<Tensor>>,
+}
+
+fn of_example(error: Error, number: usize) -> Error {
+    error.within(format_args!("example {number}"))
+}
+
+/// Whether an error may be one example's own, and not that of the device or the call.
+fn may_be_own(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Invalid | ErrorKind::Limit)
+}
+
+impl List {
+    pub fn new(model: &Model, given: &[(&str, Tensor)]) -> Result<Self> {
+        let collation = Collation::new(model)?;
+        let mut shared = vec![None; model.inputs().len()];
+        for (name, tensor) in given {
+            let at = inputs::position(model.inputs(), "input", name)?;
+            let port = &model.inputs()[at];
+            let tensor = inputs::converted(port, tensor)?;
+            inputs::check_shape(port, tensor.shape())?;
+            let is_new = shared[at].replace(tensor).is_none() && port.lengths_of.is_none();
+            ensure!(is_new, Invalid, "input '{}' is given twice", port.name);
+        }
+        Ok(Self { collation, shared })
+    }
+
+    /// An example, with its part of each shared input that has a batch axis after all.
+    fn read<N: AsRef<str>, T: Borrow<Tensor>>(
+        &self,
+        number: usize,
+        given: impl IntoIterator<Item = (N, T)>,
+    ) -> Result<Example> {
+        let read = || {
+            let mut example = self.collation.read(given)?;
+            for (at, port) in self.collation.model.inputs().iter().enumerate() {
+                let batch_axis = port
+                    .labels()
+                    .position(|label| label == Some(&self.collation.label));
+                let (Some(all), Some(axis)) = (&self.shared[at], batch_axis) else {
+                    continue;
+                };
+                let count = all.shape()[axis];
+                ensure!(
+                    example.tensors[at].is_none(),
+                    Invalid,
+                    "input '{}' is given twice",
+                    port.name
+                );
+                ensure!(
+                    number < count,
+                    Invalid,
+                    "input '{}' has only {count} examples",
+                    port.name
+                );
+                example.tensors[at] = self.collation.part(at, all, number, &example.lengths);
+            }
+            Ok(example)
+        };
+        read().map_err(|error| of_example(error, number))
+    }
+
+    fn run_together(&self, engine: &mut Engine, examples: &[Example]) -> Result<Vec<NamedTensors>> {
+        if examples.is_empty() {
+            return Ok(vec![]);
+        }
+        let results = Job::new(engine, &self.collation, examples, &self.shared)?.run(engine)?;
+        let ports = self.collation.model.outputs().iter();
+        let names = ports
+            .filter(|port| port.shape_of.is_none())
+            .map(|port| &port.name);
+        Ok(results
+            .into_iter()
+            .map(|outputs| names.clone().zip(outputs).collect())
+            .collect())
+    }
+
+    /// The results up to the first example that fails, and its error. `first` is the first's number.
+    fn run_until_fault(
+        &self,
+        engine: &mut Engine,
+        examples: &[Example],
+        first: usize,
+    ) -> (Vec<NamedTensors>, Option<Error>) {
+        let seeds = engine.seeds;
+let error = match self.run_together(engine, examples) {
+            Ok(results) => return (results, None),
+            Err(error) if !may_be_own(&error) => return (vec![], Some(error)),
+            Err(error) => error,
+        };
+        if examples.len() == 1 {
+            return (vec![], Some(of_example(error, first)));
+        }
+        // The halves must draw what the whole did.
+engine.seeds = seeds;
+let (earlier, later) = examples.split_at(examples.len() / 2);
+        let (mut results, fault) = self.run_until_fault(engine, earlier, first);
+        if fault.is_some() {
+            return (results, fault);
+        }
+        let (more, fault) = self.run_until_fault(engine, later, first + earlier.len());
+        results.extend(more);
+        (results, fault)
+    }
+
+    pub fn run<N: AsRef<str>, T: Borrow<Tensor>>(
+        &self,
+        engine: &mut Engine,
+        given: impl IntoIterator<Item = impl IntoIterator<Item = (N, T)>>,
+    ) -> Result<Vec<NamedTensors>> {
+        let mut examples = Vec::<Example>::new();
+        for (number, example) in given.into_iter().enumerate() {
+            let example = self.read(number, example)?;
+            if let Some(first) = examples.first() {
+                self.collation
+                    .check_alike(first, &example)
+                    .map_err(|error| of_example(error, number))?;
+            }
+            examples.push(example);
+        }
+        match self.run_until_fault(engine, &examples, 0) {
+            (results, None) => Ok(results),
+            (_, Some(error)) => Err(error),
+        }
+    }
+}
+
+/// The state of a lazy run.
+pub(crate) struct Window {
+    list: List,
+    /// How many examples have been taken from the iterator.
+    taken: usize,
+    /// One that was taken, but is unlike those before it.
+    held: Option<Example>,
+    ready: VecDeque<Result<NamedTensors>>,
+    has_failed: bool,
+}
+
+impl Window {
+    pub fn new(list: List) -> Self {
+        Self {
+            list,
+            taken: 0,
+            held: None,
+            ready: VecDeque::new(),
+            has_failed: false,
+        }
+    }
+
+    /// Takes examples until they fill the budget. Also gives the error of one that is bad.
+    fn take<N: AsRef<str>, T: Borrow<Tensor>>(
+        &mut self,
+        engine: &Engine,
+        source: &mut impl Iterator<Item = impl IntoIterator<Item = (N, T)>>,
+    ) -> (Vec<Example>, Option<Error>) {
+        let List { collation, shared } = &self.list;
+        let mut examples = Vec::from_iter(self.held.take());
+        let mut plan = None;
+        let mut bytes = 0;
+        while examples.len() < MAX_WINDOW && bytes < engine.options.budget() {
+            let Some(given) = source.next() else { break };
+            let example = match self.list.read(self.taken, given) {
+                Ok(example) => example,
+                Err(error) => return (examples, Some(error)),
+            };
+            self.taken += 1;
+            if examples
+                .first()
+                .is_some_and(|first| collation.check_alike(first, &example).is_err())
+            {
+                self.held = Some(example);
+                break;
+            }
+            let plan = plan.get_or_insert_with(|| {
+                Job::new(engine, collation, std::slice::from_ref(&example), shared)
+                    .map(|job| job.plan)
+            });
+            let own: u64 = example
+                .tensors
+                .iter()
+                .flatten()
+                .map(Tensor::host_bytes)
+                .sum();
+            bytes += plan
+                .as_ref()
+                .map_or(u64::MAX / 2, |plan| {
+                    plan.bytes(example.length()).min(u64::MAX / 2)
+                })
+                .max(own);
+            examples.push(example);
+        }
+        (examples, None)
+    }
+
+    pub fn next<N: AsRef<str>, T: Borrow<Tensor>>(
+        &mut self,
+        engine: &mut Engine,
+        source: &mut impl Iterator<Item = impl IntoIterator<Item = (N, T)>>,
+    ) -> Option<Result<NamedTensors>> {
+        if self.ready.is_empty() && !self.has_failed {
+            engine.watch.begin();
+            let first = self.taken - usize::from(self.held.is_some());
+            let (examples, unread) = self.take(engine, source);
+            let (results, fault) = self.list.run_until_fault(engine, &examples, first);
+            let error = fault.or(unread);
+            self.has_failed = error.is_some();
+            self.ready
+                .extend(results.into_iter().map(Ok).chain(error.map(Err)));
+        }
+        self.ready.pop_front()
+    }
+}

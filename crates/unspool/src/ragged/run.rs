@@ -1,0 +1,182 @@
+//! Runs a list of examples, a group at a time.
+
+use std::sync::Arc;
+
+use unspool_gpu_rnn::Value;
+use unspool_ir::{Labels, Op, Result, Tensor};
+use unspool_passes::Form;
+
+use super::examples::{Collation, Example};
+use super::groups::{Limits, Waste, groups};
+use super::plan::{Joined, Plan};
+use crate::collate::{example, stack};
+use crate::engine::{Call, Engine};
+use crate::inputs;
+use crate::model::Model;
+use crate::pipelines::Processor;
+
+/// A CPU pays for padding in full. A GPU has threads to spare, and pays more for each group.
+const CPU_WASTE: Waste = Waste {
+    rows: 256,
+    percent: 25,
+};
+const GPU_WASTE: Waste = Waste {
+    rows: 4096,
+    percent: 100,
+};
+
+/// Examples that are alike, and how they will run.
+pub(super) struct Job<'a> {
+    collation: &'a Collation,
+    examples: &'a [Example],
+    /// For each input of the model.
+    shared: &'a [Option<Tensor>],
+    pub plan: Arc<Plan>,
+    pub groups: Vec<Vec<usize>>,
+}
+
+fn run_on_host(
+    call: &mut Call,
+    model: &Model,
+    inputs: Vec<Option<Tensor>>,
+    labels: Labels,
+) -> Result<Vec<Tensor>> {
+    let inputs = inputs.into_iter().map(|input| input.map(Value::Host));
+    let outputs = call.run(model, inputs.collect(), labels)?;
+    call.read(&outputs)
+}
+
+impl<'a> Job<'a> {
+    /// There must be an example.
+    pub fn new(
+        engine: &Engine,
+        collation: &'a Collation,
+        examples: &'a [Example],
+        shared: &'a [Option<Tensor>],
+    ) -> Result<Self> {
+        let ports = collation.model.inputs();
+        let is_given = |at: usize| {
+            shared[at].is_some()
+                || examples[0].tensors[at].is_some()
+                || ports[at].lengths_of.is_some()
+        };
+        let given: Vec<_> = (0..ports.len()).map(is_given).collect();
+        inputs::check_given(ports, &given)?;
+        let processor = engine.processor();
+        let plan = Plan::of(collation, &given, processor)?;
+        let waste = if processor == Processor::Gpu {
+            GPU_WASTE
+        } else {
+            CPU_WASTE
+        };
+        let limits = Limits {
+            budget: engine.options.budget(),
+            bytes: &|length| plan.bytes(length),
+            waste: plan.pads().then_some(waste),
+keeps_order: collation.model.draws(),
+        };
+        let groups = groups(
+            &Vec::from_iter(examples.iter().map(Example::length)),
+            &limits,
+        );
+        Ok(Self {
+            collation,
+            examples,
+            shared,
+            plan,
+            groups,
+        })
+    }
+
+    /// The joined model's inputs.
+    fn join(&self, joined: &Joined, examples: &[&Example]) -> Result<Vec<Option<Tensor>>> {
+        let mut inputs = Vec::new();
+        for &(at, form) in &joined.inputs {
+            let column: Vec<_> = examples
+                .iter()
+                .filter_map(|example| example.tensors[at].as_ref())
+                .collect();
+            inputs.push(match form {
+                Form::Shared => self.shared[at].clone(),
+                Form::Stacked | Form::Padded => Some(stack(&column, 0)?),
+                Form::Joined(axis) => unspool_oracle::evaluate(&Op::Concat(axis), &column)?.pop(),
+            });
+        }
+        let labels = 0..self.collation.lengths.len();
+        inputs.extend(labels.map(|label| Some(Collation::lengths_of(examples, label))));
+        Ok(inputs)
+    }
+
+    /// For each output, that of each example.
+    fn run_group(&self, call: &mut Call, examples: &[&Example]) -> Result<Vec<Vec<Tensor>>> {
+        if let Some(joined) = &self.plan.joined {
+            let inputs = self.join(joined, examples)?;
+            let shapes = inputs.iter().map(|input| input.as_ref().map(Tensor::shape));
+            // The padded model knows whether its labels may disagree, and else says how they do.
+            if let Ok(labels) = inputs::labels_for(&joined.model, shapes) {
+                let outputs = run_on_host(call, &joined.model, inputs, labels)?;
+                return split(call, &joined.outputs, outputs, examples.len());
+            }
+        }
+        let model = &self.collation.model;
+        let inputs = self.collation.pad(examples, self.shared)?;
+        let labels = inputs::labels_for(
+            model,
+            inputs.iter().map(|input| input.as_ref().map(Tensor::shape)),
+        )?;
+        self.collation
+            .unpad(examples, &run_on_host(call, model, inputs, labels)?)
+    }
+
+    /// For each example, its outputs.
+    pub fn run(&self, engine: &mut Engine) -> Result<Vec<Vec<Tensor>>> {
+        let cost = |&at: &usize| 1 + self.examples[at].length();
+        let total = (0..self.examples.len()).map(|at| cost(&at)).sum::<usize>() as f64;
+        let watch = engine.watch.clone();
+        engine.call(|call| {
+            let mut results = vec![Vec::new(); self.examples.len()];
+            let mut done = 0;
+            for group in &self.groups {
+                let before = done as f64 / total;
+                done += group.iter().map(cost).sum::<usize>();
+                watch.enter_run(Some(before..done as f64 / total));
+                let examples: Vec<_> = group.iter().map(|&at| &self.examples[at]).collect();
+                for column in self.run_group(call, &examples)? {
+                    group
+                        .iter()
+                        .zip(column)
+                        .for_each(|(&at, tensor)| results[at].push(tensor));
+                }
+            }
+            Ok(results)
+        })
+    }
+}
+
+/// Takes the joined model's outputs apart.
+fn split(
+    call: &mut Call,
+    forms: &[Form],
+    outputs: Vec<Tensor>,
+    count: usize,
+) -> Result<Vec<Vec<Tensor>>> {
+    let mut outputs = outputs.into_iter();
+    let mut next = || outputs.next().expect("the forms describe the outputs");
+    let mut columns = Vec::new();
+    for &form in forms {
+        let all = next();
+        columns.push(match form {
+            Form::Joined(axis) => {
+                let sizes = next().to_vec::<i64>().into_iter().map(|size| size as usize);
+                call.split(all, axis, &Vec::from_iter(sizes))?
+            }
+            Form::Shared | Form::Stacked | Form::Padded => {
+                let shapes = (form == Form::Padded).then(&mut next);
+                (0..count)
+                    .map(|index| example(&all, index, shapes.as_ref()))
+                    .collect()
+            }
+        });
+    }
+    Ok(columns)
+}
