@@ -6,6 +6,8 @@
 mod custom_cell;
 #[path = "../../crates/unspool/examples/g2p.rs"]
 mod g2p;
+#[path = "../../crates/unspool/examples/mamba.rs"]
+mod mamba;
 #[path = "../../crates/unspool/examples/ocr.rs"]
 mod ocr;
 #[path = "../../crates/unspool/examples/tagger.rs"]
@@ -19,6 +21,13 @@ use fastrand::Rng;
 use unspool::{Batching, DType, ExportOptions, Model, OnnxRuntime, Session, Tensor};
 
 use crate::support::{Tolerance, check_export, devices, floats, ints, named, path};
+
+#[test]
+fn a_mamba_block_over_a_stream_equals_the_whole_run() {
+    for device in devices() {
+        mamba::run(&device).unwrap();
+    }
+}
 
 #[test]
 fn the_tagger_and_the_custom_cell_agree_with_their_exports() {

@@ -298,6 +298,31 @@ fn the_products_of_a_long_sequence_take_bounded_memory() {
 }
 
 #[test]
+fn writing_a_row_on_each_trip_never_copies_the_buffer() {
+    let body = block(
+        "i:int64[] go:bool[] old",
+        "more = Identity(go)
+        at = Unsqueeze(i,both)
+        row = GatherND(old,at)
+        negated = Neg(row)
+        new = ScatterND(old,at,negated)",
+        "more new",
+        &[],
+    );
+    let nodes = "first = Abs(x)\ny = Loop(n,yes,first) body=@0";
+    let graph = block("x:float32[time,512] n:int64[]", nodes, "y", &[body]);
+    let constants = [("yes", Tensor::scalar(true)), ("both", ints(&[0, 1]))];
+    let model = load(&file(17, graph, &constants)).unwrap();
+    let x = random(&mut Rng::with_seed(0), &[512, 512]);
+    let inputs = |trips: i64| named([("x", x.clone()), ("n", Tensor::scalar(trips))]);
+    check_devices(&model, &inputs(3));
+    // A copy would be a second buffer.
+    let bytes = cost(&model, &Device::cpu(), &inputs(50)).peak_bytes;
+    let without_trips = cost(&model, &Device::cpu(), &inputs(0)).peak_bytes;
+    assert!(bytes < without_trips + 512 * 512, "{bytes} {without_trips}");
+}
+
+#[test]
 fn joining_a_list_takes_linear_memory() {
     let mut body = block(
         "i:int64[] c:bool[] old",

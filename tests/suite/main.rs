@@ -31,5 +31,6 @@ mod robustness;
 mod running;
 mod sampling;
 mod state_dicts;
+mod stream_state;
 mod streams;
 mod support;

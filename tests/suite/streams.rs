@@ -190,7 +190,7 @@ fn a_model_that_looks_across_chunks_without_state_is_refused_by_name() {
             .forward(x.transpose(0, 1))
     }
     type Build = fn(Var) -> Var;
-    let cases: [(Build, _); 9] = [
+    let cases: [(Build, _); 7] = [
         (conv, "Conv at"),
         (|x| x.mean(0), "ReduceSum at"),
         (|x| x.softmax(0), "Softmax at"),
@@ -198,20 +198,6 @@ fn a_model_that_looks_across_chunks_without_state_is_refused_by_name() {
         (|x| x.gather(0, -1), "Gather at"),
         (|x| x.matmul(x.transpose(0, 1)), "MatMul at"),
         (|x| x / x.size(0).cast(DType::F32), "Div at"),
-        (
-            |x| x + x.builder().range(x.size(0)).cast(DType::F32).unsqueeze(1),
-            "Iota at",
-        ),
-        (
-            |x| {
-                x.builder()
-                    .scan(x, x.builder().zeros(DType::F32, [3]), |sum, step| {
-                        (sum + step, sum)
-                    })
-                    .1
-            },
-            "Loop at",
-        ),
     ];
     for (build, node) in cases {
         assert_refused(

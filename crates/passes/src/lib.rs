@@ -10,6 +10,7 @@
 //! | [`find_scalars`] | the types know the indices and lengths that hid in tensors; for running only |
 //! | [`compile_loops`] | recurrences are scans; for running only |
 //! | [`one_example`], [`join`], [`packs_to_rows`] | ragged sequences are rows, with no padding; for running only |
+//! | [`keep_empty_chunks`], then [`stream()`] | a program for a whole sequence takes a chunk of it, and a state |
 //!
 //! This crate is internal to Unspool: only what the `unspool` crate re-exports is stable.
 
@@ -25,6 +26,7 @@ mod ragged;
 mod scan;
 mod simplify;
 mod step_products;
+mod stream;
 mod tuples;
 mod uniform;
 
@@ -39,5 +41,6 @@ pub use ragged::{Footprint, Padding, one_example, packs_to_rows};
 pub use scan::{Accepts, Refusal, Verdict, compile_loops};
 pub use simplify::{Rule, simplify};
 pub use step_products::{BLOCK_ELEMENTS, multiply_steps_in_blocks};
+pub use stream::{keep_empty_chunks, stream};
 pub use tuples::{lower_local_tuples, lower_tuples};
 pub use uniform::find_scalars;

@@ -1,7 +1,5 @@
 //! Many sequences that arrive in chunks, with their state kept on the device between calls.
 
-mod causal;
-mod empty_chunks;
 mod one;
 mod tables;
 
@@ -20,7 +18,7 @@ use crate::{
 use one::OneStream;
 use tables::{INITIAL_ROW, Tables, as_row};
 
-/// Says what a model's state is. Without any, it is that of the model's recurrent layers.
+/// Says what a model's state is. Without any, [`Streams`] finds it.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct StreamOptions {
@@ -30,7 +28,7 @@ pub struct StreamOptions {
 }
 
 impl StreamOptions {
-    /// For `nn` layers and state dicts, which need nothing more.
+    /// For a model that is written for a whole sequence, which needs nothing more.
     pub fn new() -> Self {
         Self::default()
     }
@@ -105,8 +103,8 @@ pub struct Streams {
 }
 
 impl Streams {
-    /// Starts with no stream open. Without named state, a model that looks across chunks in any way but by forward
-    /// recurrent layers is refused.
+    /// Starts with no stream open. Without named state, a model that looks ahead, or at more of the
+    /// past than a state of fixed size holds, is refused.
     pub fn new(model: &Model, device: &Device, options: &StreamOptions) -> Result<Self> {
         let one = OneStream::new(model, options)?;
         let tables = Tables::new(one.state.iter().map(|state| &state.initial))?;

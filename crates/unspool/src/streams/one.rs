@@ -1,13 +1,14 @@
 //! A model as it is for one stream: with a batch of 1, its shared inputs bound, and all its state in the open.
 
-use unspool_ir::internal::VarInternals;
+use std::collections::HashMap;
+
 use unspool_ir::{
     Axis, Constant, DType, Dim, Draft, Graph, Input, Labels, Node, Op, Origin, Output, Pass,
-    RecurrentOperands, Result, Rewriter, Tensor, Type, ValueId, Var, bail, ensure, error,
+    Result, Rewriter, Tensor, Type, Unchanged, ValueId, Var, bail, ensure, error,
 };
 use unspool_passes::Rule;
 
-use super::{StreamOptions, causal, empty_chunks};
+use super::StreamOptions;
 use crate::model::Inner;
 use crate::{Model, inputs, pipelines};
 
@@ -142,69 +143,8 @@ fn narrowed(model: &Model, source: &Graph, options: &StreamOptions) -> Result<Gr
         full = Some((source.body.params[index], draft.content(time)));
     }
     let graph = Rewriter::new(source, &draft).finish(&mut WithoutPacking { full }, &values)?;
-    let graph = empty_chunks::keep_empty(&graph)?;
+    let graph = unspool_passes::keep_empty_chunks(&graph)?;
     pipelines::simplify(&pipelines::lower(graph)?, Some(Rule::Fold))
-}
-
-/// Gives each recurrent layer over time its state as inputs, and notes the next state.
-struct Expose {
-    layers: Vec<*const Node>,
-    /// Each state tensor, and its next value.
-    state: Vec<(StateTensor, ValueId)>,
-}
-
-impl Pass for Expose {
-    fn node<'g>(
-        &mut self,
-        rewriter: &Rewriter<'g>,
-        node: &'g Node,
-        inputs: &[Var<'g>],
-    ) -> Vec<Var<'g>> {
-        let (Op::Recurrent(layer), Some(number)) = (
-            &node.op,
-            self.layers.iter().position(|&own| std::ptr::eq(own, node)),
-        ) else {
-            return rewriter.copy(self, node, inputs);
-        };
-        let (draft, given) = (rewriter.draft, layer.operands(inputs));
-        let initial = |(&output, (name, own)): (&ValueId, (&str, Option<Var<'g>>))| {
-            let ty = rewriter.source.ty(output).tensor()?;
-            let tensor = own.map_or_else(
-                || Tensor::zeros(ty.dtype, ty.sizes()?).ok(),
-                |own| Some(draft.as_constant(own)?.tensor),
-            )?;
-            Some(StateTensor {
-                input: format!("layer{number}.{name}"),
-                initial: tensor,
-            })
-        };
-        let Some(state) = node.outputs[1..]
-            .iter()
-            .zip([("h", given.h0), ("c", given.c0)])
-            .map(initial)
-            .collect::<Option<Vec<_>>>()
-        else {
-            return vec![draft.fail(error!(
-                Unsupported,
-                "its initial state is not a constant; name it with StreamOptions::state"
-            ))];
-        };
-        let mut first = state.iter().map(|state| state.declare(draft));
-        let outputs = draft.recurrent(
-            layer,
-            RecurrentOperands {
-                h0: first.next(),
-                c0: first.next(),
-                ..given
-            },
-        );
-        self.state.extend(
-            state
-                .into_iter()
-                .zip(outputs[1..].iter().map(|&next| next.value_id())),
-        );
-        outputs
-    }
 }
 
 impl StateTensor {
@@ -217,6 +157,27 @@ impl StateTensor {
     }
 }
 
+/// The graph with all its state as inputs, and for each of those the position of the output that
+/// feeds it.
+fn with_state(
+    model: &Model,
+    graph: Graph,
+    options: &StreamOptions,
+) -> Result<(Graph, HashMap<String, usize>)> {
+    let mut sources = HashMap::new();
+    for (output, input, _) in &options.state {
+        let position = inputs::position(model.outputs(), "output", output)?;
+        sources.entry(input.clone()).or_insert(position);
+    }
+    if !sources.is_empty() {
+        return Ok((graph, sources));
+    }
+    let chunked = unspool_passes::stream(&graph)?;
+    let found = chunked.inputs[graph.inputs.len()..].iter();
+    sources.extend(found.map(|it| it.name.clone()).zip(graph.outputs.len()..));
+    Ok((chunked, sources))
+}
+
 impl OneStream {
     pub fn new(model: &Model, options: &StreamOptions) -> Result<Self> {
         model.require_ranks()?;
@@ -226,9 +187,11 @@ impl OneStream {
             }
             _ => narrowed(model, &model.0.source, options)?,
         };
+        let own_outputs = graph.outputs.len();
+        let (graph, sources) = with_state(model, graph, options)?;
         let draft = Draft::new(Labels::Trusted);
         let _origin = draft.at(Some(Origin::Internal));
-        let named = |input: &Input| options.state.iter().find(|state| state.1 == input.name);
+        let named = |input: &Input| sources.get(&input.name).copied();
         let chunk: Vec<_> = graph
             .inputs
             .iter()
@@ -236,7 +199,7 @@ impl OneStream {
             .collect();
         let (mut values, mut fed) = (Vec::new(), Vec::new());
         for (input, chunk) in graph.inputs.iter().zip(chunk) {
-            let Some((output, ..)) = named(input) else {
+            let Some(output) = named(input) else {
                 values.extend(chunk);
                 continue;
             };
@@ -260,33 +223,16 @@ impl OneStream {
                     .map_or_else(|| Tensor::zeros(input.dtype, shape), Ok)?,
             };
             values.push(state.declare(&draft));
-            fed.push((state, inputs::position(model.outputs(), "output", output)?));
+            fed.push((state, output));
         }
-        let mut expose = Expose {
-            layers: if fed.is_empty() {
-                causal::layers_over_time(&graph)?
-            } else {
-                vec![]
-            },
-            state: vec![],
-        };
-        let results = Rewriter::new(&graph, &draft).inline(&mut expose, &graph.body, &values);
-        graph
-            .outputs
-            .iter()
-            .zip(&results)
-            .for_each(|(output, &value)| draft.output(output.clone(), value));
+        let results = Rewriter::new(&graph, &draft).inline(&mut Unchanged, &graph.body, &values);
+        for (output, &value) in graph.outputs[..own_outputs].iter().zip(&results) {
+            draft.output(output.clone(), value);
+        }
 
-        let exposed = expose
-            .state
-            .into_iter()
-            .map(|(state, next)| (state, draft.var(next)));
         let mut state = Vec::new();
-        for (own, next) in fed
-            .into_iter()
-            .map(|(state, output)| (state, results[output]))
-            .chain(exposed)
-        {
+        for (own, output) in fed {
+            let next = results[output];
             let _origin = draft.at(Some(Origin::Named(
                 format!("the next value of the state '{}'", own.input).into(),
             )));

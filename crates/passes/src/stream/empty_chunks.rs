@@ -1,10 +1,10 @@
 //! A chunk of no steps gives no steps, also where ONNX's `Reshape` would read its length of 0 as
-//! "copy the operand's size". The importer's test for that would hide the time axis from `causal`.
+//! "copy the operand's size". The importer's test for that would hide the time axis from the pass.
 
 use unspool_ir::{Binary, Draft, Graph, Node, Op, Pass, Result, Rewriter, Var, rewrite};
 
 /// Replaces each `if time == 0 { x.size(axis) } else { time }` by `time`.
-pub(super) fn keep_empty(graph: &Graph) -> Result<Graph> {
+pub fn keep_empty_chunks(graph: &Graph) -> Result<Graph> {
     rewrite(graph, &mut KeepEmpty)
 }
 
@@ -32,9 +32,8 @@ fn copies_for_zero<'g>(condition: Var<'g>, copy: Var<'g>, size: Var<'g>) -> bool
         return false;
     };
     let time = draft.content(size);
-    let is_input_axis =
-        matches!(time.source(), Some((source, Some(_))) if draft.node(draft.var(source)).is_none());
-    is_input_axis
+    time.fixed().is_none()
+        && !time.reads_data()
         && draft.content(compared[0]) == time
         && draft.content(compared[1]).is(0)
         && matches!(draft.definition(copy), Some((Op::Size(_), _)))
