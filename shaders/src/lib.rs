@@ -7,6 +7,7 @@
 
 mod params;
 mod samples;
+mod scan;
 
 use std::sync::LazyLock;
 
@@ -16,14 +17,16 @@ use minijinja::{Environment, UndefinedBehavior, Value, context};
 use serde::Serialize;
 
 pub use params::{
-    ElementwiseParams, IndexedParams, LanesParams, Layer, LeftRows, MergeParams, Panels, Params,
-    PersistentParams, ProductParams, Ranking, Share, StepParams, Sums,
+    ChannelsParams, ElementwiseParams, IndexedParams, LanesParams, Layer, LeftRows, MergeParams,
+    Panels, Params, PersistentParams, PersistentScanParams, ProductParams, Ranking, ScanParams,
+    ScanStepParams, Share, StepParams, Sums,
 };
 pub use samples::samples;
+pub use scan::{ChannelStep, Register, Sweep, TeamStep};
 
 /// Bytes of a kernel's uniform block, at most.
 pub const PARAMS_BYTES: u64 = 2304;
-/// Threads in a workgroup of the elementwise, indexed and merge kernels.
+/// Threads in a workgroup of the elementwise, indexed, merge and channels kernels.
 pub const MAP_THREADS: usize = 64;
 /// Threads in a workgroup of the lanes kernel.
 pub const LANES_THREADS: usize = 256;
@@ -137,8 +140,9 @@ pub struct Product {
     pub half_weights: bool,
     /// Whether a table gives the offsets along a row.
     pub tabled: bool,
-    /// What becomes of the sums: a recurrent step, or else the expression.
+    /// What becomes of the sums: a step of a layer or of a compiled recurrence, or else the expression.
     pub cell: Option<Cell>,
+    pub scan: Option<ChannelStep>,
     pub expression: Expression,
 }
 
@@ -180,6 +184,15 @@ pub enum Kernel {
         hidden: usize,
         split: usize,
     },
+    Channels {
+        scan: ChannelStep,
+        sweep: Sweep,
+    },
+    Team {
+        scan: TeamStep,
+        /// Threads for each sequence.
+        team: usize,
+    },
 }
 
 /// The functions on single numbers, which are plain WGSL and the same in every kernel.
@@ -207,7 +220,8 @@ static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
         "merge.wgsl" "persistent.wgsl" "ranking.wgsl" "weights.wgsl"
         "product/product.wgsl" "product/expression.wgsl"
         "product/step.wgsl" "product/direct.wgsl" "product/subgroup.wgsl" "product/workgroup.wgsl"
-        "product/finish_rows.wgsl"
+        "product/finish_rows.wgsl" "product/scan.wgsl"
+        "scan/channels.wgsl" "scan/operands.wgsl" "scan/registers.wgsl" "scan/team.wgsl"
     );
     for (name, source) in sources {
         environment
@@ -235,7 +249,15 @@ impl Kernel {
             Self::Product { product, .. } if product.cell.is_some() => {
                 ("product/product.wgsl", StepParams::fields(), 0)
             }
+            Self::Product { product, .. } if product.scan.is_some() => {
+                ("product/product.wgsl", ScanStepParams::fields(), 0)
+            }
             Self::Product { .. } => ("product/product.wgsl", ProductParams::fields(), 0),
+            Self::Persistent { product, .. } if product.scan.is_some() => {
+                ("persistent.wgsl", PersistentScanParams::fields(), 0)
+            }
+            Self::Channels { .. } => ("scan/channels.wgsl", ChannelsParams::fields(), MAP_THREADS),
+            Self::Team { .. } => ("scan/team.wgsl", ScanParams::fields(), 0),
             Self::Persistent { .. } => ("persistent.wgsl", PersistentParams::fields(), 0),
         };
         let variables = context! { fields, threads, ..Value::from(Serde(self)) };
@@ -251,8 +273,14 @@ impl Kernel {
             let written = expression.stores.len() + usize::from(expression.can_fail);
             [vec![false; expression.loads.len()], vec![true; written]].concat()
         };
+        // The state, the constants and what is collected follow a kernel's own.
+        let of_scan = |own: &[bool], row_buffers| {
+            [own, &[true, false, true], &vec![false; row_buffers]].concat()
+        };
         match self {
             Self::Elementwise { expression } => of(expression),
+            Self::Channels { scan, .. } => of_scan(&[false], scan.row_buffers),
+            Self::Team { scan, .. } => of_scan(&[false; 2], scan.row_buffers),
             Self::Indexed { scatters, .. } => vec![*scatters, false, !scatters, true],
             Self::Merge { .. } => vec![false, true, true, false, true],
             Self::Lanes {
@@ -265,16 +293,15 @@ impl Kernel {
                 };
                 [&[false, true], more, &[false][..usize::from(*tabled)]].concat()
             }
-            Self::Product {
-                product:
-                    Product {
-                        cell: None,
-                        expression,
-                        ..
-                    },
-                ..
-            } => [vec![false, false, true, false], of(expression)].concat(),
-            Self::Product { .. } | Self::Persistent { .. } => vec![false, false, true, true, true],
+            Self::Product { product, .. } | Self::Persistent { product, .. } => {
+                match (&product.cell, &product.scan) {
+                    (Some(_), _) => vec![false, false, true, true, true],
+                    (None, Some(scan)) => of_scan(&[false, false, true], scan.row_buffers),
+                    (None, None) => {
+                        [vec![false, false, true, false], of(&product.expression)].concat()
+                    }
+                }
+            }
         }
     }
 
@@ -282,11 +309,17 @@ impl Kernel {
     pub fn operators(&self) -> usize {
         match self {
             Self::Elementwise { expression } => expression.lines.len(),
-            Self::Product { product, .. } => product.expression.lines.len(),
+            Self::Product { product, .. } => match &product.scan {
+                // A unit has a group of four results.
+                Some(scan) => (scan.setup.len() + scan.lines.len()).div_ceil(4),
+                None => product.expression.lines.len(),
+            },
             Self::Indexed { .. }
             | Self::Lanes { .. }
             | Self::Merge { .. }
-            | Self::Persistent { .. } => 0,
+            | Self::Persistent { .. }
+            | Self::Channels { .. }
+            | Self::Team { .. } => 0,
         }
     }
 
@@ -300,7 +333,7 @@ impl Kernel {
             Self::Lanes { function, .. } => format!("{function:?}").to_lowercase(),
             Self::Merge { .. } => "merge".into(),
             Self::Product { product, tile, .. } => {
-                let job = if product.cell.is_some() {
+                let job = if product.cell.is_some() || product.scan.is_some() {
                     "step"
                 } else if product.tabled {
                     "convolution"
@@ -315,6 +348,10 @@ impl Kernel {
             Self::Persistent { hidden, split, .. } => {
                 format!("persistent, {hidden} units by {split}")
             }
+            Self::Channels { scan, sweep } => {
+                format!("scan, {} channels, {sweep:?}", scan.channels)
+            }
+            Self::Team { team, .. } => format!("scan, team of {team}"),
         }
     }
 }

@@ -30,7 +30,7 @@ macro_rules! params {
 
             fn write(&self, words: &mut Vec<u32>) {
                 $($(self.$part.write(words);)*)?
-                words.extend([$(self.$field as u32),*]);
+                $(words.push(self.$field as u32);)*
             }
         }
     )*};
@@ -137,6 +137,35 @@ params! {
         /// Where in the tables each step's first row of sums is, from `first_step` on.
         first_sums,
     }
+
+    /// Of `scan/channels.wgsl`.
+    ChannelsParams [scan: ScanParams] {
+        /// The sequences that have not ended.
+        live,
+        /// For each of them, and the steps of each.
+        chunks,
+        chunk_steps,
+    }
+
+    /// Of `scan/team.wgsl`, and a part of every compiled recurrence's.
+    ScanParams {
+        first_step,
+        end_step,
+        /// Where in the state each of the three sets of records is, and the working memory.
+        previous,
+        next,
+        last,
+        scratch,
+        /// Where in the tables the sequences are described, and how many have any step.
+        ranks,
+        sequences,
+    }
+
+    /// Of a product that ends in `product/scan.wgsl`.
+    ScanStepParams [share: Share, left: LeftRows, sums: Sums, scan: ScanParams] {}
+
+    /// Of `persistent.wgsl`, when it runs a compiled recurrence.
+    PersistentScanParams [panels: Panels, sums: Sums, scan: ScanParams] {}
 }
 
 // Their parts.

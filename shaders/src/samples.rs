@@ -1,7 +1,10 @@
 //! Kernels that between them take every branch of the templates, for compilers to check.
 
 use crate::Class::{Bool, Float, Int};
-use crate::{Cell, Expression, Kernel, LaneFunction, Product, Stage, Staging, Tile};
+use crate::{
+    Cell, ChannelStep, Expression, Kernel, LaneFunction, Product, Register, Stage, Staging, Sweep,
+    TeamStep, Tile,
+};
 
 fn expression(first: &str) -> Expression {
     let lines = vec![format!(
@@ -14,6 +17,50 @@ fn expression(first: &str) -> Expression {
         stores: vec![(Float, "v0".into())],
         can_fail: true,
     }
+}
+
+fn channel_step(channels: usize, factor: &str) -> ChannelStep {
+    ChannelStep {
+        row_buffers: 2,
+        channels,
+        setup: vec!["let v1 = constants[channel] + held(sequence, 0u);".into()],
+        lines: vec![format!(
+            "let v2 = {factor} * v0 + rows1[row_of(0u, sequence, step) + channel];"
+        )],
+        stores: vec!["collected[row_of(1u, sequence, step) + channel] = v2;".into()],
+        registers: vec![Register {
+            position: "channel".into(),
+            is_owner: "true".into(),
+            name: "v0".into(),
+            next: "v2".into(),
+            slope: Some("v1".into()),
+        }],
+        multiplied: Some(0),
+    }
+}
+
+/// The kernels of compiled recurrences that have no product in them.
+fn scans() -> impl Iterator<Item = Kernel> {
+    let sweeps = [
+        (3, Sweep::Whole),
+        (64, Sweep::Summaries),
+        (64, Sweep::Chunks),
+    ];
+    let channels = sweeps.map(|(channels, sweep)| Kernel::Channels {
+        scan: channel_step(channels, "v1"),
+        sweep,
+    });
+    let first = "nearby[local] = state[before + local] + sums[rank]; workgroupBarrier();";
+    let teams = [vec![], vec![first.into()]].map(|ahead| Kernel::Team {
+        scan: TeamStep {
+            row_buffers: 1,
+            nearby_floats: 32,
+            lines: vec![first.into(), "state[after + local] = nearby[0];".into()],
+            ahead,
+        },
+        team: 32,
+    });
+    channels.into_iter().chain(teams)
 }
 
 /// At least one kernel of every kind.
@@ -66,6 +113,7 @@ pub fn samples() -> Vec<Kernel> {
         half_weights: tabled,
         tabled,
         cell: None,
+        scan: None,
         expression: expression("product"),
     }));
     products.extend(["x", "xyz"].map(|components| Product {
@@ -109,6 +157,18 @@ pub fn samples() -> Vec<Kernel> {
         }
         products.push(product);
     }
+    let scan = Product {
+        components: "xy",
+        scan: Some(channel_step(33, "past.y")),
+        ..Product::default()
+    };
+    all.extend([1, 4].map(|split| Kernel::Persistent {
+        product: scan.clone(),
+        hidden: 33,
+        split,
+    }));
+    all.extend(scans());
+    products.push(scan);
     let tiles = [
         (1, 1, Staging::Direct),
         (4, 8, Staging::Direct),

@@ -21,6 +21,7 @@ pub use device::adapter::{adapters, check_limits};
 pub use device::encoder::Counts;
 pub use device::gpu::{Gpu, GpuOptions};
 pub use device::pool::{Value, View};
+pub use kernels::scan::check_scan;
 pub use kernels::weights::UploadedWeights;
 pub use tuning::{Persistence, Tuning};
 pub use unspool_shaders::{Kernel, LIBRARY, Staging, Tile};

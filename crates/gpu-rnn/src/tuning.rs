@@ -45,6 +45,10 @@ pub struct Tuning {
     pub max_turns: usize,
 }
 
+/// The fewest threads that share a step of a compiled recurrence.
+pub(crate) const MIN_TEAM: usize = 32;
+/// The most, which every adapter allows.
+const MAX_TEAM: usize = 256;
 /// The largest hidden size whose weights fit the registers of one workgroup.
 const MAX_PERSISTENT_HIDDEN: usize = 128;
 /// What the persistent kernel pays for a group of weights in a step, in rows of a tile. It was fitted
@@ -166,6 +170,55 @@ impl Tuning {
         *best.expect("every table has a tile")
     }
 
+    /// The threads that share a step of a compiled recurrence, whose widest value has `elements`.
+    pub(crate) fn team(&self, elements: usize) -> usize {
+        let wanted = self.parallelism.min(elements.next_power_of_two());
+        wanted.clamp(MIN_TEAM, MAX_TEAM)
+    }
+
+    /// Whether a team should make a step's products itself, and so need no dispatch for each step.
+    /// Each product is its `[rows, groups, depth]` for all of `live` sequences.
+    pub(crate) fn multiplies_in_team(
+        &self,
+        live: usize,
+        team: usize,
+        products: &[[usize; 3]],
+    ) -> bool {
+        let (mut in_team, mut tiled) = (0.0, 0.0);
+        for &[rows, groups, depth] in products {
+            let turns = (4 * groups * rows / live).div_ceil(team);
+            // It loads each weight by itself, and for only one row.
+            in_team += self.time(live * team, (turns * depth * self.load_cost) as f64 / 2.0);
+            let tile = self.choose_tile(rows, groups, depth);
+            tiled += 2.0 * self.dispatch_cost as f64 + self.tile_time(tile, rows, groups, depth);
+        }
+        match self.persistence {
+            Persistence::Never => false,
+            Persistence::ByCost => in_team < tiled,
+            Persistence::Always => true,
+        }
+    }
+
+    /// Into how many chunks to cut the steps of an affine recurrence, to have more threads. Chunks
+    /// do all the work twice, and each reads the `registers` of those before it.
+    pub(crate) fn chunks(
+        &self,
+        threads: usize,
+        steps: usize,
+        statements: usize,
+        registers: usize,
+    ) -> usize {
+        let chunks = (self.parallelism / threads).min(steps.isqrt()).max(1);
+        let step = statements + self.load_cost;
+        let each = 2 * steps.div_ceil(chunks) * step + chunks * registers * self.load_cost;
+        let chunked = self.dispatch_cost as f64 + self.time(threads * chunks, each as f64);
+        if chunked < self.time(threads, (steps * step) as f64) {
+            chunks
+        } else {
+            1
+        }
+    }
+
     /// The threads for each unit in the persistent kernel, if it can hold a layer of this size.
     pub(crate) fn persistent_split(&self, limits: &wgpu::Limits, hidden: usize) -> Option<usize> {
         let threads = limits
@@ -274,6 +327,23 @@ mod tests {
             Tuning::hardware().first_persistent_step(&[200; 64], 2, 64, 4),
             0
         );
+    }
+
+    #[test]
+    fn only_long_sequences_of_few_channels_are_cut_into_chunks() {
+        let chunks = |threads, steps| Tuning::hardware().chunks(threads, steps, 10, 1);
+        assert_eq!(chunks(16, 10_000), 100);
+        assert_eq!(chunks(4096, 10_000), 16);
+        assert_eq!([chunks(16, 8), chunks(65_536, 10_000)], [1, 1]);
+    }
+
+    #[test]
+    fn a_team_multiplies_only_by_small_weights() {
+        for tuning in [Tuning::hardware(), Tuning::software(Direct)] {
+            let in_team =
+                |units| tuning.multiplies_in_team(2, tuning.team(4 * units), &[[2, units, units]]);
+            assert_eq!([8, 256].map(in_team), [true, false]);
+        }
     }
 
     #[test]

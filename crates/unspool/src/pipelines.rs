@@ -14,10 +14,11 @@ pub(crate) enum Processor {
 }
 
 impl Processor {
-    fn accepts(self, _scan: &Scan) -> Result<(), Refusal> {
+    fn accepts(self, scan: &Scan) -> Result<(), Refusal> {
         match self {
             Self::Cpu => Ok(()),
-            Self::Gpu | Self::Reference => Err("this device runs it a trip at a time".into()),
+            Self::Gpu => unspool_gpu_rnn::check_scan(scan),
+            Self::Reference => Err("this device runs it a trip at a time".into()),
         }
     }
 }

@@ -20,7 +20,7 @@ const THREADS = WIDTH * SPLIT;
 // The components of a group that are in use.
 alias Sum = {{ ["f32", "vec2<f32>", "vec3<f32>", "vec4<f32>"][components | length - 1] }};
 
-@group(0) @binding(4) var<storage, {{ "read_write" if cell else "read" }}> left: array<f32>;
+@group(0) @binding(4) var<storage, {{ "read_write" if cell or scan else "read" }}> left: array<f32>;
 
 fn row_entry(matrix: u32, row: u32, word: u32) -> u32 {
     return tables[p.row_table + matrix * p.row_table_stride + 2u * min(row, p.rows - 1u) + word];
@@ -92,6 +92,6 @@ fn joined(local: u32) -> Sum {
 }
 
 {% endif %}
-{% include "product/step.wgsl" if cell else "product/expression.wgsl" %}
+{% include "product/step.wgsl" if cell else "product/scan.wgsl" if scan else "product/expression.wgsl" %}
 
 {% include "product/" ~ tile.staging | lower ~ ".wgsl" %}

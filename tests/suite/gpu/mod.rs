@@ -5,6 +5,7 @@ mod counters;
 mod faults;
 mod layers;
 mod operators;
+mod scans;
 mod shaders;
 mod slices;
 mod small_subgroups;

@@ -29,7 +29,7 @@ static HURRIED: LazyLock<Device> = LazyLock::new(|| {
 
 /// On a device with a tiny budget the result is the same, from more dispatches and submits.
 #[track_caller]
-fn check_is_cut(what: &str, model: &Model, inputs: &NamedTensors) {
+pub(super) fn check_is_cut(what: &str, model: &Model, inputs: &NamedTensors) {
     let expected = run(model, &Device::reference(), inputs).unwrap();
     let [whole, cut] = [&gpu(), &HURRIED].map(|device| {
         let mut session = Session::new(model, device).unwrap();

@@ -2,7 +2,7 @@
 //!
 //! No dispatch and no submit should take longer than a [`Budget`]. That keeps them far below any
 //! watchdog, and gives the host a chance to act that often. Only what a single workgroup does is
-//! never cut: one lane of a reduction, one tile of a product, or one step of a small layer.
+//! never cut: one lane of a reduction, one tile of a product, or one step of one sequence.
 
 use std::time::Duration;
 
@@ -12,6 +12,10 @@ use unspool_shaders::Tile;
 pub(crate) const SLICE: Duration = Duration::from_millis(100);
 /// What an elementwise operator, with its share of the indexing, costs in multiplications.
 const OPERATOR_PRODUCTS: usize = 32;
+/// The same for a statement of a compiled recurrence, whose indexing is statements of its own.
+const STATEMENT_PRODUCTS: usize = 8;
+/// How many of those one thread runs in the time of a load.
+const STATEMENTS_PER_WAIT: usize = 8;
 
 /// The demands of some work. Whichever of them takes longest decides its time.
 #[derive(Clone, Copy, Debug, Default)]
@@ -79,6 +83,16 @@ impl Cost {
             products: (4 * units * (units + OPERATOR_PRODUCTS)) as f64,
             bytes: (20 * units) as f64,
             serial_loads: 16.0,
+        }
+    }
+
+    /// One step of a compiled recurrence in `threads`, which each run this many statements and wait
+    /// for memory this often.
+    pub fn scan_step(threads: usize, statements: usize, waits: usize) -> Self {
+        Self {
+            products: (threads * statements * STATEMENT_PRODUCTS) as f64,
+            bytes: (threads * statements) as f64,
+            serial_loads: (waits + statements / STATEMENTS_PER_WAIT) as f64,
         }
     }
 

@@ -9,6 +9,7 @@ use super::indexing::Indexer;
 use super::lanes::{LaneKernel, Walk};
 use super::product::{self, Product};
 use super::recurrent::{self, Recurrent};
+use super::scan::Scan;
 use super::weights::UploadedWeights;
 use super::windows::{DirectConv, Pool};
 use crate::device::encoder::Encoder;
@@ -21,6 +22,7 @@ pub enum Kernel {
     Map(Map),
     Product(Box<Product>),
     Recurrent(Box<Recurrent>),
+    Scan(Box<Scan>),
     Lanes {
         kernel: Box<LaneKernel>,
         axis: usize,
@@ -68,6 +70,7 @@ impl Kernel {
             Op::Recurrent(layer) => {
                 Self::Recurrent(Box::new(Recurrent::new(layer, operator, half_weights)))
             }
+            Op::Scan(scan) => Self::Scan(Box::new(Scan::new(scan, half_weights))),
             &Op::Lanes(axis, function) => Self::Lanes {
                 kernel: Box::new(LaneKernel::of(operator.operands[0].dtype, function)),
                 axis,
@@ -102,7 +105,6 @@ impl Kernel {
             Op::Iota => Self::Iota(Iota::new()),
             Op::Check(_) => Self::Check(Map::check(&operator.node)),
             Op::Seed
-            | Op::Scan(_)
             | Op::Pack
             | Op::Unpack
             | Op::Tuple(_)
@@ -138,6 +140,7 @@ impl Kernel {
             }
             Self::Product(product) => product.tiled.variants(gpu, tuning),
             Self::Recurrent(layer) => layer.variants(gpu, tuning),
+            Self::Scan(scan) => scan.variants(gpu, tuning),
             Self::Lanes { kernel, .. } | Self::ThinProduct { kernel, .. } => kernel.variants(),
             Self::DirectConv(conv) => conv.kernel.variants(),
             Self::Pool(pool) => pool.kernel.variants(),
@@ -181,6 +184,11 @@ impl Kernel {
                 launch
                     .results
                     .extend(results.into_iter().take(launch.shapes.len()));
+                return Ok(());
+            }
+            Self::Scan(scan) => {
+                let results = scan.run(encoder, weights, launch)?;
+                launch.results.extend(results);
                 return Ok(());
             }
             Self::Lanes {

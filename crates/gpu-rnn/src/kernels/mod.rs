@@ -11,6 +11,7 @@ mod operands;
 mod pipelines;
 pub mod product;
 mod recurrent;
+pub mod scan;
 mod sort;
 mod tiled;
 pub mod weights;

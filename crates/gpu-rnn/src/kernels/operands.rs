@@ -226,7 +226,7 @@ pub fn coalesced(operands: &[Operand]) -> SmallVec<[Layout; 12]> {
 }
 
 /// What follows a kernel's parameters is read in rows that start at multiples of four words.
-fn start_row(words: &mut Vec<u32>) {
+pub fn start_row(words: &mut Vec<u32>) {
     words.resize(words.len().next_multiple_of(4), 0);
 }
 

@@ -50,11 +50,17 @@ impl Weights {
 /// What weights are packed for. One constant may be packed in several ways.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Role {
-    MatMul { transposed: bool },
-    Conv { groups: usize },
+    MatMul {
+        transposed: bool,
+    },
+    Conv {
+        groups: usize,
+    },
     RecurrentInput,
     RecurrentHidden,
     Projection,
+    /// The gates of a compiled recurrence.
+    ScanGates,
 }
 
 impl Role {
@@ -62,7 +68,9 @@ impl Role {
     fn is_gated(self) -> bool {
         match self {
             Self::MatMul { .. } | Self::Conv { .. } => false,
-            Self::RecurrentInput | Self::RecurrentHidden | Self::Projection => true,
+            Self::RecurrentInput | Self::RecurrentHidden | Self::Projection | Self::ScanGates => {
+                true
+            }
         }
     }
 }
@@ -249,6 +257,22 @@ impl UploadedWeights {
             dtype: tensor.dtype(),
         })
     }
+
+    /// Constants, packed. There is a source for each part.
+    pub(crate) fn packed(
+        &self,
+        encoder: &mut Encoder,
+        arrangement: &Arrangement,
+        sources: &[&Tensor],
+        parts: &[Part],
+    ) -> Result<Arc<Weights>> {
+        let how = (
+            arrangement.clone(),
+            parts.iter().map(|part| part.first_row).collect(),
+        );
+        let pack = || arrangement.pack_on_host(encoder, sources, parts);
+        self.packed.get(how, sources, pack)
+    }
 }
 
 /// Whether all these operands are constants.
@@ -288,12 +312,7 @@ impl Packer {
         let Some(sources) = constants.collect::<Option<Vec<_>>>() else {
             return arrangement.pack_on_device(encoder, launch, parts);
         };
-        let how = (
-            arrangement.clone(),
-            parts.iter().map(|part| part.first_row).collect(),
-        );
-        let pack = || arrangement.pack_on_host(encoder, &sources, parts);
-        let weights = uploaded.packed.get(how, &sources, pack)?;
+        let weights = uploaded.packed(encoder, &arrangement, &sources, parts)?;
         Ok(self.kept.get_or_init(|| weights).clone())
     }
 }

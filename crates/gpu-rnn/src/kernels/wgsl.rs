@@ -63,14 +63,19 @@ fn suffix(dtype: DType) -> &'static str {
     }
 }
 
-/// The stem of the function that combines two elements.
-pub fn reduction_stem(reduction: Reduction) -> &'static str {
-    binary_stem(match reduction {
+/// The function that combines two elements.
+pub fn combining(reduction: Reduction) -> Binary {
+    match reduction {
         Reduction::Sum => Binary::Add,
         Reduction::Product => Binary::Mul,
         Reduction::Max => Binary::Max,
         Reduction::Min => Binary::Min,
-    })
+    }
+}
+
+/// Its stem.
+pub fn reduction_stem(reduction: Reduction) -> &'static str {
+    binary_stem(combining(reduction))
 }
 
 /// The name that the templates give a term.
@@ -129,6 +134,22 @@ pub fn expression(expression: &Expression) -> unspool_shaders::Expression {
             .map(|&(term, dtype)| (class(dtype), name(term)))
             .collect(),
         can_fail: expression.can_fail(),
+    }
+}
+
+/// A function of floats, among which booleans are 0 and 1. A cast is one to a boolean.
+pub fn on_floats(function: Function, operands: &[String]) -> String {
+    let call = |stem| format!("{stem}_float({})", operands.join(", "));
+    let first = &operands[0];
+    match function {
+        Function::Select => format!("select({}, {}, {first} != 0.0)", operands[2], operands[1]),
+        Function::Cast => format!("f32(float_to_bool({first}))"),
+        Function::Unary(Unary::Not) => format!("1.0 - {first}"),
+        Function::Unary(function) => format!("f32({})", call(unary_stem(function))),
+        Function::Binary(Binary::And) => call("mul"),
+        Function::Binary(Binary::Or) => call("max"),
+        Function::Binary(Binary::Xor) => format!("abs({})", call("sub")),
+        Function::Binary(function) => format!("f32({})", call(binary_stem(function))),
     }
 }
 

@@ -105,6 +105,7 @@ impl Product {
             half_weights: half_weights && are_constant(operator, weight_operands(operator)),
             tabled: matches!(form, Form::Conv { .. }),
             cell: None,
+            scan: None,
             expression: wgsl::expression(&fused.expression),
         });
         Self {

@@ -17,6 +17,7 @@ use unspool_ir::{Cell, Layout, Op, RecurrentOperands, Result, Stored};
 use unspool_runtime::{Launch, Operator, Packing};
 use unspool_shaders::{Kernel, Product, Stage};
 
+pub(super) use self::parts::joined_count;
 use self::steps::{Batch, Factor, PackedLayer};
 use super::operands::by_group;
 use super::pipelines::LazyPipelines;

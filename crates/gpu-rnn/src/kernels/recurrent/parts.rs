@@ -85,7 +85,7 @@ pub(super) fn run(
 }
 
 /// How many of the first joined sequences have at most `max_rows`, but at least one.
-fn joined_count(lengths: &[i64], max_rows: usize) -> usize {
+pub fn joined_count(lengths: &[i64], max_rows: usize) -> usize {
     let mut rows = 0;
     let exceeds = |&length: &i64| {
         rows += length as usize;
