@@ -11,6 +11,7 @@ mod networks;
 mod peak;
 mod peers;
 mod published;
+mod quantised;
 mod race;
 mod ragged;
 mod random;
@@ -40,6 +41,8 @@ enum Part {
     Layers,
     /// An LSTM written by hand, against the built-in one
     Custom,
+    /// An LSTM with a head, quantised to 8 bits
+    Quantised,
     /// Greedy and beam search
     Decoders,
     /// Published models
@@ -73,6 +76,9 @@ struct Arguments {
     /// Where to draw the ratios, as SVG
     #[arg(long)]
     chart: Option<PathBuf>,
+    /// Only print the memory that the workload in this folder takes, which needs a fresh process
+    #[arg(long, hide = true)]
+    memory_of: Option<PathBuf>,
 }
 
 /// What all the parts share.
@@ -96,6 +102,9 @@ impl Bench {
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
+    if let Some(folder) = &arguments.memory_of {
+        return quantised::print_memory(folder);
+    }
     let gpu = (!arguments.cpu_only).then(Device::gpu).transpose()?;
     let adapter = gpu.as_ref().map_or("left out".into(), Device::to_string);
     let peak = peak::measure();
@@ -125,6 +134,7 @@ fn main() -> Result<()> {
             Part::Scaling => ragged::scaling(&bench)?,
             Part::Layers => layers::built_in(&mut bench)?,
             Part::Custom => layers::custom(&mut bench)?,
+            Part::Quantised => quantised::run(&mut bench)?,
             Part::Decoders => decoders::run(&bench)?,
             Part::Published => published::models(&mut bench)?,
             Part::Streams => published::streams(&mut bench)?,

@@ -106,11 +106,20 @@ impl Results {
 }
 
 /// Checks each contender's outputs against the first one's, and times them all.
-pub fn race(rounds: usize, mut contenders: Vec<Contender>) -> Result<Results> {
+pub fn race(rounds: usize, contenders: Vec<Contender>) -> Result<Results> {
+    race_within(TOLERANCE, rounds, contenders)
+}
+
+/// [`race`] for a workload whose results may differ by more.
+pub fn race_within(
+    tolerance: f64,
+    rounds: usize,
+    mut contenders: Vec<Contender>,
+) -> Result<Results> {
     for other in &contenders[1..] {
         let difference = contenders[0].outputs.largest_difference(&other.outputs);
         ensure!(
-            difference <= TOLERANCE,
+            difference <= tolerance,
             "{} and {} differ by {difference:.1e}",
             contenders[0].name,
             other.name

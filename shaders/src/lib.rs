@@ -132,12 +132,22 @@ pub enum LaneFunction {
     Pick,
 }
 
+/// How packed weights are held. See `weights.wgsl`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+pub enum WeightFormat {
+    #[default]
+    Single,
+    Half,
+    /// A code of one byte, with a scale and a zero point for each column.
+    Byte,
+}
+
 /// What a product is, whatever its tile.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 pub struct Product {
     /// The components of a group of weights that are used.
     pub components: &'static str,
-    pub half_weights: bool,
+    pub format: WeightFormat,
     /// Whether a table gives the offsets along a row.
     pub tabled: bool,
     /// What becomes of the sums: a step of a layer or of a compiled recurrence, or else the expression.

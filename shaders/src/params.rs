@@ -183,6 +183,8 @@ params! {
         weights,
         matrix_stride,
         panel_stride,
+        /// Rows of bytes that earlier passes have read. Other formats start after theirs.
+        skipped_rows,
     }
 
     /// The share of a product that one dispatch computes.

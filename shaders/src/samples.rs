@@ -3,7 +3,7 @@
 use crate::Class::{Bool, Float, Int};
 use crate::{
     Cell, ChannelStep, Expression, Kernel, LaneFunction, Product, Register, Stage, Staging, Sweep,
-    TeamStep, Tile,
+    TeamStep, Tile, WeightFormat,
 };
 
 fn expression(first: &str) -> Expression {
@@ -110,7 +110,11 @@ pub fn samples() -> Vec<Kernel> {
 
     let mut products = Vec::from([false, true].map(|tabled| Product {
         components: "xyzw",
-        half_weights: tabled,
+        format: if tabled {
+            WeightFormat::Half
+        } else {
+            WeightFormat::Single
+        },
         tabled,
         cell: None,
         scan: None,
@@ -142,7 +146,11 @@ pub fn samples() -> Vec<Kernel> {
         });
         let product = Product {
             components: stage.components(),
-            half_weights: unusual,
+            format: match stage {
+                Stage::Lstm => WeightFormat::Single,
+                Stage::Gru => WeightFormat::Byte,
+                _ => WeightFormat::Half,
+            },
             cell,
             ..Product::default()
         };

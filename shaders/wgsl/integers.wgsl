@@ -19,6 +19,7 @@ fn max_int(a: Int, b: Int) -> Int { return select(a, b, int_less(a, b)); }
 fn equal_int(a: Int, b: Int) -> Bool { return Bool(all(a == b)); }
 fn less_int(a: Int, b: Int) -> Bool { return Bool(int_less(a, b)); }
 fn less_or_equal_int(a: Int, b: Int) -> Bool { return Bool(!int_less(b, a)); }
+fn byte_int(a: Int, at: Int) -> Int { return Int((select(a.x, a.y, at.x >= 4u) >> (at.x % 4u * 8u)) & 0xffu, 0u); }
 fn is_nan_int(a: Int) -> Bool { return 0u; }
 fn int_to_bool(a: Int) -> Bool { return Bool(!int_is_zero(a)); }
 

@@ -6,7 +6,29 @@ const BIAS_ROW = 0u;
 const PEEPHOLE_ROW = 1u;
 const MATRIX_ROW = 2u;
 
+{% if format == "Byte" %}
+// A group of a matrix is one word of codes. Before the matrix come four words each of the bias, the peepholes and
+// the scales, and one of zero points.
+@group(0) @binding(1) var<storage, read> weights: array<u32>;
+
+fn floats_of(start: u32, row: u32) -> vec4<f32> {
+    let at = start + 4u * row * PANEL;
+    return bitcast<vec4<f32>>(vec4(weights[at], weights[at + PANEL], weights[at + 2u * PANEL], weights[at + 3u * PANEL]));
+}
+
+fn bytes_of(start: u32, word: u32) -> vec4<f32> {
+    return vec4<f32>((vec4(weights[start + word * PANEL]) >> vec4(0u, 8u, 16u, 24u)) & vec4(0xffu));
+}
+
+fn weight(start: u32, row: u32) -> vec4<f32> {
+    if row < MATRIX_ROW {
+        return floats_of(start, row);
+    }
+    return (bytes_of(start, 13u + p.skipped_rows + row - MATRIX_ROW) - bytes_of(start, 12u)) * floats_of(start, 2u);
+}
+{% else %}
 // A software driver pays for each element that it loads, however wide that is.
+{% set half_weights = format == "Half" %}
 {% set words = 2 if half_weights else 4 %}
 @group(0) @binding(1) var<storage, read> weights: array<{{ ["u64", "vec2<u64>"][words // 4] if wide_loads else "vec" ~ words ~ "<u32>" }}>;
 
@@ -22,6 +44,7 @@ fn weight(start: u32, row: u32) -> vec4<f32> {
     return bitcast<vec4<f32>>(loaded);
 {% endif %}
 }
+{% endif %}
 
 // Where a group's rows start. Both numbers count from the first of this dispatch.
 fn group_start(matrix: u32, group: u32) -> u32 {

@@ -1,13 +1,16 @@
 //! The right operand of a product, laid out for the order in which the product reads it.
 //!
 //! Its columns are cut into panels two SIMD vectors wide. A panel is a row of biases and then a row
-//! for each step of the depth, so the product streams through it once.
+//! for each step of the depth, so the product streams through it once. Quantised weights are
+//! [`Codes`] instead, and leave the panels only their biases.
 
 use std::sync::LazyLock;
 
 use rten_simd::ops::BitOps;
 use rten_simd::{Isa, SimdOp};
-use unspool_ir::{Cell, Layout, Result, allocate};
+use unspool_ir::{Cell, Layout, Narrow, Result, Storage, Stored, allocate};
+
+use crate::codes::Codes;
 
 /// Floats in a cache line, and in the widest vector.
 pub(crate) const LINE: usize = 16;
@@ -50,27 +53,63 @@ pub(crate) struct Panels {
     start: usize,
     pub depth: usize,
     pub columns: usize,
+    pub codes: Option<Codes>,
+}
+
+/// The elements that weights are packed from.
+#[derive(Clone, Copy)]
+pub(crate) enum Source<'a> {
+    Floats(&'a [f32]),
+    Bytes(&'a Narrow),
+}
+
+impl<'a> Source<'a> {
+    /// Narrow elements stay so if `as_bytes`.
+    pub fn new(memory: &'a Storage, as_bytes: bool) -> Self {
+        let narrow = memory.as_narrow().filter(|_| as_bytes);
+        narrow.map_or_else(|| Self::Floats(f32::elements(memory)), Self::Bytes)
+    }
 }
 
 impl Panels {
-    /// All zeros.
-    pub fn new(depth: usize, columns: usize) -> Result<Self> {
+    /// All zeros, in the form that suits `source`.
+    pub fn new(source: Source, depth: usize, columns: usize) -> Result<Self> {
         let mut panels = Self::default();
-        panels.reset(depth, columns)?;
+        panels.reset(source, depth, columns)?;
         Ok(panels)
     }
 
     /// Makes this all zeros of another size.
-    pub fn reset(&mut self, depth: usize, columns: usize) -> Result<()> {
-        let len = (1 + depth) * columns.next_multiple_of(panel_width()) + LINE;
+    pub fn reset(&mut self, source: Source, depth: usize, columns: usize) -> Result<()> {
+        let padded = columns.next_multiple_of(panel_width());
+        self.codes = match source {
+            Source::Floats(_) => None,
+            Source::Bytes(_) => Some(Codes::new(depth, padded)?),
+        };
+        self.depth = depth;
+        self.columns = columns;
+        let len = self.rows() * padded + LINE;
         match self.storage.get_mut(..len) {
             Some(used) => used.fill(0.0),
             None => self.storage = allocate::zeroed(len)?,
         }
         self.start = self.storage.as_ptr().align_offset(LINE * size_of::<f32>()) % LINE;
-        self.depth = depth;
-        self.columns = columns;
         Ok(())
+    }
+
+    /// Of floats in one panel.
+    #[inline(always)]
+    fn rows(&self) -> usize {
+        if self.codes.is_some() {
+            1
+        } else {
+            1 + self.depth
+        }
+    }
+
+    /// The biases of all the panels, if the weights are codes.
+    pub fn biases(&self) -> &[f32] {
+        &self.storage[self.start..]
     }
 
     pub fn count(&self) -> usize {
@@ -80,7 +119,7 @@ impl Panels {
     /// The biases of a panel that is `width` wide, and then its rows.
     #[inline(always)]
     pub fn panel(&self, number: usize, width: usize) -> (&[f32], &[f32]) {
-        let len = (1 + self.depth) * width;
+        let len = self.rows() * width;
         self.storage[self.start + number * len..][..len].split_at(width)
     }
 
@@ -93,7 +132,7 @@ impl Panels {
         let place = Layout::dense(&padded);
         for (index, column) in (0..view.shape[last]).step_by(width).enumerate() {
             let count = width.min(view.shape[last] - column);
-            let row = (first + index * step) * (1 + self.depth) + first_row;
+            let row = (first + index * step) * self.rows() + first_row;
             let target = &mut self.storage[self.start + row * width..];
             view.narrowed(last, column, count).copy(
                 source,
@@ -105,8 +144,14 @@ impl Panels {
 
     /// Sets the weights of one of `gates` from a view `[depth..., columns]`. The gates take turns,
     /// a panel each, so that all the sums of a unit are near each other. A plain matrix has one.
-    pub fn set_weights(&mut self, source: &[f32], view: &Layout, gate: usize, gates: usize) {
-        self.fill(source, view, 1, gate, gates);
+    pub fn set_weights(&mut self, source: Source, view: &Layout, gate: usize, gates: usize) {
+        let width = panel_width();
+        let place = |column: usize| (gate + column / width * gates) * width + column % width;
+        match (source, &mut self.codes) {
+            (Source::Floats(values), None) => self.fill(values, view, 1, gate, gates),
+            (Source::Bytes(narrow), Some(codes)) => codes.fill(narrow, view, place),
+            _ => unreachable!("panels are made for their source"),
+        }
     }
 
     /// The same for the biases, from a view `[columns]`.

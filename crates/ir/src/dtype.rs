@@ -1,7 +1,7 @@
 //! Element types.
 //!
 //! Nine element types share four kinds of storage ([`Class`]), so each kernel is written four times at most:
-//! float16 is held as `f32`, and every integer as `i64`.
+//! float16 is held as `f32`, and every integer as `i64`. Quantised weights are the exception: see [`Narrow`](crate::Narrow).
 
 use std::fmt;
 

@@ -28,6 +28,7 @@ pub mod internal;
 mod layout;
 pub mod limits;
 mod loops;
+mod narrow;
 mod no_trips;
 mod op;
 mod print;
@@ -51,6 +52,7 @@ pub use layout::{
     Layout, Run, Strides, coalesce, for_each_run, index_error, resolve_index, try_for_each_run,
 };
 pub use loops::{LoopInputs, LoopParts};
+pub use narrow::{Narrow, Periodic};
 pub use no_trips::shapes_without_trips;
 pub use op::{
     Binary, Constant, DRAWN_BITS, Hazard, Lanes, ListOp, Op, Pooling, Real, Reduction, TupleOp,

@@ -109,6 +109,8 @@ pub enum Binary {
     /// Of an int64 key and an int64 counter: a random number below 2 to the power of [`DRAWN_BITS`].
     /// Equal operands give equal numbers on every device, but not in an export.
     Draw,
+    /// Of an int64 and a place from 0 to 7: that byte of it, the lowest first. For running only.
+    Byte,
 }
 
 /// The bits of one random number, which are as many as float32 holds.

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use crate::dtype::DTypeInternals;
 use crate::limits::{MAX_TENSOR_BYTES, checked_len};
 use crate::storage::Storage;
-use crate::{Class, DType, Result, allocate, ensure, error};
+use crate::{Class, DType, Narrow, Result, allocate, ensure, error};
 
 /// The sizes of a tensor's axes.
 pub type Shape = SmallVec<[usize; 4]>;
@@ -69,13 +69,16 @@ macro_rules! stored {
             }
             #[inline]
             fn elements(storage: &Storage) -> &[Self] {
-                let Storage::$variant(values) = storage else {
-                    panic!("read {:?} elements wrongly", storage.class())
-                };
-                values
+                match storage {
+                    Storage::$variant(values) => values,
+                    other => Self::elements(other.wide()),
+                }
             }
             #[inline]
             fn elements_mut(storage: &mut Storage) -> &mut Vec<Self> {
+                if let Storage::Narrow(narrow) = storage {
+                    *storage = narrow.widened();
+                }
                 let Storage::$variant(values) = storage else {
                     panic!("wrote {:?} elements wrongly", storage.class())
                 };
@@ -244,7 +247,10 @@ impl Tensor {
 
     /// Copies the elements, converting them as [`cast`](Self::cast) does.
     pub fn to_vec<T: Element>(&self) -> Vec<T> {
-        with_stored!(self.dtype, S => S::view(self).iter().map(|value| T::narrow(value.convert())).collect())
+        // A copy is no reason to keep narrow elements wide as well.
+        let wide = self.storage.as_narrow().map(Narrow::widened);
+        let storage = wide.as_ref().unwrap_or(&self.storage);
+        with_stored!(self.dtype, S => S::elements(storage).iter().map(|value| T::narrow(value.convert())).collect())
     }
 
     /// Converts the elements: floats are truncated to integers, integers wrap, and anything but zero is true.

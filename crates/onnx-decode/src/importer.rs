@@ -6,7 +6,7 @@ use std::path::Path;
 
 use unspool_ir::{
     Axis, Constant, DType, Draft, Graph, Input, Labels, Op, Origin, Output, Result, Type, Unary,
-    Var, bail, ensure, error, verify,
+    ValueId, Var, bail, ensure, error, verify,
 };
 use unspool_onnx_proto::{GraphProto, NodeProto, TensorProto, ValueInfo};
 
@@ -64,6 +64,8 @@ pub(crate) struct Importer<'g> {
     pub draft: &'g Draft,
     pub source: &'g Source<'g>,
     pub elements: Elements<'g>,
+    /// Quantised tensors as the floats that they were cast from, which spares a product the way back.
+    pub whole_floats: RefCell<HashMap<ValueId, Var<'g>>>,
     layer_inputs: HashSet<&'g str>,
     float_reads: OnceCell<HashSet<&'g str>>,
     /// Innermost last.
@@ -80,6 +82,7 @@ impl<'g> Importer<'g> {
             draft,
             source,
             elements: Elements::new(draft),
+            whole_floats: RefCell::default(),
             layer_inputs,
             float_reads: OnceCell::new(),
             scopes: RefCell::default(),

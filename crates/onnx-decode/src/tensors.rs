@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use half::{bf16, f16};
 use unspool_ir::internal::{DTypeInternals, FileBytes};
 use unspool_ir::limits::{MAX_TENSOR_BYTES, checked_len};
-use unspool_ir::{Axis, DType, Result, Stored, Tensor, allocate, bail, ensure, error};
+use unspool_ir::{Axis, DType, Narrow, Result, Stored, Tensor, allocate, bail, ensure, error};
 use unspool_onnx_proto::{DataType, TensorProto, TensorType, ValueInfo};
 
 pub(crate) fn is_bfloat(code: i64) -> bool {
@@ -80,10 +80,12 @@ fn read_as(dtype: DType, proto: &TensorProto, model: Option<&Path>) -> Result<Te
         shape.map_err(|_| error!(Damaged, "the shape {:?} has a negative size", proto.dims))?;
     let bytes = checked_len(dtype, &shape, MAX_TENSOR_BYTES)? * dtype.file_bytes();
     let tensor = match (&proto.raw_data, dtype) {
-        _ if proto.is_external => {
-            Tensor::from_file_bytes(dtype, &shape, &external(proto, model, bytes as u64)?)
+        _ if proto.is_external => from_bytes(dtype, &shape, &external(proto, model, bytes as u64)?),
+        (Some(raw), _) if !raw.is_empty() => from_bytes(dtype, &shape, raw),
+        (_, DType::U8 | DType::I8) => {
+            let bytes = Vec::from_iter(proto.int32_data.iter().map(|&number| number as u8));
+            from_bytes(dtype, &shape, &bytes)
         }
-        (Some(raw), _) if !raw.is_empty() => Tensor::from_file_bytes(dtype, &shape, raw),
         (_, DType::F32) => Tensor::new(&shape, proto.float_data.clone()),
         (_, DType::F64) => Tensor::new(&shape, proto.double_data.clone()),
         (_, DType::I64) => Tensor::new(&shape, proto.int64_data.clone()),
@@ -98,6 +100,16 @@ fn read_as(dtype: DType, proto: &TensorProto, model: Option<&Path>) -> Result<Te
         _ => Tensor::new(&shape, proto.int32_data.clone()).map(|tensor| tensor.cast(dtype)),
     };
     tensor.map_err(|cause| error!(Damaged, "{cause}"))
+}
+
+fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Tensor> {
+    /// Fewer are more likely to be zero points or indices than weights.
+    const MIN_NARROW: usize = 256;
+    if matches!(dtype, DType::U8 | DType::I8) && bytes.len() >= MIN_NARROW {
+        Narrow::from_file_bytes(dtype, shape, bytes)
+    } else {
+        Tensor::from_file_bytes(dtype, shape, bytes)
+    }
 }
 
 fn external(proto: &TensorProto, model: Option<&Path>, length: u64) -> Result<Vec<u8>> {

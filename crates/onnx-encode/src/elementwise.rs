@@ -50,6 +50,7 @@ impl Writer<'_> {
         let op_type = match function {
             Binary::Rem => return self.remainder(a, b, dtype),
             Binary::Mod if dtype.is_float() => return self.float_modulo(a, b, dtype),
+            Binary::Byte => unreachable!("only a graph for running looks into words"),
             Binary::Draw => return self.draw(a, b),
             Binary::Add => "Add",
             Binary::Sub => "Sub",

@@ -5,6 +5,7 @@
 //! | [`lower_tuples`], [`lower_lists`], [`sink_packs`] then [`cancel_packs`] | every value is a tensor |
 //! | [`simplify`], [`remove_dead`] | the graph is smaller |
 //! | [`hoist`], then [`narrow_loops`], then [`multiply_steps_in_blocks`] | loops do less on each trip; for running only |
+//! | [`use_narrow_weights`] | quantised weights stay one byte each; for running only |
 //! | [`projections_to_loops`] | ONNX can express every recurrent layer |
 //! | [`batch`] | a program for one example takes a padded batch |
 //! | [`find_scalars`] | the types know the indices and lengths that hid in tensors; for running only |
@@ -15,6 +16,7 @@
 //! This crate is internal to Unspool: only what the `unspool` crate re-exports is stable.
 
 mod batch;
+mod byte_weights;
 mod dead;
 mod hoist;
 mod lists;
@@ -31,6 +33,7 @@ mod tuples;
 mod uniform;
 
 pub use batch::{Form, Joined, batch, join};
+pub use byte_weights::use_narrow_weights;
 pub use dead::remove_dead;
 pub use hoist::hoist;
 pub use lists::lower_lists;

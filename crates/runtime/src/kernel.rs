@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use smallvec::SmallVec;
-use unspool_ir::{DType, Node, Op, Shape, Tensor, TensorType};
+use unspool_ir::{DType, Narrow, Node, Op, Shape, Tensor, TensorType};
 
 use crate::expression::Expression;
 use crate::value::{Scalar, Value, View};
@@ -31,6 +31,39 @@ impl Operator {
     /// What it does.
     pub fn op(&self) -> &Op {
         &self.node.op
+    }
+
+    /// Whether all its weights are constant, and its matrices are [`Narrow`], with one scale and
+    /// one zero point for all the weights of a sum.
+    pub fn has_byte_weights(&self) -> bool {
+        let constants: Vec<_> = self.constants.iter().map(Option::as_ref).collect();
+        // Over the axes from `first`, which count from the end, and not the `inner` last ones.
+        let sums_over = |matrices: Option<&Tensor>, first: usize, inner: usize| {
+            let Some((narrow, shape)) = matrices.and_then(|it| Some((Narrow::of(it)?, it.shape())))
+            else {
+                return false;
+            };
+            let (summed, after) = shape[shape.len() - first..].split_at(first - inner);
+            self.result.dtype == DType::F32
+                && narrow.is_uniform_along(after.iter().product(), summed.iter().product())
+        };
+        if let Op::MatMul { transpose_b, .. } = self.op() {
+            let inner = usize::from(!transpose_b);
+            sums_over(constants[1], 1 + inner, inner)
+        } else if let Op::Conv { .. } = self.op() {
+            constants[1..].iter().all(Option::is_some)
+                && sums_over(constants[1], self.operands[1].rank() - 1, 0)
+        } else if let Op::Recurrent(layer) = self.op() {
+            let given = layer.operands(&constants);
+            let matrices = [given.input_weights, given.hidden_weights];
+            given.weights().all(|weight| weight.is_some())
+                && matrices
+                    .into_iter()
+                    .chain(given.projection)
+                    .all(|it| sums_over(it, 1, 0))
+        } else {
+            false
+        }
     }
 }
 

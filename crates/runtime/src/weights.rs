@@ -8,7 +8,7 @@ use std::hash::Hash;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use unspool_ir::internal::DTypeInternals;
-use unspool_ir::{Class, DType, Result, Shape, Stored, Tensor};
+use unspool_ir::{Class, DType, Narrow, Result, Shape, Stored, Tensor};
 
 /// The bytes of a tensor that go into its key. The others are compared.
 const SAMPLES: usize = 64;
@@ -21,6 +21,9 @@ struct Sample {
 }
 
 fn bytes_of(tensor: &Tensor) -> &[u8] {
+    if let Some(narrow) = Narrow::of(tensor) {
+        return narrow.codes();
+    }
     match tensor.dtype().storage_class() {
         Class::Single => bytemuck::cast_slice(f32::view(tensor)),
         Class::Double => bytemuck::cast_slice(f64::view(tensor)),
@@ -51,6 +54,9 @@ struct Entry<V> {
 impl<V> Entry<V> {
     fn is_from(&self, sources: &[&Tensor]) -> bool {
         self.sources.iter().zip(sources).all(|(own, other)| {
+            if let Some((own, other)) = Narrow::of(own).zip(Narrow::of(other)) {
+                return own.is_same(other);
+            }
             let (own, other) = (bytes_of(own), bytes_of(other));
             std::ptr::eq(own, other) || own == other
         })

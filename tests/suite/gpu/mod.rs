@@ -1,6 +1,7 @@
 //! The GPU conformance suite: every kernel variant against the float64 reference.
 
 mod arithmetic;
+mod byte_weights;
 mod counters;
 mod faults;
 mod layers;

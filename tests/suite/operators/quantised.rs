@@ -12,6 +12,15 @@ fn weights(rng: &mut Rng, shape: &[usize]) -> Tensor {
     integers(rng, shape, -64..64).cast(DType::I8)
 }
 
+pub fn bytes(rng: &mut Rng, dtype: DType, shape: &[usize]) -> Tensor {
+    integers(rng, shape, 0..256).cast(dtype)
+}
+
+pub fn scales(rng: &mut Rng, shape: &[usize]) -> Tensor {
+    let values = (0..shape.iter().product()).map(|_| (1.0 + rng.f32()) / 1500.0);
+    Tensor::new(shape, values.collect()).unwrap()
+}
+
 pub fn dynamic() -> Case {
     let mut rng = Rng::with_seed(1);
     let constants = [
@@ -151,4 +160,43 @@ fn a_quantised_lstm_is_the_lstm_of_its_weights() {
         );
         expected
     });
+}
+
+#[test]
+fn dequantised_weights_give_what_their_floats_give() {
+    let rng = &mut Rng::with_seed(0);
+    let constants = [
+        ("deep", bytes(rng, DType::U8, &[19, 1100])),
+        ("rows_scale", scales(rng, &[19])),
+        ("rows_zero", bytes(rng, DType::U8, &[19])),
+        ("square", bytes(rng, DType::I8, &[19, 19])),
+        ("filters", bytes(rng, DType::I8, &[36, 3, 3])),
+        ("depthwise", bytes(rng, DType::I8, &[36, 1, 9])),
+        ("filters_scale", scales(rng, &[36])),
+        ("bias", random(rng, &[36])),
+        ("scale", Tensor::scalar(0.013_f32)),
+        ("picks", Tensor::from([3_i64, -1, 0])),
+    ];
+    // The scales of `across` differ within a sum, so it cannot stay narrow.
+    let nodes = "
+        matrix = DequantizeLinear(deep,rows_scale,rows_zero) axis=0
+        y0 = Gemm(x,matrix) transB=1
+        across = DequantizeLinear(square,rows_scale) axis=0
+        y1 = MatMul(y0,across)
+        whole = QuantizeLinear(image,scale)
+        coarse = DequantizeLinear(whole,scale)
+        grouped = DequantizeLinear(filters,filters_scale) axis=0
+        y2 = Conv(coarse,grouped,bias) group=2 pads=[1,1]
+        each = DequantizeLinear(depthwise,scale)
+        y3 = Conv(y2,each) group=36 pads=[4,4]
+        table = DequantizeLinear(square,scale)
+        at = Add(picks,shift)
+        y4 = Gather(table,at)";
+    Case::new(
+        17,
+        "x:float32[n,1100] image:float32[1,6,n] shift:int64[]",
+        nodes,
+        &constants,
+    )
+    .check();
 }

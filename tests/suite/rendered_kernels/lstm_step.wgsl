@@ -17,6 +17,7 @@ struct Params {
     weights: u32,
     matrix_stride: u32,
     panel_stride: u32,
+    skipped_rows: u32,
     depth: u32,
     first_row: u32,
     first_matrix: u32,

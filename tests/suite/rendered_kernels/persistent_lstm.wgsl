@@ -9,6 +9,7 @@ struct Params {
     weights: u32,
     matrix_stride: u32,
     panel_stride: u32,
+    skipped_rows: u32,
     sums_first: u32,
     sums_rows: u32,
     sums_groups: u32,

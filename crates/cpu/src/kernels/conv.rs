@@ -11,7 +11,7 @@ use super::weights::Packed;
 use super::windows::Windows;
 use crate::context::Context;
 use crate::memory::{View, elements};
-use crate::panels::{Panels, Recipe};
+use crate::panels::{Panels, Recipe, Source};
 
 /// Whether each channel has one filter of its own, which would leave a product's tiles empty.
 fn is_depthwise(filters: &View, groups: usize) -> bool {
@@ -19,7 +19,8 @@ fn is_depthwise(filters: &View, groups: usize) -> bool {
 }
 
 /// For each group, its filters as `[taps..., channels, filters]`. Depthwise filters are one group.
-fn pack(filters: &View, bias: Option<&View>, groups: usize) -> Result<Vec<Panels>> {
+fn pack(filters: &View, bias: Option<&View>, groups: usize, as_bytes: bool) -> Result<Vec<Panels>> {
+    let source = Source::new(&filters.memory, as_bytes && !is_depthwise(filters, groups));
     let groups = if is_depthwise(filters, groups) {
         1
     } else {
@@ -30,13 +31,8 @@ fn pack(filters: &View, bias: Option<&View>, groups: usize) -> Result<Vec<Panels
     let pack_group = |group: usize| {
         let own = |all: &Layout| all.narrowed(0, group * columns, columns);
         let order = (2..filters.shape().len()).chain([1, 0]);
-        let mut panels = Panels::new(depth, columns)?;
-        panels.set_weights(
-            elements(filters),
-            &own(&filters.layout).permuted(order),
-            0,
-            1,
-        );
+        let mut panels = Panels::new(source, depth, columns)?;
+        panels.set_weights(source, &own(&filters.layout).permuted(order), 0, 1);
         if let Some(bias) = bias {
             panels.set_biases(elements(bias), &own(&bias.layout), 0, 1);
         }
@@ -120,7 +116,7 @@ pub(super) fn run(
     let filters = launch.view(1);
     let bias = (launch.operands.len() > 2).then(|| launch.view(2));
     let weights = packed.get(context, Recipe::Filters { groups }, || {
-        pack(filters, bias, groups)
+        pack(filters, bias, groups, packed.as_bytes)
     })?;
     let (columns, channels) = (filters.shape()[0], filters.shape()[1]);
     let kernel = &filters.shape()[2..];

@@ -59,7 +59,7 @@ impl<'a> Strip<'a> {
                 }
             };
         }
-        arithmetic!(Add Sub Mul Div Rem Mod Pow Min Max And Or Xor Draw)
+        arithmetic!(Add Sub Mul Div Rem Mod Pow Min Max And Or Xor Draw Byte)
     }
 
     #[inline(always)]

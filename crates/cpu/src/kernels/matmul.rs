@@ -9,22 +9,22 @@ use super::tiles::Left;
 use super::weights::Packed;
 use crate::context::Context;
 use crate::memory::{View, elements};
-use crate::panels::{Panels, Recipe};
+use crate::panels::{Panels, Recipe, Source};
 
 /// A stack of matrices `[depth, columns]`.
 pub(super) struct Matrices<'a> {
-    values: &'a [f32],
+    values: Source<'a>,
     /// Where each starts.
     starts: Layout,
     matrix: Layout,
 }
 
 impl<'a> Matrices<'a> {
-    pub fn new(view: &'a View, transposed: bool) -> Self {
+    pub fn new(view: &'a View, transposed: bool, as_bytes: bool) -> Self {
         let all = view.layout.matrices(transposed);
         let rank = all.shape.len();
         Self {
-            values: elements(view),
+            values: Source::new(&view.memory, as_bytes),
             starts: all.permuted(0..rank - 2),
             matrix: all.permuted(rank - 2..rank),
         }
@@ -32,7 +32,7 @@ impl<'a> Matrices<'a> {
 
     fn pack(&self, number: usize, panels: &mut Panels) -> Result<()> {
         let offset = self.starts.positions_from(number).next().unwrap_or(0);
-        panels.reset(self.matrix.shape[0], self.matrix.shape[1])?;
+        panels.reset(self.values, self.matrix.shape[0], self.matrix.shape[1])?;
         panels.set_weights(
             self.values,
             &Layout {
@@ -71,7 +71,7 @@ pub(super) fn run(
     let starts = a.layout.permuted(0..depth_axis).broadcast(row_shape);
     let starts = starts.permuted(launch.order[..rank - 1].iter().copied());
 
-    let matrices = Matrices::new(&b, transpose_b);
+    let matrices = Matrices::new(&b, transpose_b, packed.as_bytes);
     let count = matrices.starts.count();
     let rows_per_matrix = starts.count() / count;
     // Each thread packs a small matrix as it comes to it, unless blocks would share it.

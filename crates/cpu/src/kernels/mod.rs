@@ -2,14 +2,17 @@
 
 mod conv;
 mod copy;
+mod dots;
 mod functions;
 mod indexing;
+mod integers;
 mod lanes;
 mod map;
 mod matmul;
 mod plain;
 mod product;
 mod recurrent;
+mod rounding;
 mod scan;
 mod shares;
 mod tiles;

@@ -8,6 +8,7 @@ use std::ops::Range;
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
+use super::rounding::{IntegerRows, Precision};
 use crate::panels::{LINE, Panels};
 
 /// Rows of a full tile: with two vectors to a row, the sums fill 12 of AVX2's 16 registers.
@@ -50,6 +51,16 @@ impl<'a> Left<'a> {
             .zip(sums.chunks_mut(BLOCK_ROWS * stride))
         {
             let left = Left { rows, ..self };
+            if let Some(codes) = &weights.codes {
+                left.as_integers(Precision::Full).multiply(
+                    weights,
+                    codes,
+                    panels.clone(),
+                    sums,
+                    stride,
+                );
+                continue;
+            }
             Block {
                 left,
                 weights,
@@ -61,9 +72,48 @@ impl<'a> Left<'a> {
         }
     }
 
-    /// The same with all the panels.
+    fn as_integers(self, precision: Precision) -> IntegerRows {
+        let row = |&start: &usize| {
+            (self.segments.iter()).map(move |segment| &self.values[start + segment..][..self.run])
+        };
+        IntegerRows::new(self.rows.iter().map(row), precision)
+    }
+
+    /// For a recurrent layer, whose rows are rounded once if `weights` are quantised.
+    pub fn rounded_for(self, weights: &'a Panels) -> Factors<'a> {
+        let integers = weights
+            .codes
+            .is_some()
+            .then(|| self.as_integers(Precision::Rounded));
+        Factors {
+            left: self,
+            weights,
+            integers,
+        }
+    }
+
+    /// [`multiply_panels`](Self::multiply_panels) with all the panels.
     pub fn multiply(self, weights: &Panels, sums: &mut [f32], stride: usize) {
         self.multiply_panels(weights, 0..weights.count(), sums, stride);
+    }
+}
+
+/// Both operands of a product.
+pub(super) struct Factors<'a> {
+    left: Left<'a>,
+    weights: &'a Panels,
+    integers: Option<IntegerRows>,
+}
+
+impl Factors<'_> {
+    /// As [`Left::multiply_panels`].
+    pub fn multiply_panels(&self, panels: Range<usize>, sums: &mut [f32], stride: usize) {
+        match self.integers.as_ref().zip(self.weights.codes.as_ref()) {
+            Some((rows, codes)) => rows.multiply(self.weights, codes, panels, sums, stride),
+            None => self
+                .left
+                .multiply_panels(self.weights, panels, sums, stride),
+        }
     }
 }
 

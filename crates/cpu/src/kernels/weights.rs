@@ -12,6 +12,8 @@ pub(super) struct Packed {
     /// The operands that are packed, if they are all constant.
     constants: Option<Vec<Tensor>>,
     panels: OnceLock<Arc<[Panels]>>,
+    /// Whether the matrices stay one byte each.
+    pub as_bytes: bool,
 }
 
 fn constant_weights(operator: &Operator) -> Option<Vec<Tensor>> {
@@ -30,6 +32,7 @@ impl Packed {
         Self {
             constants: operator.and_then(constant_weights),
             panels: OnceLock::new(),
+            as_bytes: operator.is_some_and(Operator::has_byte_weights),
         }
     }
 

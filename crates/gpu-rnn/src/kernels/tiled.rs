@@ -11,7 +11,7 @@ use unspool_shaders::{Kernel, Panels, Product, Share, Staging, Tile};
 
 use super::operands::MAX_GROUPS;
 use super::pipelines::LazyPipelines;
-use super::weights::{GROUPS_PER_PANEL, MATRIX_ROW, Weights};
+use super::weights::{GROUPS_PER_PANEL, Weights};
 use crate::device::bindings::{Binding, Bindings};
 use crate::device::cost::Cost;
 use crate::device::encoder::{Dispatch, Encoder};
@@ -63,7 +63,7 @@ struct Limits {
 impl Pass<'_> {
     /// The groups of weights that it reads in one panel, counted from the panel's start.
     fn panel_span(&self) -> usize {
-        (MATRIX_ROW + self.depths.len()) * GROUPS_PER_PANEL
+        self.weights.rows_for(&self.depths).len() * GROUPS_PER_PANEL
     }
 
     /// The weights of a dispatch must fit a binding, and its workgroups the budget. That goes to
@@ -112,9 +112,11 @@ impl Pass<'_> {
             ..
         } = self.weights;
         let mut panels = self.weights.panels();
+        let first_row = self.weights.rows_for(&self.depths).start;
+        panels.skipped_rows = self.depths.start - first_row;
         let start = matrices.start * panels.matrix_stride
             + groups.start / GROUPS_PER_PANEL * panels.panel_stride
-            + self.depths.start * GROUPS_PER_PANEL;
+            + first_row * GROUPS_PER_PANEL;
         let span = (matrices.len() - 1) * panels.matrix_stride
             + (groups.len() - 1) / GROUPS_PER_PANEL * panels.panel_stride
             + self.panel_span();

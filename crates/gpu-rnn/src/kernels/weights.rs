@@ -1,12 +1,13 @@
 //! A model's weights on one GPU. Those of products are packed as `weights.wgsl` describes:
 //! constants once, on the host, and others on the device at each use.
 
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use half::f16;
-use unspool_ir::{DType, Layout, Result, Shape, Stored, Tensor, bail};
+use unspool_ir::{DType, Layout, Narrow, Result, Shape, Stored, Tensor, allocate, bail};
 use unspool_runtime::{Launch, Operator, WeightCache};
-use unspool_shaders::{PANEL, Panels};
+use unspool_shaders::{PANEL, Panels, WeightFormat};
 
 use super::elementwise::copy;
 use crate::device::elements::words_of;
@@ -19,6 +20,32 @@ const ROW: usize = 4 * GROUPS_PER_PANEL;
 pub const BIAS_ROW: usize = 0;
 pub const PEEPHOLE_ROW: usize = 1;
 pub const MATRIX_ROW: usize = PANEL.1;
+/// In a panel of bytes: the row of floats that holds the scales, and the row of words that holds the zero points.
+const SCALE_ROW: usize = 2;
+const ZERO_POINT_WORD: usize = 4 * (SCALE_ROW + 1);
+
+/// The format of an operator's weights, given which operands they are.
+pub fn format_of(
+    operator: &Operator,
+    weights: impl Iterator<Item = usize>,
+    half_weights: bool,
+) -> WeightFormat {
+    if operator.has_byte_weights() {
+        WeightFormat::Byte
+    } else if half_weights && are_constant(operator, weights) {
+        WeightFormat::Half
+    } else {
+        WeightFormat::Single
+    }
+}
+
+/// The rows of a panel before its matrix, in groups of the matrix's size.
+fn header_rows(format: WeightFormat) -> usize {
+    match format {
+        WeightFormat::Single | WeightFormat::Half => MATRIX_ROW,
+        WeightFormat::Byte => ZERO_POINT_WORD + 1,
+    }
+}
 
 /// A stack of packed matrices.
 pub struct Weights {
@@ -28,6 +55,7 @@ pub struct Weights {
     pub groups: usize,
     /// Bytes of one group in one row.
     pub group_bytes: u64,
+    format: WeightFormat,
 }
 
 impl Weights {
@@ -36,11 +64,23 @@ impl Weights {
         self.groups.next_multiple_of(GROUPS_PER_PANEL)
     }
 
+    /// The rows of a panel that a pass over these depths needs in its binding. Every row of bytes
+    /// needs the scales at the panel's start.
+    pub fn rows_for(&self, depths: &Range<usize>) -> Range<usize> {
+        let first = if self.format == WeightFormat::Byte {
+            0
+        } else {
+            depths.start
+        };
+        first..header_rows(self.format) + depths.end
+    }
+
     /// Their layout, in a binding that starts with them.
     pub fn panels(&self) -> Panels {
-        let panel_stride = (MATRIX_ROW + self.depth) * GROUPS_PER_PANEL;
+        let panel_stride = (header_rows(self.format) + self.depth) * GROUPS_PER_PANEL;
         Panels {
             weights: 0,
+            skipped_rows: 0,
             matrix_stride: self.groups.div_ceil(GROUPS_PER_PANEL) * panel_stride,
             panel_stride,
         }
@@ -108,7 +148,7 @@ pub struct Arrangement {
     pub depth: usize,
     pub columns: usize,
     pub role: Role,
-    pub half: bool,
+    pub format: WeightFormat,
 }
 
 impl Arrangement {
@@ -139,7 +179,12 @@ impl Arrangement {
             matrices: self.stack.iter().product(),
             depth: self.depth,
             groups: self.groups(),
-            group_bytes: if self.half { 8 } else { 16 },
+            group_bytes: match self.format {
+                WeightFormat::Single => 16,
+                WeightFormat::Half => 8,
+                WeightFormat::Byte => 4,
+            },
+            format: self.format,
         })
     }
 
@@ -204,12 +249,52 @@ impl Arrangement {
         Ok(self.weights_in(packed.memory))
     }
 
+    /// Panels of bytes. Each number is moved there from the place that it would have among floats.
+    fn words_of_bytes(&self, sources: &[&Tensor], parts: &[Part]) -> Result<Vec<u32>> {
+        let [matrices, panels, float_rows, _] = self.packed_shape();
+        let header = header_rows(WeightFormat::Byte);
+        let mut words: Vec<u32> =
+            allocate::zeroed(matrices * panels * (header + self.depth) * GROUPS_PER_PANEL)?;
+        for (part, source) in parts.iter().zip(sources) {
+            let narrow = Narrow::of(source).filter(|_| part.first_row == MATRIX_ROW);
+            let copies = self.copies(part, &Layout::dense(source.shape()));
+            let pairs = copies
+                .iter()
+                .flat_map(|(from, to)| from.positions_from(0).zip(to.positions_from(0)));
+            for (from, to) in pairs {
+                let row = to / ROW % float_rows;
+                let panel = to / ROW / float_rows;
+                let component = to % 4;
+                let word = |row: usize| {
+                    (panel * (header + self.depth) + row) * GROUPS_PER_PANEL + to % ROW / 4
+                };
+                let Some(narrow) = narrow else {
+                    words[word(4 * row + component)] = f32::view(source)[from].to_bits();
+                    continue;
+                };
+                words[word(header + row - MATRIX_ROW)] |=
+                    u32::from(narrow.codes()[from]) << (8 * component);
+                if row == MATRIX_ROW {
+                    words[word(4 * SCALE_ROW + component)] = narrow.scales().at(from).to_bits();
+                    words[word(ZERO_POINT_WORD)] |=
+                        (narrow.zero_points().at(from) as u32) << (8 * component);
+                }
+            }
+        }
+        Ok(words)
+    }
+
     fn pack_on_host(
         &self,
         encoder: &mut Encoder,
         sources: &[&Tensor],
         parts: &[Part],
     ) -> Result<Arc<Weights>> {
+        if self.format == WeightFormat::Byte {
+            return Ok(
+                self.weights_in(encoder.upload_for_good(&self.words_of_bytes(sources, parts)?)?)
+            );
+        }
         let mut packed = Tensor::zeros(DType::F32, self.packed_shape())?;
         for (part, source) in parts.iter().zip(sources) {
             let source = source.cast(DType::F32);
@@ -218,7 +303,7 @@ impl Arrangement {
             }
         }
         let values = f32::view(&packed);
-        let memory = if self.half {
+        let memory = if self.format == WeightFormat::Half {
             encoder.upload_for_good(&pairs_of_halves(values)?)?
         } else {
             encoder.upload_for_good(bytemuck::cast_slice(values))?

@@ -52,6 +52,7 @@ fn binary_stem(function: Binary) -> &'static str {
         Binary::Or => "or",
         Binary::Xor => "xor",
         Binary::Draw => "draw",
+        Binary::Byte => "byte",
     }
 }
 

@@ -100,8 +100,8 @@ pub(super) fn binary(function: Binary, [a, b]: [&TensorType; 2]) -> Result<Tenso
     );
     if matches!(function, Binary::And | Binary::Or | Binary::Xor) {
         expect_dtype(a, DType::Bool, "operands")?;
-    } else if function == Binary::Draw {
-        expect_dtype(a, DType::I64, "key and counter")?;
+    } else if matches!(function, Binary::Draw | Binary::Byte) {
+        expect_dtype(a, DType::I64, "operands")?;
     } else {
         ensure!(
             a.dtype != DType::Bool || function == Binary::Equal,
@@ -145,7 +145,9 @@ fn binary_value(function: Binary, a: &Dim, b: &Dim) -> Dim {
         Binary::LessOrEqual => truth(a.at_most(b), below(b, a)),
         Binary::And => truth(a.is(1) && b.is(1), a.is(0) || b.is(0)),
         Binary::Or => truth(a.is(1) || b.is(1), a.is(0) && b.is(0)),
-        Binary::Rem | Binary::Mod | Binary::Pow | Binary::Xor | Binary::Draw => Dim::Unknown,
+        Binary::Rem | Binary::Mod | Binary::Pow | Binary::Xor | Binary::Draw | Binary::Byte => {
+            Dim::Unknown
+        }
     }
 }
 

@@ -25,7 +25,7 @@ mod signal;
 mod stateful;
 mod windows;
 
-use unspool_ir::internal::{DTypeInternals, VarInternals};
+use unspool_ir::internal::VarInternals;
 use unspool_ir::{Binary, Cell, DType, ListOp, Op, Pooling, Reduction, Result, Unary, Var};
 
 use crate::call::Call;
@@ -65,15 +65,6 @@ fn wide(x: Var<'_>) -> Var<'_> {
     } else {
         x
     }
-}
-
-/// The values of `dtype` that are nearest to floats.
-fn saturated(x: Var<'_>, dtype: DType) -> Var<'_> {
-    if dtype.is_float() {
-        return x.cast(dtype);
-    }
-    let (least, greatest) = dtype.value_range();
-    x.round().clip(least as f64, greatest as f64).cast(dtype)
 }
 
 fn direct<'g>(call: &Call<'_, 'g>, op: Op) -> Outputs<'g> {

@@ -1,10 +1,10 @@
 //! Quantised operators. A number is `(integer - zero point) * scale`, and products take the
 //! differences as float32, in which they and their first sums are exact.
 
-use unspool_ir::internal::VarInternals;
+use unspool_ir::internal::{DTypeInternals, VarInternals};
 use unspool_ir::{Cell, DType, Dim, Pooling, Result, Var, bail, ensure};
 
-use super::{Outputs, math, one, only, recurrent, saturated, wide, windows};
+use super::{Outputs, math, one, only, recurrent, wide, windows};
 use crate::call::Call;
 
 /// The most products of two differences of bytes whose sum float32 holds exactly.
@@ -12,21 +12,34 @@ const EXACT_TERMS: usize = (1 << 24) / (255 * 255);
 /// The same for their hexadecimal digits.
 const EXACT_DIGIT_TERMS: usize = (1 << 24) / (16 * 16);
 
-/// `x` less its zero point, in float32.
-fn centred<'g>(x: Var<'g>, zero_point: Option<Var<'g>>) -> Var<'g> {
-    let x = x.cast(DType::F32);
-    zero_point.map_or(x, |zero_point| x - zero_point.cast(DType::F32))
-}
-
-/// The integers nearest to numbers that are already divided by their scale.
-fn quantised<'g>(x: Var<'g>, zero_point: Option<Var<'g>>, dtype: DType) -> Var<'g> {
-    saturated(
-        zero_point.map_or(x, |zero_point| x.round() + zero_point.cast(x.dtype())),
-        dtype,
-    )
-}
-
 impl<'g> Call<'_, 'g> {
+    /// `x` less its zero point, in float32.
+    fn centred(&self, x: Var<'g>, zero_point: Option<Var<'g>>) -> Var<'g> {
+        let real = |x: Var<'g>| {
+            let known = self
+                .importer
+                .whole_floats
+                .borrow()
+                .get(&x.value_id())
+                .copied();
+            known.unwrap_or(x).cast(DType::F32)
+        };
+        zero_point.map_or_else(|| real(x), |zero_point| real(x) - real(zero_point))
+    }
+
+    /// The integers nearest to numbers that are already divided by their scale.
+    fn quantised(&self, x: Var<'g>, zero_point: Option<Var<'g>>, dtype: DType) -> Var<'g> {
+        let (least, greatest) = dtype.value_range();
+        let shifted = zero_point.map_or_else(|| x.round(), |it| x.round() + it.cast(x.dtype()));
+        let whole = shifted.clip(least as f64, greatest as f64);
+        let integers = whole.cast(dtype);
+        self.importer
+            .whole_floats
+            .borrow_mut()
+            .insert(integers.value_id(), whole);
+        integers
+    }
+
     /// A scale or a zero point. A vector of several is for an axis that has `inner` axes after it.
     fn parameter(&self, input: usize, inner: usize) -> Option<Var<'g>> {
         let parameter = self.optional(input)?;
@@ -46,7 +59,10 @@ impl<'g> Call<'_, 'g> {
 
     /// The numbers that an input stands for, whose scale and zero point follow it.
     fn dequantised(&self, input: usize) -> Result<Var<'g>> {
-        Ok(centred(self.input(input)?, self.parameter(input + 2, 0)) * self.scale(input + 1, 0)?)
+        Ok(
+            self.centred(self.input(input)?, self.parameter(input + 2, 0))
+                * self.scale(input + 1, 0)?,
+        )
     }
 
     /// `y` as integers like the first input's, by the input `scale` and the zero point after it.
@@ -57,7 +73,7 @@ impl<'g> Call<'_, 'g> {
     /// Without a zero point the result has the type of the input `like`.
     fn with_zero_point(&self, y: Var<'g>, zero_point: usize, like: usize) -> Outputs<'g> {
         let zero_point = self.parameter(zero_point, 0);
-        one(quantised(
+        one(self.quantised(
             y,
             zero_point,
             zero_point.unwrap_or(self.input(like)?).dtype(),
@@ -96,30 +112,28 @@ pub(super) fn quantize<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let precision = Some(call.dtype("precision", scale.dtype())?).filter(|it| it.is_float());
     let precision = precision.unwrap_or(DType::F32);
     let ratio = wide(call.input(0)?.cast(precision)) / wide(scale.cast(precision));
-    one(quantised(wide(ratio.cast(precision)), zero_point, dtype))
+    one(call.quantised(wide(ratio.cast(precision)), zero_point, dtype))
 }
 
 pub(super) fn dequantize<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let scale = spread(call, 1)?;
-    let y = centred(call.input(0)?, spread_zero_point(call)?) * scale.cast(DType::F32);
+    let y = call.centred(call.input(0)?, spread_zero_point(call)?) * scale.cast(DType::F32);
     one(y.cast(call.dtype("output_dtype", scale.dtype())?))
 }
 
 /// `x` as uint8, with the scale and the zero point that cover its range and 0.
-fn dynamic(x: Var<'_>) -> [Var<'_>; 3] {
+fn dynamic<'g>(call: &Call<'_, 'g>) -> Result<[Var<'g>; 3]> {
+    let x = call.input(0)?;
     let greatest = (0..x.rank()).fold(x, |x, _| x.max(-1)).maximum(0);
     let least = (0..x.rank()).fold(x, |x, _| x.min(-1)).minimum(0);
     let scale = greatest.equal(least).select(1, (greatest - least) / 255);
-    let zero_point = saturated(-least / scale, DType::U8);
-    [
-        quantised(x / scale, Some(zero_point), DType::U8),
-        scale,
-        zero_point,
-    ]
+    let zero_point = call.quantised(-least / scale, None, DType::U8);
+    let integers = call.quantised(x / scale, Some(zero_point), DType::U8);
+    Ok([integers, scale, zero_point])
 }
 
 pub(super) fn dynamic_quantize<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
-    Ok(dynamic(call.input(0)?).to_vec())
+    Ok(dynamic(call)?.to_vec())
 }
 
 /// The int32 sums of `terms` products each, of whole numbers `a` and `b`.
@@ -164,8 +178,8 @@ fn within_terms<'g>(
 }
 
 pub(super) fn matmul_integer<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
-    let a = centred(call.ranked(0, 1)?, call.parameter(2, 1));
-    let b = centred(call.ranked(1, 1)?, call.parameter(3, 0));
+    let a = call.centred(call.ranked(0, 1)?, call.parameter(2, 1));
+    let b = call.centred(call.ranked(1, 1)?, call.parameter(3, 0));
     let terms = [call.draft.dim(a, a.rank().saturating_sub(1))];
     integer_product(
         call,
@@ -190,9 +204,9 @@ fn convolved<'g>(
 
 pub(super) fn conv_integer<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let filters = call.ranked(1, 3)?;
-    let x = centred(call.input(0)?, call.parameter(2, 0));
+    let x = call.centred(call.input(0)?, call.parameter(2, 0));
     let x = within_terms(call, x, filters.sizes().split_off(1));
-    let weights = centred(filters, call.parameter(3, filters.rank() - 1));
+    let weights = call.centred(filters, call.parameter(3, filters.rank() - 1));
     integer_product(
         call,
         [x, weights],
@@ -202,16 +216,16 @@ pub(super) fn conv_integer<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
 }
 
 pub(super) fn linear_matmul<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
-    let a = centred(call.ranked(0, 1)?, call.parameter(2, 1));
-    let b = centred(call.ranked(3, 1)?, call.parameter(5, 0));
+    let a = call.centred(call.ranked(0, 1)?, call.parameter(2, 1));
+    let b = call.centred(call.ranked(3, 1)?, call.parameter(5, 0));
     let scale = call.scale(1, 1)? * call.scale(4, 0)? / call.scale(6, 1)?;
     call.with_zero_point(a.matmul(b) * scale, 7, 0)
 }
 
 pub(super) fn linear_conv<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let filters = call.ranked(3, 3)?;
-    let x = centred(call.input(0)?, call.parameter(2, 0));
-    let weights = centred(filters, call.parameter(5, filters.rank() - 1));
+    let x = call.centred(call.input(0)?, call.parameter(2, 0));
+    let weights = call.centred(filters, call.parameter(5, filters.rank() - 1));
     let sums = convolved(
         call,
         x,
@@ -224,8 +238,8 @@ pub(super) fn linear_conv<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
 
 /// ONNX Runtime's `QGemm`, whose result stays a float unless it has a scale.
 pub(super) fn gemm<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
-    let a = centred(call.of_rank(0, 2)?, call.parameter(2, 0));
-    let b = centred(
+    let a = call.centred(call.of_rank(0, 2)?, call.parameter(2, 0));
+    let b = call.centred(
         call.of_rank(3, 2)?,
         call.parameter(5, call.flag("transB", false).into()),
     );
@@ -244,21 +258,21 @@ pub(super) fn gemm<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
 
 /// ONNX Runtime's `MatMulIntegerToFloat`.
 pub(super) fn matmul_to_float<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
-    let a = centred(call.ranked(0, 1)?, call.parameter(4, 0));
-    let b = centred(call.ranked(1, 1)?, call.parameter(5, 0));
+    let a = call.centred(call.ranked(0, 1)?, call.parameter(4, 0));
+    let b = call.centred(call.ranked(1, 1)?, call.parameter(5, 0));
     let y = (a.matmul(b) * (call.scale(2, 0)? * call.scale(3, 0)?)).cast(call.input(2)?.dtype());
     one(call.optional(6).map_or(y, |bias| y + bias))
 }
 
 /// ONNX Runtime's `DynamicQuantizeMatMul`.
 pub(super) fn dynamic_matmul<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
-    let [a, scale, zero_point] = dynamic(call.input(0)?).map(Some);
+    let [a, scale, zero_point] = dynamic(call)?.map(Some);
     let [b, b_scale, b_zero_point, bias] = [1, 2, 3, 4].map(|input| call.optional(input));
     matmul_to_float(&call.with_inputs([a, b, scale, b_scale, zero_point, b_zero_point, bias]))
 }
 
 /// ONNX Runtime's `DynamicQuantizeLSTM`. It leaves open how the input and the state are rounded,
-/// and here they are not, so a sequence's result depends on no other's.
+/// and here they are not rounded to 8 bits, so a sequence's result depends on no other's.
 pub(super) fn dynamic_lstm<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let mut inputs = Vec::from_iter((0..8).map(|input| call.optional(input)));
     for (input, scale) in [(1, 8), (2, 10)] {
@@ -267,7 +281,7 @@ pub(super) fn dynamic_lstm<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
         let zero_point = call
             .optional(scale + 1)
             .map(|zero_point| zero_point.widen_to(3));
-        inputs[input] = Some(centred(weights, zero_point) * call.input(scale)?.widen_to(3));
+        inputs[input] = Some(call.centred(weights, zero_point) * call.input(scale)?.widen_to(3));
     }
     let input_forget = call.flag("input_forget", false);
     recurrent::layer(&call.with_inputs(inputs), Cell::Lstm { input_forget })

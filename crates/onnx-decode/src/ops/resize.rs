@@ -1,9 +1,9 @@
 //! `Resize` and `Upsample`, one axis at a time: each result is a weighted sum of gathered neighbours.
 
-use unspool_ir::internal::VarInternals;
+use unspool_ir::internal::{DTypeInternals, VarInternals};
 use unspool_ir::{DType, Result, Var, bail, ensure};
 
-use super::{Outputs, one, saturated};
+use super::{Outputs, one};
 use crate::call::{Call, resolve_axis};
 
 /// A scale that is a whole number of these parts gives a size that the types can follow.
@@ -312,6 +312,15 @@ impl<'a, 'g> Resizer<'a, 'g> {
             .is_none_or(|gained| gained == 1.0);
         keeps_size && keeps_scale && !matches!(self.mapping, Mapping::TfCrop | Mapping::TfHalfPixel)
     }
+}
+
+/// The values of `dtype` that are nearest to floats.
+fn saturated(x: Var<'_>, dtype: DType) -> Var<'_> {
+    if dtype.is_float() {
+        return x.cast(dtype);
+    }
+    let (least, greatest) = dtype.value_range();
+    x.round().clip(least as f64, greatest as f64).cast(dtype)
 }
 
 pub(super) fn resize<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {

@@ -77,6 +77,7 @@ impl Number for i64 {
                         1
                     })
             }),
+            Binary::Byte => a >> (8 * (b & 7)) & 0xff,
             Binary::Draw => super::random::draw(a, b),
             Binary::Min => a.min(b),
             _ => a.max(b),
@@ -229,7 +230,7 @@ fn binary_on<T: Number>(function: Binary, a: &Tensor, b: &Tensor, shape: &[usize
             }
         };
     }
-    arithmetic!(Add Sub Mul Div Rem Mod Pow Min Max And Or Xor Draw)
+    arithmetic!(Add Sub Mul Div Rem Mod Pow Min Max And Or Xor Draw Byte)
 }
 
 pub(super) fn binary(function: Binary, a: &Tensor, b: &Tensor, shape: &[usize]) -> Result<Tensor> {

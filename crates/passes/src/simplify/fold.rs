@@ -2,7 +2,7 @@
 
 use unspool_ir::internal::TensorInternals;
 use unspool_ir::limits::{MAX_FOLDED_BYTES, MAX_TOTAL_FOLDED_BYTES, checked_len};
-use unspool_ir::{Constant, Draft, Graph, Node, Op, Tensor, Type, Var};
+use unspool_ir::{Constant, Draft, Graph, Narrow, Node, Op, Tensor, Type, Var};
 
 use super::Rule;
 use crate::dead::live_values;
@@ -74,6 +74,23 @@ impl Folder {
         })
     }
 
+    /// The results of an operator whose first has this type, unless they are too large or too slow to make now.
+    fn evaluate(&mut self, op: &Op, operands: &[&Tensor], ty: &Type) -> Option<Vec<Tensor>> {
+        let given: u64 = operands.iter().map(|operand| operand.host_bytes()).sum();
+        let Type::Tensor(result) = ty else {
+            return None;
+        };
+        let most = given + MAX_FOLDED_BYTES.min(self.spare_bytes);
+        let count = checked_len(result.dtype, &result.sizes()?, most).ok()?;
+        if is_left_to_runtime(op, count, operands) {
+            return None;
+        }
+        let results = unspool_oracle::evaluate(op, operands).ok()?;
+        let growth = results[0].host_bytes().saturating_sub(given);
+        self.spare_bytes = self.spare_bytes.saturating_sub(growth);
+        Some(results.into_vec())
+    }
+
     /// The constants that `outputs` are, if they can be computed now. An error is left for the run that meets it.
     pub fn fold<'g>(
         &mut self,
@@ -103,21 +120,10 @@ impl Folder {
             return None;
         }
         let operands: Vec<_> = operands.iter().map(|operand| &operand.tensor).collect();
-        let given: u64 = operands.iter().map(|operand| operand.host_bytes()).sum();
-        let Type::Tensor(result) = draft.ty(outputs[0]) else {
-            return None;
+        let results = match Narrow::evaluate(op, &operands) {
+            Some(narrow) => vec![narrow],
+            None => self.evaluate(op, &operands, &draft.ty(outputs[0]))?,
         };
-        let count = checked_len(
-            result.dtype,
-            &result.sizes()?,
-            given + MAX_FOLDED_BYTES.min(self.spare_bytes),
-        )
-        .ok()?;
-        let results = (!is_left_to_runtime(op, count, &operands))
-            .then(|| unspool_oracle::evaluate(op, &operands).ok())??;
-        self.spare_bytes = self
-            .spare_bytes
-            .saturating_sub(results[0].host_bytes().saturating_sub(given));
         let constant = |tensor: Tensor| match &name {
             Some(name) if !tensor.shape().is_empty() => draft.parameter(Constant {
                 name: Some(name.as_str().into()),

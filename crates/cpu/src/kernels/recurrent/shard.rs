@@ -181,7 +181,8 @@ impl<'a, 't> Shard<'a, 't> {
         let panels = blocks.start * gates..blocks.end * gates;
         let stride = panels.len() * panel_width();
         let left = Left::dense(elements(x), self.starts, x.shape()[2]);
-        left.multiply_panels(self.weights.input, panels, self.input_sums, stride);
+        left.rounded_for(self.weights.input)
+            .multiply_panels(panels, self.input_sums, stride);
     }
 
     /// Multiplies the live rows by `weights` and applies a stage, a few blocks at a time.
@@ -197,7 +198,7 @@ impl<'a, 't> Shard<'a, 't> {
         self.starts.clear();
         self.starts
             .extend((0..live).map(|rank| rank * self.h_stride));
-        let left = Left::dense(operand, self.starts, weights.depth);
+        let left = Left::dense(operand, self.starts, weights.depth).rounded_for(weights);
 
         let own = &self.task.blocks;
         // A power of two, so that the product of one row or two can take several panels at once.
@@ -214,7 +215,6 @@ impl<'a, 't> Shard<'a, 't> {
             let blocks = own.start + first..own.end.min(own.start + first + chunk);
             let stride = blocks.len() * gates * width;
             left.multiply_panels(
-                weights,
                 blocks.start * gates..blocks.end * gates,
                 self.hidden_sums,
                 stride,

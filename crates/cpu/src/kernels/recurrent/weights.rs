@@ -8,8 +8,8 @@ use unspool_ir::{Cell, Layout, Recurrent, RecurrentOperands, Result};
 
 use crate::context::Context;
 use crate::kernels::weights::Packed;
-use crate::memory::{View, elements};
-use crate::panels::{Panels, Recipe, panel_width};
+use crate::memory::View;
+use crate::panels::{Panels, Recipe, Source, panel_width};
 
 /// A layer's operands. Only the lengths are not on the device.
 pub(super) type Operands<'a> = RecurrentOperands<Option<&'a View>>;
@@ -35,7 +35,7 @@ pub(super) struct Direction<'a> {
 }
 
 /// One direction's part of an operand, with its memory.
-struct Part<'a>(&'a [f32], Layout);
+struct Part<'a>(Source<'a>, Layout);
 
 /// Packs some gates of `weights: [gates * units, depth]` and `biases: [gates * units]`.
 fn pack_gates(
@@ -45,13 +45,18 @@ fn pack_gates(
     units: usize,
 ) -> Result<Panels> {
     let depth = weights.map_or(0, |weights| weights.1.shape[1]);
-    let mut panels = Panels::new(depth, gates.len() * units.next_multiple_of(panel_width()))?;
+    let source = weights.map_or(Source::Floats(&[]), |weights| weights.0);
+    let mut panels = Panels::new(
+        source,
+        depth,
+        gates.len() * units.next_multiple_of(panel_width()),
+    )?;
     for (place, gate) in gates.clone().enumerate() {
         let own = |layout: &Layout| layout.narrowed(0, gate * units, units);
         if let Some(Part(values, layout)) = weights {
-            panels.set_weights(values, &own(layout).matrices(true), place, gates.len());
+            panels.set_weights(*values, &own(layout).matrices(true), place, gates.len());
         }
-        if let Some(Part(values, layout)) = biases {
+        if let Some(Part(Source::Floats(values), layout)) = biases {
             panels.set_biases(values, &own(layout), place, gates.len());
         }
     }
@@ -63,19 +68,25 @@ fn pack_direction(
     given: &Operands,
     direction: usize,
     units: usize,
+    as_bytes: bool,
 ) -> Result<[Panels; PANELS_PER_DIRECTION]> {
-    fn part(view: Option<&View>, direction: usize) -> Option<Part<'_>> {
-        view.map(|view| Part(elements(view), view.layout.at(0, direction)))
+    fn part(view: Option<&View>, direction: usize, as_bytes: bool) -> Option<Part<'_>> {
+        view.map(|view| {
+            Part(
+                Source::new(&view.memory, as_bytes),
+                view.layout.at(0, direction),
+            )
+        })
     }
     let gates = cell.gates();
     let [input_bias, hidden_bias] = [0, gates * units].map(|first| {
-        let Part(values, both) = part(given.bias.flatten(), direction)?;
+        let Part(values, both) = part(given.bias.flatten(), direction, false)?;
         Some(Part(values, both.narrowed(0, first, gates * units)))
     });
-    let input = part(given.input_weights, direction);
-    let hidden = part(given.hidden_weights, direction);
+    let input = part(given.input_weights, direction, as_bytes);
+    let hidden = part(given.hidden_weights, direction, as_bytes);
     let pack_hidden = |gates| pack_gates(hidden.as_ref(), hidden_bias.as_ref(), gates, units);
-    let (hidden, second) = match (cell, part(given.projection.flatten(), direction)) {
+    let (hidden, second) = match (cell, part(given.projection.flatten(), direction, as_bytes)) {
         (
             Cell::Gru {
                 linear_before_reset: false,
@@ -88,7 +99,7 @@ fn pack_direction(
         ),
         (_, None) => (pack_hidden(0..gates)?, Panels::default()),
     };
-    let peepholes = match part(given.peepholes.flatten(), direction) {
+    let peepholes = match part(given.peepholes.flatten(), direction, false) {
         Some(peepholes) => pack_gates(None, Some(&peepholes), 0..3, units)?,
         None => Panels::default(),
     };
@@ -120,7 +131,13 @@ impl Weights {
         let panels = packed.get(context, recipe, || {
             let mut all = Vec::new();
             for direction in 0..layer.direction.count() {
-                all.extend(pack_direction(layer.cell, given, direction, units)?);
+                all.extend(pack_direction(
+                    layer.cell,
+                    given,
+                    direction,
+                    units,
+                    packed.as_bytes,
+                )?);
             }
             Ok(all)
         })?;

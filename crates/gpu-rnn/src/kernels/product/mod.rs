@@ -17,7 +17,7 @@ use super::elementwise::{dense, suspect_in};
 use super::operands::{Operand, by_group};
 use super::tiled::Tiled;
 use super::weights::{
-    Arrangement, BIAS_ROW, MATRIX_ROW, Packer, Part, Role, UploadedWeights, are_constant,
+    Arrangement, BIAS_ROW, MATRIX_ROW, Packer, Part, Role, UploadedWeights, are_constant, format_of,
 };
 use super::{wgsl, windows};
 use crate::device::encoder::Encoder;
@@ -102,7 +102,7 @@ impl Product {
         };
         let tiled = Tiled::new(unspool_shaders::Product {
             components: "xyzw",
-            half_weights: half_weights && are_constant(operator, weight_operands(operator)),
+            format: format_of(operator, weight_operands(operator), half_weights),
             tabled: matches!(form, Form::Conv { .. }),
             cell: None,
             scan: None,
@@ -172,7 +172,7 @@ impl Product {
             role: Role::MatMul {
                 transposed: transposes_right,
             },
-            half: self.tiled.product.half_weights,
+            format: self.tiled.product.format,
         };
         let part = Part {
             operand: 1,
@@ -230,7 +230,7 @@ impl Product {
             depth: filter_shape[1..].iter().product(),
             columns: shape[1] / groups,
             role: Role::Conv { groups },
-            half: self.tiled.product.half_weights,
+            format: self.tiled.product.format,
         };
         let weights = self
             .packer

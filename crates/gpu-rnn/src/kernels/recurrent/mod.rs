@@ -24,7 +24,7 @@ use super::pipelines::LazyPipelines;
 use super::tiled::Tiled;
 use super::weights::{
     Arrangement, BIAS_ROW, MATRIX_ROW, PEEPHOLE_ROW, Packer, Part, Role, UploadedWeights,
-    are_constant,
+    are_constant, format_of,
 };
 use super::wgsl;
 use crate::device::encoder::Encoder;
@@ -79,7 +79,7 @@ impl Recurrent {
     pub fn new(layer: &unspool_ir::Recurrent, operator: &Operator, half_weights: bool) -> Self {
         let given = positions(layer, operator);
         let gates = layer.cell.gates();
-        let half_weights = half_weights && are_constant(operator, given.weights());
+        let format = format_of(operator, given.weights(), half_weights);
         let in_each_direction = |function: usize| {
             let directions = 0..layer.direction.count();
             directions
@@ -98,7 +98,7 @@ impl Recurrent {
             };
             Tiled::new(Product {
                 components: stage.components(),
-                half_weights,
+                format,
                 cell: Some(cell),
                 ..Product::default()
             })
@@ -109,7 +109,7 @@ impl Recurrent {
             units: weight_rows.map(|rows| rows / gates),
             input: Tiled::new(Product {
                 components: &"xyzw"[..gates],
-                half_weights,
+                format,
                 ..Product::default()
             }),
             stages: stages(layer.cell, given.projection.is_some())
@@ -175,7 +175,7 @@ impl Recurrent {
                     depth,
                     columns,
                     role,
-                    half: self.input.product.half_weights,
+                    format: self.input.product.format,
                 };
                 let parts: SmallVec<[Part; 3]> = parts.iter().flatten().copied().collect();
                 packer.get(encoder, uploaded, launch, arrangement, &parts)
