@@ -132,6 +132,22 @@ class PyTorch:
         return call
 
 
+class Package:
+    """Unspool's own Python package. Numbered inputs are a list of examples."""
+
+    def __init__(self, name: str) -> None:
+        import unspool
+
+        self.library, self.version = unspool, f"Unspool {unspool.__version__} for Python"
+
+    def load(self, folder: Path, inputs: Arrays, threads: int) -> Call:
+        model = self.library.load(folder / "model.onnx")
+        if "0" not in inputs:
+            return partial(self.library.Session(model, "cpu").run, inputs)
+        session = self.library.Session(model.batch(ragged="time"), "cpu")
+        return lambda: {name: one["output"] for name, one in zip(inputs, session.map(inputs.values()), strict=True)}
+
+
 def milliseconds(call: Call) -> float:
     start = time.perf_counter()
     call()
@@ -144,7 +160,7 @@ def main() -> None:
     os.dup2(2, 1)
     name = sys.argv[1]
     try:
-        peer = OnnxRuntime(name) if name.startswith("ort") else PyTorch(name)
+        peer = OnnxRuntime(name) if name.startswith("ort") else Package(name) if name == "package" else PyTorch(name)
     except (ImportError, RuntimeError) as error:
         print(json.dumps({"error": str(error)}), file=answers)
         return

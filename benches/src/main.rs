@@ -11,6 +11,7 @@ mod networks;
 mod peak;
 mod peers;
 mod published;
+mod python;
 mod quantised;
 mod race;
 mod ragged;
@@ -49,11 +50,13 @@ enum Part {
     Published,
     /// Many streams of Silero VAD
     Streams,
+    /// The Python package and Dask. This part runs only if it is named
+    Python,
 }
 
 #[derive(Parser)]
 struct Arguments {
-    /// The parts to run; all by default
+    /// The parts to run; by default all but the last
     parts: Vec<Part>,
     /// Only the workloads whose names hold this
     #[arg(long, default_value = "")]
@@ -138,6 +141,8 @@ fn main() -> Result<()> {
             Part::Decoders => decoders::run(&bench)?,
             Part::Published => published::models(&mut bench)?,
             Part::Streams => published::streams(&mut bench)?,
+            Part::Python if bench.arguments.parts.is_empty() => {}
+            Part::Python => python::run(&bench)?,
         }
     }
     bench

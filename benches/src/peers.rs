@@ -15,6 +15,8 @@ pub const ORT_CPU: &str = "ort-cpu";
 pub const ORT_WEBGPU: &str = "ort-webgpu";
 pub const TORCH_PACKED: &str = "torch-packed";
 pub const TORCH_PADDED: &str = "torch-padded";
+/// Unspool's own Python package.
+pub const PACKAGE: &str = "package";
 pub const ALL: [&str; 4] = [ORT_CPU, ORT_WEBGPU, TORCH_PACKED, TORCH_PADDED];
 
 struct Peer {

@@ -10,12 +10,12 @@ use crate::race::{CPU, Contender, GPU, Results, race, timer};
 use crate::random::Random;
 use crate::report::{geometric_mean, mebibytes, number, percent, row, table, times};
 
-fn numbered(tensors: impl Iterator<Item = Tensor>) -> NamedTensors {
+pub fn numbered(tensors: impl Iterator<Item = Tensor>) -> NamedTensors {
     let named = |(index, tensor): (usize, Tensor)| (index.to_string(), tensor);
     tensors.enumerate().map(named).collect()
 }
 
-fn contender(
+pub fn contender(
     name: &'static str,
     model: &Model,
     device: &Device,
@@ -44,7 +44,7 @@ fn shrunk(bench: &Bench, size: usize) -> usize {
     size.div_ceil(bench.arguments.shrink.get())
 }
 
-fn lengths(bench: &Bench, network: &Network, count: usize) -> Vec<usize> {
+pub fn lengths(bench: &Bench, network: &Network, count: usize) -> Vec<usize> {
     /// The CRNN's pooling needs a few columns.
     const SHORTEST: usize = 4;
     let (median, deviation) = network.lengths;

@@ -4,6 +4,7 @@ mod bundle;
 mod packages;
 mod setup;
 mod wgsl;
+mod wheel;
 
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -23,6 +24,11 @@ enum Task {
     Long,
     /// Run ONNX's operator tests and the published models on both devices, and print the counts
     Conformance,
+    /// Build the Python package's wheel, install it, and run its tests; `--` passes arguments to pytest
+    Python {
+        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+        arguments: Vec<String>,
+    },
     /// Time Unspool beside its peers; `-- --help` lists the options
     Bench {
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
@@ -133,13 +139,17 @@ fn main() -> Result<()> {
             setup::vulkan_driver(&build(both, "unspool")?)?;
             let python = setup::Python::install()?;
             python.fetch(&[])?;
-            run(python
-                .for_command(&mut Command::new(build(both, "unspool-benches")?))
-                .args(arguments))
+            let mut benchmark = Command::new(build(both, "unspool-benches")?);
+            python.for_command(&mut benchmark);
+            if arguments.iter().any(|word| word == "python") {
+                benchmark.env("PYTHONPATH", std::env::join_paths(wheel::for_benchmark()?)?);
+            }
+            run(benchmark.args(arguments))
         }
         Task::Fetch { names } => {
             setup::Python::install()?.fetch(&Vec::from_iter(names.iter().map(String::as_str)))
         }
+        Task::Python { arguments } => wheel::test(&arguments),
         Task::Bundle => bundle::write(),
         Task::Packages => packages::check_packaged_crates(),
         Task::Installs => packages::check_installs(),

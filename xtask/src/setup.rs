@@ -50,6 +50,22 @@ pub fn cached(folder: &Path, recipe: &str, fill: impl FnOnce() -> Result<()>) ->
     Ok(std::fs::write(stamp, recipe)?)
 }
 
+/// A command that installs into `folder` the wheels that are added to it.
+pub fn pip_install(python: &Path, folder: &Path) -> Command {
+    let mut command = Command::new(python);
+    command.args([
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--disable-pip-version-check",
+        "--no-warn-conflicts",
+        "--target",
+    ]);
+    command.arg(folder);
+    command
+}
+
 /// The folder of the pinned wheels.
 pub struct Python(PathBuf);
 
@@ -58,18 +74,7 @@ impl Python {
         let folder = std::path::absolute("target/python")?;
         cached(&folder, &std::fs::read_to_string(REQUIREMENTS)?, || {
             eprintln!("Installing the wheels of {REQUIREMENTS} under target/python.");
-            let options = [
-                "--quiet",
-                "--disable-pip-version-check",
-                "--no-warn-conflicts",
-                "--requirement",
-                REQUIREMENTS,
-            ];
-            run(Command::new("python3")
-                .args(["-m", "pip", "install"])
-                .args(options)
-                .arg("--target")
-                .arg(&folder))
+            run(pip_install(Path::new("python3"), &folder).args(["--requirement", REQUIREMENTS]))
         })?;
         Ok(Self(folder))
     }

@@ -1,0 +1,132 @@
+"""Takes each ATen operator to a rule of `lowering`, through PyTorch's own decompositions where there is none."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from . import complexes, sizes
+from .graph import graph, untraced
+from .lowering import RULES
+from .lowering.shapes import expanded
+from .origin import Refusal
+from .tensor import Traced, as_type, copy_of, value_of, write
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+
+def _names(op: Any) -> tuple[str, str]:
+    return op.overloadpacket.__name__, op._overloadname
+
+
+def _rule(op: Any) -> Callable[..., Any] | None:
+    name, overload = _names(op)
+    return RULES.get(f"{name}.{overload}") or RULES.get(name)
+
+
+def _without_writing(op: Any) -> Callable[..., Any]:
+    """For `add_`, `add`."""
+    name = _names(op)[0]
+    name = name.replace("__i", "__") if name.startswith("__") else name.removesuffix("_")
+    if name in RULES or hasattr(torch.ops.aten, name):
+        return RULES.get(name) or getattr(torch.ops.aten, name)
+    raise Refusal(f"the operator {op} is not supported")
+
+
+def _computed(op: Any, arguments: Arguments, keywords: Keywords) -> Any:
+    """An operator's real result, if it has only weights and constants to work on. Else `None`."""
+    leaves, structure = pytree.tree_flatten((arguments, keywords))
+    contents = [value_of(leaf).known if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+    for leaf, content in zip(leaves, contents, strict=True):
+        if isinstance(leaf, sizes.SYMBOLIC) or content is None and leaf is not None:
+            return None
+    if op._schema.is_mutable or "empty" in _names(op)[0]:
+        return None
+    arguments, keywords = pytree.tree_unflatten(contents, structure)
+    with untraced():
+        return op(*arguments, **keywords | ({"device": "cpu"} if "device" in keywords else {}))
+
+
+class Lowering(TorchDispatchMode):
+    """Needs inference mode, in which composite operators such as `lstm` and `linear` arrive whole."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled here, and importing the compiler takes seconds."""
+        return False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.decomposing: list[Any] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, arguments: Arguments = (), keywords: Any = None) -> Any:
+        keywords = keywords or {}
+        # Attention and recurrent layers are tagged too, for their dropout.
+        if torch.Tag.nondeterministic_seeded in op.tags and not _rule(op) and "dropout" not in _names(op)[0]:
+            raise Refusal(f"{op} draws random numbers, so its capture could not be checked")
+        with self:
+            if complexes.is_concerned(op, arguments, keywords):
+                return complexes.lower(op, arguments, keywords)
+            real = _computed(op, arguments, keywords)
+            if real is None:
+                return self._lower(op, arguments, keywords)
+            # Nodes are still preferred, because they keep the weights' names.
+            try:
+                result = self._lower(op, arguments, keywords)
+            except (Refusal, RuntimeError):
+                return pytree.tree_map_only(torch.Tensor, lambda x: Traced(graph().constant(x)), real)
+            for own, content in zip(pytree.tree_leaves(result), pytree.tree_leaves(real), strict=False):
+                if isinstance(own, Traced) and value_of(own).known is None:
+                    _remember(own, content)
+            return result
+
+    def _lower(self, op: Any, arguments: Arguments, keywords: Keywords) -> Any:
+        targets = [one.name for one in op._schema.arguments if one.is_out]
+        if targets:
+            results = op.overloadpacket(*arguments, **{k: v for k, v in keywords.items() if k not in targets})
+            written = tuple(map(_assign, map(keywords.get, targets), pytree.tree_leaves(results)))
+            return written[0] if len(written) == 1 else written
+        if op.namespace == "aten" and (rule := _rule(op)):
+            result = rule(*arguments, **keywords)
+            may_alias = any(one.alias_info for one in op._schema.returns) or "dropout" in _names(op)[0]
+            return result if may_alias else pytree.tree_map_only(torch.Tensor, copy_of, result)
+        if op._schema.is_mutable and _names(op)[0].endswith("_"):
+            if torch.Tag.inplace_view in op.tags:
+                raise Refusal(f"{op} changes a tensor's shape in place; use the form without `_`")
+            return _assign(arguments[0], _without_writing(op)(*arguments, **keywords))
+        return self._decompose(op, arguments, keywords)
+
+    def _decompose(self, op: Any, arguments: Arguments, keywords: Keywords) -> Any:
+        # A primitive is defined by an ATen operator, which may be the one that it came from.
+        decomposition = getattr(op, "impl_aten", None) or decomposition_table.get(op) or op.decompose
+        result = NotImplemented
+        if self.decomposing.count(op) < 2:
+            self.decomposing.append(op)
+            try:
+                result = decomposition(*arguments, **keywords)
+            except (sizes.Undecided, RuntimeError) as cause:
+                if len(self.decomposing) > 1:
+                    raise
+                raise sizes.Undecided(f"the operator {op} is not supported on these dynamic sizes: {cause}") from cause
+            finally:
+                self.decomposing.pop()
+        if result is NotImplemented:
+            raise Refusal(f"the operator {self.decomposing[0] if self.decomposing else op} is not supported")
+        return result
+
+
+def _assign(target: Any, content: Any) -> Any:
+    write(target, expanded(as_type(content, target.dtype), target.shape))
+    return target
+
+
+def _remember(tensor: Traced, content: torch.Tensor) -> None:
+    known = replace(value_of(tensor), known=content)
+    if not tensor.path:
+        tensor.store.value = known
+    tensor.seen = tensor.store.value, known

@@ -1,0 +1,289 @@
+"""The form of a Python value: what about it is fixed, and which tensors and numbers it holds.
+
+Where paths meet, their values' forms are joined. `packing` then makes the values of the graph that tell the paths apart.
+"""
+
+import collections
+import copy
+import functools
+import types
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from . import complexes, sizes
+from .graph import Size, Value, graph
+from .origin import is_library_class
+from .standins import Maybe, NoReturnYet, Run, Undefined, Unusable
+from .tensor import Complex, value_of
+
+# The source of a form that stands for different objects on different paths.
+VARIES = object()
+NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float32}
+MAX_DEPTH = 12
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    """As it is, anything that the graph cannot hold: a string, a module, a function."""
+
+    source: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Number(Form):
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Array(Form):
+    dtype: torch.dtype
+    shape: tuple[Size | None, ...]
+    value: Value | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Record(Form):
+    """A list, a tuple, a dict or an object, with the form of each part. `like` is one of its type."""
+
+    like: Any
+    parts: dict[Any, Form]
+
+
+@dataclass(frozen=True, eq=False)
+class Growing(Form):
+    """A list or a tuple of at least `least` items, all of one form."""
+
+    like: Any
+    item: Form
+    least: int
+
+
+@dataclass(frozen=True, eq=False)
+class Optional(Form):
+    content: Form
+    absent: Undefined | None
+    is_present: Any = None
+
+
+@dataclass(frozen=True, eq=False)
+class Conflict(Form):
+    reason: str
+
+
+@dataclass(eq=False)
+class Stored(Run):
+    """A run that the graph holds, with one list for each value of its items' form."""
+
+    form: Form
+    columns: list[Value]
+    # The last item's values, or placeholders. Reading these leaves the lists to be only appended to, which is fast.
+    last: list[Value]
+    least: int
+
+
+def attributes(thing: Any) -> dict[str, Any] | None:
+    """Those of an instance of one of the user's classes."""
+    is_users = not is_library_class(type(thing)) and not isinstance(thing, type | torch.Tensor)
+    has_own = is_users or type(thing) is types.SimpleNamespace
+    return getattr(thing, "__dict__", None) if has_own else None
+
+
+def describe(thing: Any, moment: int, depth: int = 0) -> Form:
+    """The form of a value as it is now. It does not mention the sizes that have come about since `moment`."""
+
+    def each(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Form]:
+        return {key: describe(part, moment, depth + 1) for key, part in pairs}
+
+    if isinstance(thing, torch.Tensor) and thing.dtype.is_complex:
+        return Record(thing, Complex, each(enumerate(complexes.parts(thing))))
+    if isinstance(thing, torch.Tensor):
+        value = value_of(thing)
+        return Array(thing, value.dtype, tuple(_if_older(size, moment) for size in value.shape), value)
+    if isinstance(thing, sizes.NUMBERS):
+        kind = thing.node.pytype if isinstance(thing, sizes.SYMBOLIC) else type(thing)
+        return Number(thing, next(dtype for own, dtype in NUMBER_TYPES.items() if issubclass(kind, own)))
+    if isinstance(thing, Maybe):
+        return Optional(thing, describe(thing.content, moment, depth), thing.absent, thing.is_present)
+    if isinstance(thing, Unusable):
+        return Conflict(thing, thing.reason)
+    if isinstance(thing, Run):
+        return Growing(thing, None, _item_form(thing, moment), getattr(thing, "least", 0))
+    if depth > MAX_DEPTH or isinstance(thing, torch.nn.Module):
+        return Form(thing)
+    if isinstance(thing, list | tuple | collections.deque):
+        return Record(thing, thing, each(enumerate(thing)))
+    fields = thing if isinstance(thing, dict) else attributes(thing)
+    return Form(thing) if fields is None else Record(thing, thing, each(fields.items()))
+
+
+def _if_older(size: Size | None, moment: int) -> Size | None:
+    return size if sizes.is_older(size, moment) else None
+
+
+def _item_form(run: Run, moment: int) -> Form:
+    if isinstance(run, Stored):
+        return loosened(run.form, moment)
+    with graph().aside():
+        before = min(moment, sizes.mark())
+        position = sizes.content(graph().new_value(torch.int64, ()), least=0)
+        with sizes.assuming_natural(run.count - 1 - position):
+            return loosened(describe(run.item(position), before))
+
+
+def loosened(form: Form, moment: int | None = None) -> Form:
+    """The form of anything like this, rather than of these very tensors, numbers and containers."""
+    match form:
+        case Array():
+            return Array(VARIES, form.dtype, tuple(x if moment is None else _if_older(x, moment) for x in form.shape))
+        case Record() if _has_runs(form):
+            return loosened(growing(form.like, [form]), moment)
+        case Record():
+            return Record(VARIES, form.like, {key: loosened(part, moment) for key, part in form.parts.items()})
+        case Growing():
+            return replace(form, source=VARIES, item=loosened(form.item, moment))
+        case Optional():
+            return Optional(VARIES, loosened(form.content, moment), form.absent)
+        case Number() | Conflict():
+            return replace(form, source=VARIES)
+    return form
+
+
+def is_run(form: Form) -> bool:
+    return isinstance(form.source, Run)
+
+
+def _has_runs(form: Form) -> bool:
+    return isinstance(form, Record) and any(map(is_run, form.parts.values()))
+
+
+def _is_listed(form: Form) -> bool:
+    return isinstance(form, Record | Growing) and type(form.like) in (list, tuple)
+
+
+def growing(like: Any, lists: Iterable[Form]) -> Form:
+    """The form that covers these lists, whatever their lengths."""
+    items, least = [], []
+    for form in lists:
+        parts = list(form.parts.values()) if isinstance(form, Record) else [form]
+        runs = [part for part in parts if isinstance(part, Growing) and (is_run(part) or part is form)]
+        items += [run.item for run in runs] + [loosened(part) for part in parts if part not in runs]
+        least.append(sum(run.least for run in runs) + len(parts) - len(runs))
+    item = functools.reduce(join, items)
+    return next(conflicts(item), None) or Growing(VARIES, like, item, min(least))
+
+
+def join(a: Form, b: Form) -> Form:
+    """The form that covers both."""
+    if _is_same(a.source, b.source):
+        return a
+    for own, other in (a, b), (b, a):
+        if isinstance(own, Conflict) or isinstance(other.source, NoReturnYet):
+            return loosened(own)
+    if any(isinstance(form, Optional) or _is_absent(form) for form in (a, b)):
+        return _join_optional(a, b)
+    match a, b:
+        case Number(), Number():
+            return Number(VARIES, torch.promote_types(a.dtype, b.dtype))
+        case Array(), Array() if len(a.shape) == len(b.shape):
+            shape = tuple(x if sizes.same(x, y) else None for x, y in zip(a.shape, b.shape, strict=True))
+            return Array(VARIES, torch.promote_types(a.dtype, b.dtype), shape)
+        # A sum that starts as 0, or a token that starts as an `int`.
+        case (Array() as array, Number() as number) | (Number() as number, Array() as array):
+            if all(size is not None for size in array.shape):
+                is_kept = array.dtype.is_floating_point or not number.dtype.is_floating_point
+                return Array(VARIES, array.dtype if is_kept else number.dtype, array.shape)
+        case Record(), Record() if type(a.like) is type(b.like) and (record := _join_records(a, b)):
+            return record
+    if _is_listed(a) and _is_listed(b):
+        return growing(getattr(a, "like"), [a, b])  # noqa: B009
+    return Conflict(VARIES, f"it is {_named(a)} on one path or trip, and {_named(b)} on another")
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if isinstance(a, Undefined) and type(a) is type(b):
+        return True
+    is_plain = isinstance(a, (*sizes.NUMBERS, str)) and type(a) is type(b)
+    return a is not VARIES and (a is b or is_plain and sizes.same(a, b))
+
+
+def _is_absent(form: Form) -> bool:
+    return form.source is None or isinstance(form.source, Undefined)
+
+
+def _join_optional(a: Form, b: Form) -> Form:
+    contents = [form.content if isinstance(form, Optional) else form for form in (a, b) if not _is_absent(form)]
+    if not contents:
+        return Form(None)
+    absents = [form.absent if isinstance(form, Optional) else form.source for form in (a, b)]
+    absent = None if any(one is None for one in absents) else Undefined()
+    content = functools.reduce(join, map(loosened, contents))
+    return content if isinstance(content, Conflict) else Optional(VARIES, content, absent)
+
+
+def _join_records(a: Record, b: Record) -> Form | None:
+    """`None` for lists that do not line up."""
+    keys = list(a.parts | b.parts)
+    pairs = [(a.parts.get(key, Form(Undefined())), b.parts.get(key, Form(Undefined()))) for key in keys]
+    if isinstance(a.like, list | tuple | collections.deque):
+        differ = any((is_run(x) or is_run(y)) and x.source is not y.source for x, y in pairs)
+        if differ or len(a.parts) != len(b.parts):
+            return None
+    return Record(VARIES, a.like, {key: join(*pair) for key, pair in zip(keys, pairs, strict=True)})
+
+
+def _named(form: Form) -> str:
+    if isinstance(form, Array):
+        return f"a tensor of rank {len(form.shape)}"
+    if isinstance(form, Record):
+        return f"a {type(form.like).__name__} of {len(form.parts)}"
+    return "a number" if isinstance(form, Number) else "a list" if isinstance(form, Growing) else repr(form.source)[:40]
+
+
+def walk(form: Form) -> Iterable[Form]:
+    """A form and all its parts that vary."""
+    if form.source is VARIES:
+        yield form
+        parts = getattr(form, "parts", {}).values()
+        for part in (*parts, *(getattr(form, name) for name in ("item", "content") if hasattr(form, name))):
+            yield from walk(part)
+
+
+def conflicts(form: Form) -> Any:
+    return (part for part in walk(form) if isinstance(part, Conflict))
+
+
+def signature(form: Form) -> Any:
+    """Equal for forms that are packed alike."""
+    if form.source is not VARIES:
+        return id(form.source)
+    match form:
+        case Array():
+            return form.dtype, tuple(map(sizes.key, form.shape))
+        case Number():
+            return form.dtype
+        case Record():
+            return {key: signature(part) for key, part in form.parts.items()}
+        case Growing():
+            return [signature(form.item), form.least]
+        case Optional():
+            return [signature(form.content)]
+    return None
+
+
+def rebuilt(like: Any, parts: dict[Any, Any]) -> Any:
+    """A container of the type of `like`."""
+    if like is Complex:
+        return Complex(*parts.values())
+    if isinstance(like, collections.deque):
+        return collections.deque(parts.values(), like.maxlen)
+    if isinstance(like, list | tuple):
+        make: Callable[[Any], Any] = getattr(like, "_make", type(like))
+        return make(list(parts.values()))
+    thing = copy.copy(like)
+    fields = thing if isinstance(thing, dict) else vars(thing)
+    fields.clear()
+    fields.update(parts)
+    return thing

@@ -1,0 +1,187 @@
+"""The functions and methods of PyTorch that cannot wait for the dispatcher.
+
+They take or give Python lists, read a tensor's content, or do their work in C++ on plain sizes.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from . import complexes, lists, sizes
+from .graph import Size, graph, untraced
+from .lowering import factories, indexing, shapes
+from .origin import Refusal
+from .standins import Proxy, Run, has_run, unwrapped
+from .tensor import Complex, Tensor, Traced, alias_of, as_type, value_of
+
+
+RESHAPING = "squeeze", "unsqueeze", "transpose", "t"
+
+
+def is_captured(data: Any) -> bool:
+    """Whether nested lists hold anything but plain numbers."""
+    if isinstance(data, list | tuple):
+        return any(map(is_captured, data))
+    return isinstance(data, (torch.Tensor, Run, Proxy, *sizes.SYMBOLIC))
+
+
+def _tensor(data: Any, dtype: torch.dtype | None = None, *_: Any, **__: Any) -> Tensor:
+    if not is_captured(data):
+        with untraced():
+            real = torch.tensor(data, dtype=dtype)
+        return Complex(*complexes.parts(real)) if real.dtype.is_complex else Traced(graph().constant(real))
+    tensor = torch.full([], data, dtype=dtype) if isinstance(data, sizes.SYMBOLIC) else lists.to_tensor(data)
+    return as_type(tensor, dtype or tensor.dtype)
+
+
+def _as_tensor(data: Any, dtype: torch.dtype | None = None, *_: Any, **__: Any) -> Tensor:
+    return data.to(dtype or data.dtype) if isinstance(data, torch.Tensor) else _tensor(data, dtype)
+
+
+def _joining(function: Callable[..., Tensor], is_new: bool) -> Callable[..., Tensor]:
+    def join(tensors: Sequence[Any], dim: int = 0, *, axis: int | None = None, **options: Any) -> Tensor:
+        dim = dim if axis is None else axis
+        return lists.join(tensors, dim, is_new) if has_run(tensors) else function(tensors, dim, **options)
+
+    return join
+
+
+def _unbind(input: Tensor, dim: int = 0) -> tuple[Any, ...]:
+    return tuple(lists.lazy(input.shape[dim], lambda at: input.select(dim, at)))
+
+
+def _split(x: Tensor, split_size: Any = None, dim: int = 0, split_size_or_sections: Any = None) -> tuple[Any, ...]:
+    size = as_numbers(split_size_or_sections if split_size is None else split_size)
+    if has_run(size):
+        parts = lists.to_tensor(size)
+        starts = parts.cumsum(0) - parts
+        return tuple(lists.lazy(parts.shape[0], lambda at: x.narrow(dim, starts[at].item(), parts[at].item())))
+    if isinstance(size, list | tuple):
+        return tuple(shapes.split_with_sizes(x, size, dim))
+
+    def part(at: Size) -> Tensor:
+        return shapes.slice_of(x, dim, at * size, (at + 1) * size)
+
+    if sizes.same(size, 1):
+        return tuple(lists.lazy(x.shape[dim], lambda at: shapes.select(x, dim, at).unsqueeze(dim)))
+    return tuple(lists.lazy(sizes.greatest((x.shape[dim] + size - 1) // size, 1), part))
+
+
+def _chunk(input: Tensor, chunks: Size, dim: int = 0) -> tuple[Any, ...]:
+    if isinstance(chunks, int):
+        return tuple(shapes.chunk(input, chunks, dim))
+    whole = input.shape[dim]
+    return _split(input, 1 if sizes.same(whole, chunks) else (whole + chunks - 1) // chunks, dim)
+
+
+def _numpy(x: Tensor, *arguments: Any, **options: Any) -> Any:
+    known = value_of(x).known
+    if known is None:
+        raise Refusal("NumPy cannot be captured; use PyTorch's own functions")
+    with untraced():
+        return known.numpy().copy()
+
+
+def _to_list(x: Tensor) -> Any:
+    return lists.to_list(x) if value_of(x).known is None else _numpy(x).tolist()
+
+
+def _reshaping_in_place(name: str) -> Callable[..., Tensor]:
+    def change(x: Tensor, *arguments: Any, **options: Any) -> Tensor:
+        changed = getattr(alias_of(x), name)(*arguments, **options)
+        # No branch or loop can change the shape of a tensor from outside it. There the variable is assigned instead.
+        if not isinstance(x, Traced) or x.made_in is not graph().open[-1]:
+            return changed
+        own = alias_of(changed)
+        with untraced():
+            torch.utils.swap_tensors(x, own)
+        return x
+
+    return change
+
+
+def as_numbers(argument: Any) -> Any:
+    """With the numbers that integer tensors without axes hold."""
+    if type(argument) in (list, tuple):
+        return type(argument)(map(as_numbers, argument))
+    is_number = isinstance(argument, torch.Tensor) and not argument.ndim and not argument.is_floating_point()
+    return argument.item() if is_number else argument
+
+
+def _get_item(x: Tensor, key: Any) -> Tensor:
+    if complexes.is_complex(x):
+        return Complex(*(indexing.get_item(part, key) for part in complexes.parts(x)))
+    return indexing.get_item(x, key)
+
+
+def _set_item(x: Tensor, key: Any, values: Any) -> None:
+    pairs = zip(complexes.parts(x), complexes.parts(values), strict=True) if complexes.is_complex(x) else [(x, values)]
+    for part, own in pairs:
+        indexing.set_item(part, key, own)
+
+
+def _instance_norm(input: Tensor, running_mean: Any = None, running_var: Any = None, **options: Any) -> Tensor:
+    """PyTorch's own first asks whether the axes hold one element."""
+    weight, bias, measures, eps = (options[name] for name in ("weight", "bias", "use_input_stats", "eps"))
+    return torch.instance_norm(input, weight, bias, running_mean, running_var, measures, 0, eps, False)
+
+
+METHODS: dict[str, Callable[..., Any]] = {
+    "__getitem__": _get_item,
+    "__setitem__": _set_item,
+    "__array__": _numpy,
+    "numpy": _numpy,
+    "tolist": _to_list,
+    "contiguous": lambda x, **_: x if complexes.is_complex(x) else shapes.contiguous(x),
+    "numel": shapes.numel,
+    "nelement": shapes.numel,
+    "unbind": _unbind,
+    "split": _split,
+    "chunk": _chunk,
+    "new_tensor": lambda x, data, dtype=None, **_: _tensor(data, dtype or x.dtype),
+    "equal": indexing.equal,
+    "allclose": lambda *arguments, **options: torch.isclose(*arguments, **options).all().item(),
+    "__contains__": lambda x, element: (x == element).any().item(),
+    "requires_grad_": lambda x, *_, **__: x,
+    "cuda": lambda x, *_, **__: x,
+    **{f"{name}_": _reshaping_in_place(name) for name in RESHAPING},
+}
+STAND_INS: dict[Any, Callable[..., Any]] = {
+    **{getattr(torch.Tensor, name): method for name, method in METHODS.items()},
+    **{getattr(torch, name): METHODS[name] for name in ("unbind", "split", "chunk", "numel", "equal", "allclose")},
+    **{function: _joining(function, False) for function in (torch.cat, torch.concat, torch.concatenate)},
+    torch.nn.functional.instance_norm: _instance_norm,
+    torch.linspace: factories.linspace,
+    torch.stack: _joining(torch.stack, True),
+    torch.tensor: _tensor,
+    torch.as_tensor: _as_tensor,
+    torch.arange: lambda *bounds, **options: torch.arange(*as_numbers(bounds), **options),
+    torch.vstack: lambda tensors: _joining(torch.cat, False)(_each(torch.atleast_2d, tensors)),
+}
+# Inside PyTorch's own functions the mode below is switched off.
+for _name in "__getitem__", "__setitem__", "contiguous":
+    setattr(Traced, _name, METHODS[_name])
+
+
+def _each(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    run = lists.as_run(items) if has_run(items) else None
+    return lists.lazy(run.count, lambda at: function(run.item(at))) if run else list(map(function, items))
+
+
+class StandIns(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords = keywords or {}
+        if function in STAND_INS:
+            return STAND_INS[function](*unwrapped(arguments), **keywords)
+        try:
+            return function(*arguments, **keywords)
+        except (sizes.Undecided, TypeError) as failure:
+            # A tensor may stand for a size, as in `torch.zeros(lengths.max())`, which PyTorch asks for its value.
+            first = 1 if arguments and isinstance(arguments[0], torch.Tensor) and arguments[0].ndim else 0
+            numbers = {name: as_numbers(argument) for name, argument in keywords.items()}
+            try:
+                return function(*arguments[:first], *as_numbers(tuple(arguments[first:])), **numbers)
+            except TypeError:
+                raise failure from None

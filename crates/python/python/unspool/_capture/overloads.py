@@ -1,0 +1,341 @@
+"""Python's operators, built-in functions and `math`, for what only the run knows."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from . import lists, sizes
+from .control import Thunk, branch, negation, raising, truth
+from .functions import is_captured
+from .lowering.factories import steps_between
+from .origin import Refusal
+from .standins import Maybe, Proxy, has_run, unwrapped
+from .statements import IS_TRYING, for_each
+from .tensor import Traced, as_type
+
+_NOTHING = object()
+
+
+def _is_flag(thing: Any) -> bool:
+    return isinstance(thing, bool | torch.SymBool) or getattr(thing, "dtype", None) == torch.bool
+
+
+def _as_flag(thing: Any) -> Any:
+    return truth(thing) if _is_flag(thing) else thing
+
+
+def both(first: Thunk, second: Thunk) -> Any:
+    left = first()
+    holds = truth(left)
+    if isinstance(holds, bool):
+        return second() if holds else left
+    return _short_circuit(holds, left, second, False)
+
+
+def either(first: Thunk, second: Thunk) -> Any:
+    left = first()
+    holds = truth(left)
+    if isinstance(holds, bool):
+        return left if holds else second()
+    return _short_circuit(negation(holds), left, second, True)
+
+
+def _short_circuit(needs_second: Any, left: Any, second: Thunk, otherwise: bool) -> Any:
+    kept = otherwise if _is_flag(left) else left.content if otherwise and isinstance(left, Maybe) else left
+    return branch(needs_second, lambda: _as_flag(second()), lambda: kept)
+
+
+def is_none(thing: Any) -> Any:
+    return negation(thing.is_present) if isinstance(thing, Maybe) else unwrapped(thing) is None
+
+
+def equal(a: Any, b: Any) -> Any:
+    for own, other in (a, b), (b, a):
+        if isinstance(own, Maybe):
+            return is_none(own) if other is None else own.is_present & truth(equal(own.content, other))
+    if isinstance(a, tuple | list) and isinstance(b, tuple | list) and (is_captured(a) or is_captured(b)):
+        if has_run(a) or has_run(b):
+            return both(lambda: lists.length(a) == lists.length(b), lambda: _all(_map(equal, a, b)))
+        return len(a) == len(b) and _all(map(equal, a, b))
+    return a == b
+
+
+def unequal(a: Any, b: Any) -> Any:
+    is_compound = any(isinstance(one, Maybe | tuple | list) for one in (a, b))
+    return negation(equal(a, b)) if is_compound else a != b
+
+
+def contains(element: Any, items: Any) -> Any:
+    if isinstance(items, torch.Tensor):
+        return (items == element).any().item()
+    if is_captured(element) or is_captured(items):
+        return _any(_map(lambda item: item is element or equal(element, item), items))
+    return element in items
+
+
+@dataclass
+class Choice:
+    """One of several modules or functions. A call of it is a chain of branches."""
+
+    options: list[Any]
+    index: Any
+
+
+def get_item(container: Any, key: Any) -> Any:
+    container, key = unwrapped(container) if isinstance(container, Proxy) else container, unwrapped(key)
+    if isinstance(container, torch.Tensor):
+        return container[lists.to_tensor(key) if has_run(key) else key]
+    key = sizes.plain(key.item()) if isinstance(key, Traced) else key
+    bounds = [key.start, key.stop] if isinstance(key, slice) else [key]
+    is_indexed = isinstance(container, list | tuple | torch.nn.ModuleList | torch.nn.ParameterList)
+    if not (is_indexed and (is_captured(bounds) or has_run(container))):
+        # In a branch of a loop, this may be a list that only later trips have filled.
+        if is_indexed and isinstance(key, int) and not -len(container) <= key < len(container):
+            raise raising(IndexError("the index is out of range for the list"))
+        return container[key]
+    items = container if isinstance(container, list | tuple) else list(container)
+    if isinstance(key, slice):
+        return lists.sliced(items, key)
+    if has_run(items) or not any(map(callable, items)):
+        return lists.item_at(items, key)
+    if IS_TRYING.get():
+        raise Refusal("a loop over modules is better unrolled")
+    return Choice(list(items), key)
+
+
+def set_item(container: Any, key: Any, item: Any) -> None:
+    key = unwrapped(key)
+    if not isinstance(container, list) or not (has_run(container) or is_captured(key)):
+        container[key] = item
+        return
+    if isinstance(key, slice) or IS_TRYING.get() and not has_run(container):
+        raise Refusal("this assignment needs a list of known length, and a known position")
+    index, count = _number(key), lists.length(container)
+    sizes.require((-count <= index) & (index < count), "the index is out of range for the list")
+    index = index % sizes.greatest(count, 1)
+    if has_run(container):
+        container[:] = [*lists.sliced(container, slice(index)), item, *lists.sliced(container, slice(index + 1, None))]
+    else:
+        container[:] = [branch(index == at, lambda: item, lambda old=old: old) for at, old in enumerate(container)]  # type: ignore[misc]
+
+
+def _number(thing: Any) -> Any:
+    thing = thing.item() if isinstance(thing, torch.Tensor) else thing
+    return torch.sym_ite(thing, 1, 0) if isinstance(thing, torch.SymBool) else thing
+
+
+def _range(*bounds: Any) -> Any:
+    bounds = tuple(sizes.plain(_number(bound)) for bound in bounds)
+    if not is_captured(bounds):
+        return range(*bounds)
+    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    count = sizes.plain(steps_between(start, end, step))
+    return lists.lazy(count, lambda at: start + at * step)
+
+
+def repeated(items: Any, times: Any) -> Any:
+    """`[item] * times`."""
+    times = sizes.plain(_number(times))
+    if not isinstance(times, torch.SymInt):
+        return items * times
+    return type(items)(lists.lazy(times * len(items), lambda at: lists.item_at(items, sizes.plain(at % len(items)))))
+
+
+def _transposed(rows: Any) -> Any:
+    """`zip(*rows)`."""
+    run = lists.stored(rows)
+    width = len(getattr(run.form, "parts", ()))
+    if not width:
+        raise Refusal("`zip(*rows)` needs rows of one known length")
+
+    def column(position: int) -> tuple[Any, ...]:
+        return tuple(lists.lazy(run.count, lambda at: run.item(at)[position]))
+
+    return list(map(column, range(width)))
+
+
+def _groupby(iterable: Any, key: Any = None) -> Any:
+    if not is_captured(iterable):
+        return itertools.groupby(iterable, key)
+    items = _list(iterable)
+    keys, counts = lists.to_tensor(_list(_map(key, items)) if key else items).unique_consecutive(return_counts=True)
+    ends = counts.cumsum(0)
+    return lists.lazy(keys.shape[0], lambda at: (keys[at].item(), lists.sliced(items, slice(ends[at] - counts[at], ends[at]))))
+
+
+def _zip(*all_items: Any, strict: bool = False) -> Any:
+    if has_run(all_items):
+        return _transposed(all_items)
+    if not any(map(lists.is_dynamic, all_items)):
+        return zip(*all_items, strict=strict)
+    runs = list(map(lists.as_run, all_items))
+    for run in runs if strict else ():
+        sizes.require(run.count == runs[0].count, "the arguments of `zip` differ in length")
+    count = functools.reduce(sizes.least, (run.count for run in runs))
+    return lists.lazy(count, lambda at: tuple(run.item(at) for run in runs))
+
+
+def _enumerate(iterable: Any, start: Any = 0) -> Any:
+    if not lists.is_dynamic(iterable):
+        return zip((start + at for at in itertools.count()), iterable, strict=False)
+    run = lists.as_run(iterable)
+    return lists.lazy(run.count, lambda at: (start + at, run.item(at)))
+
+
+def _list(items: Any = ()) -> list[Any]:
+    return [lists.as_run(items)] if isinstance(items, torch.Tensor) and lists.is_dynamic(items) else list(items)
+
+
+def _reversed(items: Any) -> Any:
+    if isinstance(items, range):
+        return items[::-1]
+    return lists.sliced(_list(items), slice(None, None, -1)) if lists.is_dynamic(items) else reversed(items)
+
+
+def collect(fill: Callable[[Callable[[Any], None]], Any]) -> list[Any]:
+    """A comprehension, which calls the function that it is given with each item."""
+    items: list[Any] = []
+    fill(items.append)
+    return items
+
+
+def generate(items: list[Any]) -> Iterator[Any] | list[Any]:
+    """A generator expression, from all of its items."""
+    return items if has_run(items) else iter(items)
+
+
+def _map(function: Callable[..., Any], *all_items: Any) -> Any:
+    return generate(collect(lambda add: for_each(_zip(*all_items), lambda items: add(function(*items)))))
+
+
+def _reduce(function: Callable[[Any, Any], Any], items: Any, initial: Any = _NOTHING) -> Any:
+    items = _list(items)
+    if initial is _NOTHING:
+        initial, items = get_item(items, 0), get_item(items, slice(1, None))
+
+    def step(item: Any) -> None:
+        nonlocal initial
+        initial = function(initial, item)
+
+    for_each(items, step)
+    return initial
+
+
+def _any(items: Any) -> Any:
+    return _reduce(lambda found, item: found | truth(item), items, False)
+
+
+def _all(items: Any) -> Any:
+    return _reduce(lambda holds, item: holds & truth(item), items, True)
+
+
+def _extreme(is_max: bool, *arguments: Any, key: Any = None, **options: Any) -> Any:
+    items = _list(arguments[0]) if len(arguments) == 1 else list(arguments)
+    if not items:
+        return (max if is_max else min)(items, **options)
+
+    def better(best: Any, item: Any) -> Any:
+        if key is None and is_captured([best, item]) and all(isinstance(x, int | torch.SymInt) for x in (best, item)):
+            return (sizes.greatest if is_max else sizes.least)(best, item)
+        own, other = (item, best) if key is None else (key(item), key(best))
+        return branch(own > other if is_max else own < other, lambda: item, lambda: best)
+
+    return _reduce(better, items)
+
+
+def _sorted(iterable: Any, *, key: Any = None, reverse: bool = False) -> list[Any]:
+    items = _list(iterable)
+    keys = _list(_map(key, items)) if key else items
+    if not is_captured(keys):
+        return [items[at] for at in sorted(range(len(items)), key=keys.__getitem__, reverse=reverse)]
+    ranked = lists.to_tensor(keys)
+    if ranked.ndim != 1:
+        raise Refusal("what only the run knows can be sorted only by a key that is one number")
+    order, run = ranked.argsort(descending=reverse, stable=True), lists.stored(items)
+    return lists.lazy(run.count, lambda at: run.item(order[at].item()))
+
+
+def _isinstance(thing: Any, kinds: Any) -> bool:
+    return isinstance(thing.node.pytype() if isinstance(thing, sizes.SYMBOLIC) else unwrapped(thing), kinds)
+
+
+def _on_numbers(function: Callable[..., Any], dynamic: Callable[..., Any]) -> Callable[..., Any]:
+    def overload(*arguments: Any, **options: Any) -> Any:
+        numbers = [sizes.plain(_number(argument)) for argument in arguments]
+        return (dynamic if is_captured(numbers) else function)(*numbers, **options)
+
+    return overload
+
+
+def _through_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *numbers: function(*(as_type(number, torch.float32) for number in numbers)).item()
+
+
+def _pop(items: list[Any], index: int = -1) -> Any:
+    if index not in (0, -1):
+        raise Refusal("a list whose length only the run knows can be popped only at its ends")
+    item = lists.item_at(items, index)
+    items[:] = lists.sliced(items, slice(-1) if index else slice(1, None))
+    return item
+
+
+def _insert(items: list[Any], index: Any, item: Any) -> None:
+    is_first = sizes.same(index, 0)
+    items[:] = [item, *items] if is_first else [*get_item(items, slice(index)), item, *get_item(items, slice(index, None))]
+
+
+def _replace_all(function: Callable[..., Any]) -> Callable[..., None]:
+    return lambda items, **options: operator.setitem(items, slice(None), list(function(items, **options)))
+
+
+# The methods of a list that are wrong as they are, if it holds a run.
+LIST_METHODS: dict[str, Callable[..., Any]] = {
+    "pop": _pop,
+    "insert": _insert,
+    "reverse": _replace_all(_reversed),
+    "sort": _replace_all(_sorted),
+    "count": lambda items, wanted: _reduce(lambda count, item: count + _number(equal(item, wanted)), items, 0),
+}
+
+_DYNAMIC_NUMBERS: dict[Any, Callable[..., Any]] = {
+    int: torch.sym_int,
+    float: torch.sym_float,
+    round: round,
+    math.sqrt: torch.sym_sqrt,
+    math.pow: lambda base, exponent: torch.sym_float(base) ** exponent,
+    math.log: _through_tensors(lambda x, base=None: x.log() if base is None else x.log() / base.log()),
+    **{function: function for function in (math.floor, math.ceil, math.trunc)},
+    **{
+        getattr(math, name): _through_tensors(getattr(torch, name))
+        for name in ("exp", "log2", "log10", "log1p", "sin", "cos", "tanh", "isnan", "isinf", "isfinite")
+    },
+}
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    len: lists.length,
+    range: _range,
+    zip: _zip,
+    enumerate: _enumerate,
+    reversed: _reversed,
+    list: _list,
+    tuple: lambda items=(): tuple(_list(items)),
+    map: _map,
+    sum: lambda items, start=0: _reduce(lambda total, item: total + (_number(item) if isinstance(item, torch.SymBool) else item), items, start),
+    any: _any,
+    all: _all,
+    min: functools.partial(_extreme, False),
+    max: functools.partial(_extreme, True),
+    sorted: _sorted,
+    functools.reduce: _reduce,
+    itertools.groupby: _groupby,
+    bool: lambda thing=False: truth(thing),
+    divmod: lambda a, b: (a // b, a % b),
+    isinstance: _isinstance,
+    **{function: _on_numbers(function, dynamic) for function, dynamic in _DYNAMIC_NUMBERS.items()},
+}

@@ -1,0 +1,155 @@
+"""A Python value to the values of the graph that its form calls for, and back."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from . import sizes
+from .forms import VARIES, Array, Conflict, Form, Growing, Number, Optional, Record, Stored, describe, is_run, rebuilt, signature
+
+from .graph import Size, Value, graph
+from .lowering.shapes import expanded
+from .slots import Slot, add_loop
+from .standins import Maybe, Run, Undefined, Unusable
+from .tensor import Tensor, Traced, as_type, value_of
+
+
+def slots(form: Form, is_item: bool = False) -> list[Slot]:
+    """ONNX has no list of lists, so a list within an item is stacked."""
+    if form.source is not VARIES:
+        return []
+    match form:
+        case Number():
+            return [Slot(form.dtype)]
+        case Array():
+            return [Slot(form.dtype, form.shape)]
+        case Record():
+            return [slot for part in form.parts.values() for slot in slots(part, is_item)]
+        case Optional():
+            return [Slot(torch.bool), *slots(form.content, is_item)]
+        case Growing() if is_item:
+            return [Slot(torch.int64), *(Slot(slot.dtype, (None, *slot.shape)) for slot in slots(form.item, True))]
+        case Growing():
+            own = slots(form.item, True)
+            return [Slot(torch.int64), *(replace(slot, is_list=True) for slot in own), *own]
+    return []
+
+
+def pack(form: Form, given: Form, is_item: bool = False) -> list[Value]:
+    """The values for `given`, which `form` covers."""
+    if form.source is not VARIES or isinstance(form, Conflict):
+        return []
+    if isinstance(form, Optional):
+        if isinstance(given, Optional):
+            return [sizes.scalar(given.is_present, torch.bool), *pack(form.content, given.content, is_item)]
+        return [sizes.scalar(type(given) is not Form, torch.bool), *pack(form.content, given, is_item)]
+    if given.source is None or isinstance(given.source, Undefined):
+        return [slot.placeholder() for slot in slots(form, is_item)]
+    match form, given:
+        case Number(), _:
+            return [sizes.scalar(given.source, form.dtype)]
+        case Array(), Array(value=Value() as value):
+            return [graph().cast(value, form.dtype)]
+        case Array(), _:
+            shape = [1 if size is None else size for size in form.shape]
+            return [value_of(expanded(as_type(given.source, form.dtype), shape))]
+        case Record(), Record():
+            parts = [(part, given.parts.get(key, Form(None))) for key, part in form.parts.items()]
+            return [value for part, own in parts for value in pack(part, own, is_item)]
+        case Growing(), Record():
+            run = store(form, list(given.parts.values()))
+            lists = map(value_of, stacked(run)) if is_item else [*run.columns, *run.last]
+            return [sizes.scalar(run.count), *lists]
+    raise AssertionError(f"{form} does not cover {given}")
+
+
+def unpack(form: Form, values: Iterator[Value], is_item: bool = False) -> Any:
+    """The Python value for these values of the graph."""
+    if form.source is not VARIES:
+        return form.source
+    match form:
+        case Number():
+            return sizes.content(next(values))
+        case Array():
+            return Traced(next(values))
+        case Record():
+            return rebuilt(form.like, {key: unpack(part, values, is_item) for key, part in form.parts.items()})
+        case Optional():
+            return Maybe(sizes.content(next(values)), unpack(form.content, values, is_item), form.absent)
+        case Growing():
+            count, own = sizes.content(next(values), form.least), slots(form.item, True)
+            columns = [next(values) for _ in own]
+            if is_item:
+                return type(form.like)([Run(count, lambda at: _row(form.item, columns, at))])
+            return type(form.like)([_stored(form, count, columns, [next(values) for _ in own])])
+        case Conflict():
+            return Unusable(form.reason)
+    raise AssertionError(f"{form} cannot vary")
+
+
+def _row(form: Form, stacks: Sequence[Value], position: Size) -> Any:
+    return unpack(form, (value_of(Traced(stack)[position]) for stack in stacks), True)
+
+
+def _stored(form: Growing, count: Size, columns: list[Value], last: list[Value]) -> Stored:
+    def item(position: Size) -> Any:
+        pairs = zip(slots(form.item, True), columns, strict=True)
+        return unpack(form.item, (slot.item(column, position) for slot, column in pairs), True)
+
+    return Stored(count, item, form.item, columns, last, form.least)
+
+
+def store(form: Growing, parts: Sequence[Form]) -> Stored:
+    """One run in the graph for a list's parts, which are items and other runs."""
+    own = slots(form.item, True)
+    is_reusable = [isinstance(x.source, Stored) and signature(x.source.form) == signature(form.item) for x in parts]
+    start = is_reusable.index(True) if any(is_reusable) else -1
+    if start >= 0 and not any(map(is_run, parts[:start])):
+        count, columns, last = (getattr(parts[start].source, name) for name in ("count", "columns", "last"))
+        for part in reversed(parts[:start]):
+            columns = _inserted(own, columns, pack(form.item, part, True), is_first=True)
+        if start and not parts[start].source.least:
+            last = [slot.item(column, -1) for slot, column in zip(own, columns, strict=True)]
+        count, parts = count + start, parts[start + 1 :]
+    else:
+        count, last = 0, [slot.placeholder() for slot in own]
+        columns = [replace(slot, is_list=True).placeholder() for slot in own]
+    for part in parts:
+        if is_run(part):
+            count, (columns, last) = count + part.source.count, _extended(form.item, columns, last, part.source)
+        else:
+            last = pack(form.item, part, True)
+            count, columns = count + 1, _inserted(own, columns, last)
+    return _stored(form, count, columns, last)
+
+
+def _inserted(own: Sequence[Slot], columns: Sequence[Value], row: Sequence[Value], is_first: bool = False) -> list[Value]:
+    return [slot.inserted(column, value, is_first) for slot, column, value in zip(own, columns, row, strict=True)]
+
+
+def _extended(form: Form, columns: list[Value], last: list[Value], run: Run) -> tuple[list[Value], list[Value]]:
+    """Appends a run's items in a loop."""
+    own = slots(form, True)
+    types = [replace(slot, is_list=True) for slot in own] + own
+    with graph().aside() as block:
+        parameters = [slot.new_value() for slot in (Slot(torch.int64), Slot(torch.bool), *types)]
+        position = sizes.content(parameters[0], least=0)
+        with sizes.assuming_natural(run.count - 1 - position):
+            row = pack(form, describe(run.item(position), sizes.mark()), True)
+        results = [parameters[1], *_inserted(own, parameters[2 : 2 + len(own)], row), *row]
+    outputs = add_loop([sizes.scalar(run.count), None, *columns, *last], block, parameters, results, types)
+    return outputs[: len(own)], outputs[len(own) :]
+
+
+def stacked(run: Stored) -> list[Tensor]:
+    """Each column of a run that may be empty, stacked."""
+
+    def stack(slot: Slot, column: Value, last: Value) -> Tensor:
+        if slot.is_steady or run.least:
+            return slot.joined(column, 0, True)
+        # An empty sequence cannot be joined, so it gets one more item for the while.
+        return slot.joined(slot.inserted(column, last), 0, True)[:-1]
+
+    return list(map(stack, slots(run.form, True), run.columns, run.last))

@@ -1,0 +1,82 @@
+"""Checks a capture against PyTorch itself."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._errors import Error
+from .._session import Session
+from .signature import Call, parts_of
+from .trace import Labels
+
+Tensors = dict[str, Any]
+
+
+def other_lengths(tensors: Tensors, labels: Labels) -> Iterator[Tensors]:
+    """The example with its dynamic axes made longer by repeating, and shorter by cutting.
+
+    Each label changes by another amount, so that sizes which happen to be equal come apart.
+    """
+    order = sorted({label for axes in labels.values() for label in axes.values()})
+    for is_longer in (True, False) if order else ():
+        other = dict(tensors)
+        for name, axes in labels.items():
+            for axis, label in axes.items():
+                size, more = tensors[name].shape[axis], 1 + order.index(label)
+                length = size + 2 * more + 1 if is_longer else max(size // 2 - more + 1, min(size, 2))
+                places = torch.arange(length if size else 0, device=tensors[name].device) % max(size, 1)
+                other[name] = other[name].index_select(axis, places)
+        yield other
+
+
+def in_pytorch(function: Any, call: Call, tensors: Tensors) -> Any:
+    arguments, keywords = call.with_tensors(lambda name, _: tensors[name].detach().clone())
+    with torch.no_grad():
+        return function(*arguments, **keywords)
+
+
+def _array(result: Any) -> Any:
+    if isinstance(result, list | tuple):
+        return np.array(list(map(_array, result)))
+    return result.numpy(force=True) if isinstance(result, torch.Tensor) else np.array(result)
+
+
+def expected_outputs(result: Any, wanted: Mapping[str, str], name: str = "output") -> dict[str, Any]:
+    """PyTorch's result by the model's names. What the model lacks keeps its own."""
+    parts = parts_of(result)
+    if name in wanted or parts is None:
+        return {} if result is None else {wanted.get(name, name): _array(result)}
+    return {key: x for index, part in parts.items() for key, x in expected_outputs(part, wanted, f"{name}.{index}").items()}
+
+
+def difference(got: Mapping[str, Any], expected: Mapping[str, Any], tolerance: float | None) -> str | None:
+    """How results differ, if they do."""
+    if got.keys() != expected.keys():
+        return f"the outputs are {', '.join(got)}, and in PyTorch {', '.join(expected)}"
+    for name, want in expected.items():
+        own = got[name]
+        # An empty list says nothing of what it would have held.
+        if own.shape != want.shape and not (want.shape == (0,) and own.shape[:1] == (0,)):
+            return f"'{name}' has the shape {list(own.shape)}, and in PyTorch {list(want.shape)}"
+        if not want.size:
+            continue
+        allowed = tolerance or (2e-2 if want.dtype == np.float16 else 1e-3)
+        scale = np.abs(want[np.isfinite(want)]).mean() if want.dtype.kind == "f" and np.isfinite(want).any() else 0
+        relative = allowed if want.dtype.kind == "f" else 0
+        wrong = ~np.isclose(own, want, relative, relative * max(float(scale), 0.01), equal_nan=True)
+        if wrong.any():
+            at = tuple(map(int, np.argwhere(wrong)[0])) if wrong.ndim else ()
+            return f"'{name}' holds {own[at]} at {list(at)}, and in PyTorch {want[at]}"
+    return None
+
+
+def verify(session: Session, inputs: Tensors, expected: Mapping[str, Any], tolerance: float | None) -> None:
+    shapes = ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in inputs.items())
+    try:
+        fault = difference(session.run(inputs), expected, tolerance)
+    except Error as error:
+        raise error.within(f"the capture fails on {shapes}, where PyTorch does not") from None
+    if fault:
+        raise Error(f"the capture differs from PyTorch on {shapes}: {fault}", "unsupported")

@@ -1,0 +1,154 @@
+"""Running a model over the rows of a Dask frame, on a cluster of any size."""
+
+import pickle
+import secrets
+import threading
+import uuid
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from . import _arrow, _native
+from ._errors import Error, checking_arguments, require
+from ._model import Model, Port
+from ._progress import Bar
+from ._session import Session
+
+require("dask.dataframe", "unspool.dask", "unspool[dask]")
+
+# A worker keeps the sessions of this many jobs.
+KEPT_SESSIONS = 4
+
+_sessions: OrderedDict[str, Session] = OrderedDict()
+_sessions_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class _Job:
+    """What every partition needs besides the model."""
+
+    key: str
+    device: str
+    threads: int | None
+    # The column of each input, and the column, element type and rank of each output.
+    inputs: dict[str, str]
+    outputs: dict[str, tuple[str, Any, int]]
+    shared: dict[str, Any]
+
+
+def predict(
+    model: Model,
+    frame: Any,
+    *,
+    device: str = "auto",
+    threads: int | None = None,
+    columns: Mapping[str, str] | None = None,
+    shared: Mapping[str, Any] | None = None,
+) -> Any:
+    """The frame with one more column for each output, computed lazily. Each row is one example of `Session.map`.
+
+    A column has the name of its input or output, unless `columns` gives that another. Each worker has one session,
+    with as many `threads` as the worker by default. With "auto" or "gpu", the workers of a host take its GPUs in turn.
+    """
+    import dask
+
+    with checking_arguments("predict"):
+        names, fixed = dict(columns or {}), dict(shared or {})
+        if unknown := names.keys() - {port.name for port in (*model.inputs, *model.outputs)}:
+            raise Error(f"there is no input or output '{min(unknown)}'")
+        inputs = _input_columns(model, names, fixed, list(frame.columns))
+        outputs = {port.name: _output_column(model, port, names, list(frame.columns)) for port in _own_outputs(model)}
+        job = _Job(uuid.uuid4().hex, device, threads, inputs, outputs, fixed)
+    # As one task's result, the weights travel to each worker once.
+    pickled = dask.delayed(pickle.dumps(model), name=f"unspool-model-{job.key}", traverse=False)
+    return frame.map_partitions(_predict_partition, pickled, job, meta=_with_results(frame._meta, job, []))
+
+
+def _is_lengths(model: Model, port: Port) -> bool:
+    labels = {axis for other in model.inputs for axis in other.shape or ()}
+    is_named_so = port.name == "lengths" or port.name.removesuffix("_lengths") in labels - {port.name}
+    return is_named_so and model._for_one_example(port) == ()
+
+
+def _input_columns(model: Model, names: dict[str, str], shared: dict[str, Any], present: list[str]) -> dict[str, str]:
+    inputs = {}
+    for port in model.inputs:
+        column = names.get(port.name, port.name)
+        if port.name in shared or _is_lengths(model, port) or port.optional and column not in present:
+            continue
+        if column not in present:
+            raise Error(f"there is no column '{column}' for the input {port}; found {', '.join(map(str, present))}")
+        inputs[port.name] = column
+    return inputs
+
+
+def _own_outputs(model: Model) -> list[Port]:
+    """Without those that only say which part of a batch is each example's."""
+    shapes = {f"{port.name}_shape": (len(port.shape) - 1,) for port in model.outputs if port.shape}
+    return [port for port in model.outputs if model._for_one_example(port) != shapes.get(port.name, ...)]
+
+
+def _output_column(model: Model, port: Port, names: dict[str, str], present: list[str]) -> tuple[str, Any, int]:
+    column = names.get(port.name, port.name)
+    if column in present:
+        raise Error(f"the frame has a column '{column}' already; give the output another with `columns`")
+    if port.shape is None:
+        raise Error(f"the output {port} has no fixed rank, so it fits no column", "unsupported")
+    is_batched = any(model._for_one_example(own) is not None for own in model.inputs)
+    return column, port.dtype, len(port.shape) - is_batched
+
+
+def _with_results(partition: Any, job: _Job, results: list[dict[str, Any]]) -> Any:
+    import pandas as pd
+
+    wider = partition.copy(deep=False)
+    for name, (column, dtype, rank) in job.outputs.items():
+        wider[column] = pd.arrays.ArrowExtensionArray(_arrow.to_column([one[name] for one in results], dtype, rank))
+    return wider
+
+
+def _predict_partition(partition: Any, pickled: bytes, job: _Job, partition_info: Any = None) -> Any:
+    def describe(position: int) -> str:
+        number = f" of partition {partition_info['number']}" if partition_info else ""
+        return f"row {position}{number} (index {partition.index[position]})"
+
+    rows = zip(*(_arrow.rows(partition[column]) for column in job.inputs.values()), strict=True)
+    examples = (dict(zip(job.inputs, row, strict=True)) for row in rows)
+    results = _session(pickled, job)._map(examples, job.shared, Bar(None, False), describe)
+    return _with_results(partition, job, list(results))
+
+
+def _session(pickled: bytes, job: _Job) -> Session:
+    """Made on first use, so a worker that joins or restarts needs no setting up."""
+    with _sessions_lock:
+        if job.key not in _sessions:
+            device, threads = _share_of_host(job.device)
+            # With one seed, the workers of a model that samples would all draw the same numbers.
+            seed = secrets.randbits(64)
+            _sessions[job.key] = Session(pickle.loads(pickled), device, threads=job.threads or threads, seed=seed)
+            if len(_sessions) > KEPT_SESSIONS:
+                _sessions.popitem(last=False)
+        _sessions.move_to_end(job.key)
+        return _sessions[job.key]
+
+
+def _share_of_host(device: str) -> tuple[str, int]:
+    """This worker's device and threads."""
+    try:
+        import distributed
+
+        worker = distributed.get_worker()
+    except (ImportError, ValueError):
+        return device, 0
+    gpus = _native.hardware_adapters() if device in ("auto", "gpu") else []
+    if len(gpus) > 1:
+        workers = distributed.get_client().scheduler_info(n_workers=-1)["workers"]
+        device = f"gpu:{gpus[_rank_on_host(worker.address, workers) % len(gpus)]}"
+    return device, worker.state.nthreads
+
+
+def _rank_on_host(address: str, workers: Mapping[str, Mapping[str, Any]]) -> int:
+    """By name, which a restarted worker keeps, so that it gets the same GPU again."""
+    own = workers[address]
+    return sum(other["host"] == own["host"] and str(other["name"]) < str(own["name"]) for other in workers.values())
