@@ -6,9 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use unspool_ir::internal::BuilderInternals;
-use unspool_ir::{
-    Builder, DType, Dim, Draft, Graph, Labels, Result, Tensor, ensure, to_dot,
-};
+use unspool_ir::{Builder, DType, Dim, Draft, Graph, Labels, Result, Tensor, ensure, to_dot};
 use unspool_onnx_decode::{Metadata, Unranked};
 
 use crate::port::Port;
@@ -265,7 +263,11 @@ impl Model {
     /// The graph that a call runs. If it draws random numbers, its last input is the seed.
     pub(crate) fn for_variant(&self, variant: &Variant) -> Result<Graph> {
         let graph = self.with_inputs(&variant.given, variant.labels)?;
-        if self.draws() { seeds::with_seed_input(&graph) } else { Ok(graph) }
+        if self.draws() {
+            seeds::with_seed_input(&graph)
+        } else {
+            Ok(graph)
+        }
     }
 
     /// The graph that takes only the inputs that are `given`.

@@ -147,7 +147,7 @@ pub(crate) fn for_running(graph: Graph, processor: Processor) -> Result<Graph> {
     let graph = without_tuples_or_lists(graph)?;
     let rows = has_packed_values(&graph).then(|| passes::packs_to_rows(&graph));
     let (graph, _) = with_scans(rows.flatten().unwrap_or(graph), processor)?;
-let graph = passes::use_narrow_weights(graph)?;
+    let graph = passes::use_narrow_weights(graph)?;
     if !has(&graph, |op| *op == Op::Loop) {
         return Ok(graph);
     }

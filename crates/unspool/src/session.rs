@@ -96,7 +96,8 @@ impl Session {
     /// A padded batch and its real rows run different programs.
     fn run_both_ways(&mut self, values: Vec<Option<Value>>, labels: Labels) -> Result<()> {
         ragged::run_without_padding(&mut self.engine, &self.model, &values, labels).transpose()?;
-        self.run_and_then(values, labels, |call, values| call.read(&values)).map(drop)
+        self.run_and_then(values, labels, |call, values| call.read(&values))
+            .map(drop)
     }
 
     fn resolve(

@@ -168,6 +168,8 @@ pub(super) fn unary_floats<I: Isa>(isa: I, function: Unary, source: &[f32], targ
         Unary::Softplus => vector::apply(isa, rten_vecmath::Softplus {}, source, target),
         Unary::Relu => each!(|x: f32| if x < 0.0 { 0.0 } else { x }),
         Unary::Sqrt => each!(f32::sqrt),
+        Unary::Round => each!(f32::round_ties_even),
+        Unary::Floor => each!(f32::floor),
         Unary::Neg => each!(|x: f32| -x),
         Unary::Abs => each!(f32::abs),
         _ => each!(|x: f32| real_function(function, x.into()) as f32),

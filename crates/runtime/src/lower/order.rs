@@ -44,7 +44,8 @@ impl Unit {
             | Op::MatMul { .. }
             | Op::Conv { .. }
             | Op::Pool { .. }
-            | Op::Recurrent(_) | Op::Scan(_) => Self::Operator(node),
+            | Op::Recurrent(_)
+            | Op::Scan(_) => Self::Operator(node),
             Op::Constant(_) | Op::Undefined { .. } | Op::Size(_) | Op::Rank | Op::Seed => {
                 Self::Host(node)
             }

@@ -3,9 +3,9 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 
+use crate::{Batching, Model, NamedTensors, Port, Session, Tensor, arrays};
 use anyhow::{Result, bail, ensure};
 use clap::Args;
-use crate::{Batching, Model, NamedTensors, Port, Session, Tensor, arrays};
 
 use super::arguments::{Inputs, ModelFile, Running};
 use super::interrupt;

@@ -7,8 +7,8 @@ pub(super) struct Limits<'a> {
     pub bytes: &'a dyn Fn(usize) -> u64,
     /// `None` if nothing is padded.
     pub waste: Option<Waste>,
-/// Whether examples must run in their order, in which they are given their seeds.
-pub keeps_order: bool,
+    /// Whether examples must run in their order, in which they are given their seeds.
+    pub keeps_order: bool,
 }
 
 /// The padding that a group may have: less would not repay the cost of one more group.
@@ -24,7 +24,9 @@ pub(super) struct Waste {
 /// keeps the steps of a recurrence full. An example that exceeds the budget is a group by itself.
 pub(super) fn groups(lengths: &[usize], limits: &Limits) -> Vec<Vec<usize>> {
     let mut order: Vec<_> = (0..lengths.len()).collect();
-    if !limits.keeps_order { order.sort_by_key(|&at| std::cmp::Reverse(lengths[at])); }
+    if !limits.keeps_order {
+        order.sort_by_key(|&at| std::cmp::Reverse(lengths[at]));
+    }
     let each = lengths.iter().map(|&length| (limits.bytes)(length));
     let total = each.fold(0, u64::saturating_add);
     // Equal shares, so that the last group is not a small one.
@@ -55,8 +57,8 @@ pub(super) fn groups(lengths: &[usize], limits: &Limits) -> Vec<Vec<usize>> {
                 groups.push(vec![at]);
                 bytes = (limits.bytes)(length);
                 rows = length;
-longest = length;
-}
+                longest = length;
+            }
         }
     }
     groups.iter_mut().for_each(|group| group.sort());
@@ -72,7 +74,9 @@ mod tests {
             lengths,
             &Limits {
                 budget,
-                bytes: &|length| length as u64, waste, keeps_order: false,
+                bytes: &|length| length as u64,
+                waste,
+                keeps_order: false,
             },
         )
     }

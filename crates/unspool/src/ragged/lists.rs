@@ -105,7 +105,7 @@ impl List {
         first: usize,
     ) -> (Vec<NamedTensors>, Option<Error>) {
         let seeds = engine.seeds;
-let error = match self.run_together(engine, examples) {
+        let error = match self.run_together(engine, examples) {
             Ok(results) => return (results, None),
             Err(error) if !may_be_own(&error) => return (vec![], Some(error)),
             Err(error) => error,
@@ -114,8 +114,8 @@ let error = match self.run_together(engine, examples) {
             return (vec![], Some(of_example(error, first)));
         }
         // The halves must draw what the whole did.
-engine.seeds = seeds;
-let (earlier, later) = examples.split_at(examples.len() / 2);
+        engine.seeds = seeds;
+        let (earlier, later) = examples.split_at(examples.len() / 2);
         let (mut results, fault) = self.run_until_fault(engine, earlier, first);
         if fault.is_some() {
             return (results, fault);

@@ -80,7 +80,9 @@ impl Plan {
         let make = || {
             // The reference checks all of this, so it runs the padded model. Seeds are numbered
             // along the padded model's batch axis.
-            let joins = processor != Processor::Reference && !collation.lengths.is_empty() && !collation.model.draws();
+            let joins = processor != Processor::Reference
+                && !collation.lengths.is_empty()
+                && !collation.model.draws();
             // Whatever cannot be joined may still run padded, and is told what is wrong there.
             let one = joins
                 .then(|| one_example(collation, given, processor).ok())

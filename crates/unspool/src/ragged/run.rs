@@ -73,7 +73,7 @@ impl<'a> Job<'a> {
             budget: engine.options.budget(),
             bytes: &|length| plan.bytes(length),
             waste: plan.pads().then_some(waste),
-keeps_order: collation.model.draws(),
+            keeps_order: collation.model.draws(),
         };
         let groups = groups(
             &Vec::from_iter(examples.iter().map(Example::length)),
