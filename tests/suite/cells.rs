@@ -1,13 +1,13 @@
 //! Loops that are compiled equal the oracle's plain ones, however they were written.
 
 use fastrand::Rng;
-use unspool::{Batching, Builder, DType, Device, Model, Session, Var, axes, for_command};
+use unspool::{Batching, Builder, DType, Device, Model, Session, Var, axes, for_bindings};
 
 use crate::support::cells::{self, FEATURES};
 use crate::support::{assert_close, check_devices, devices, ints, named, random, reloaded, run};
 
 fn report(model: &Model) -> String {
-    for_command::loops(model, &Device::cpu())
+    for_bindings::loops(model, &Device::cpu())
         .unwrap()
         .join("\n")
 }

@@ -20,6 +20,7 @@ pub(crate) const LINE: usize = 16;
 pub(crate) enum Recipe {
     Matrices {
         transposed: bool,
+        as_bytes: bool,
     },
     Filters {
         groups: usize,

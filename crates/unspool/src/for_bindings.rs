@@ -4,9 +4,12 @@ use std::sync::Arc;
 
 use unspool_ir::{Result, Storage, Stored, Tensor};
 
-#[cfg(feature = "cli")]
-pub use crate::command::{check::report as check, main as command};
 use crate::{Device, Model, SessionOptions};
+#[cfg(feature = "cli")]
+pub use crate::{
+    command::{check::report as check, main as command},
+    listings::loops,
+};
 
 /// The elements of a tensor that holds them as `T`, with no copy unless something else shares them.
 pub fn into_elements<T: Stored>(tensor: Tensor) -> Vec<T> {

@@ -27,7 +27,7 @@ pub fn has_loops(model: &Model) -> bool {
 /// A line for each loop, which says whether it is compiled, and if not, why.
 pub fn loops(model: &Model, device: &Device) -> Result<Vec<String>> {
     let processor = Engine::new(model, device, &SessionOptions::new())?.processor();
-    let variant = usual_variant(model);
+    let variant = usual_variant(model)?;
     let (_, verdicts) = pipelines::with_scans(
         model.with_inputs(&variant.given, variant.labels)?,
         processor,

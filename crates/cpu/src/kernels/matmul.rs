@@ -78,6 +78,7 @@ pub(super) fn run(
     let packs_all = packed.is_constant() || rows_per_matrix > super::tiles::BLOCK_ROWS;
     let recipe = Recipe::Matrices {
         transposed: transpose_b,
+        as_bytes: packed.as_bytes,
     };
     let all = packs_all
         .then(|| packed.get(context, recipe, || matrices.pack_all()))

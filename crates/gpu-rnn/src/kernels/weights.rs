@@ -32,7 +32,14 @@ pub fn format_of(
 ) -> WeightFormat {
     if operator.has_byte_weights() {
         WeightFormat::Byte
-    } else if half_weights && are_constant(operator, weights) {
+    } else {
+        float_format(half_weights && are_constant(operator, weights))
+    }
+}
+
+/// The format of weights that are not quantised.
+pub fn float_format(is_half: bool) -> WeightFormat {
+    if is_half {
         WeightFormat::Half
     } else {
         WeightFormat::Single

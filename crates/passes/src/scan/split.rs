@@ -209,6 +209,7 @@ impl<'g> Split<'g> {
             | Op::Rank
             | Op::AssumeRank(_)
             | Op::Iota
+            | Op::Seed
             | Op::GatherAlong(_)
             | Op::Scatter(..)
             | Op::Conv { .. }

@@ -400,15 +400,18 @@ impl Plan {
         let mut plan = planner.plan;
         for (tensor, transposed) in planner.weights {
             let pack = || {
-                Matrices::new(&view_of(&tensor), transposed)
+                Matrices::new(&view_of(&tensor), transposed, false)
                     .pack_all()
                     .map(Arc::from)
             };
-            plan.weights.push(
-                packed
-                    .0
-                    .get(Recipe::Matrices { transposed }, &[&tensor], pack)?,
-            );
+            plan.weights.push(packed.0.get(
+                Recipe::Matrices {
+                    transposed,
+                    as_bytes: false,
+                },
+                &[&tensor],
+                pack,
+            )?);
         }
         plan.share_registers();
         Ok(plan)

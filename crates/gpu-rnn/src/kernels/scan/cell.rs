@@ -22,7 +22,7 @@ use crate::kernels::operands::MAX_GROUPS;
 use crate::kernels::pipelines::LazyPipelines;
 use crate::kernels::tiled::{Pass, Tiled};
 use crate::kernels::weights::{
-    Arrangement, BIAS_ROW, MATRIX_ROW, Part, Role, UploadedWeights, Weights,
+    Arrangement, BIAS_ROW, MATRIX_ROW, Part, Role, UploadedWeights, Weights, float_format,
 };
 use crate::tuning::Tuning;
 
@@ -99,7 +99,7 @@ impl Cell {
         Some(Self {
             tiled: Tiled::new(Product {
                 components: &"xyzw"[..gates.len()],
-                half_weights,
+                format: float_format(half_weights),
                 scan: Some(code),
                 ..Product::default()
             }),
@@ -170,7 +170,7 @@ impl Cell {
             depth: self.units,
             columns: self.units,
             role: Role::ScanGates,
-            half: self.tiled.product.half_weights,
+            format: self.tiled.product.format,
         };
         let parts = [(0, MATRIX_ROW), (1, BIAS_ROW)].map(|(operand, first_row)| Part {
             operand,

@@ -17,7 +17,7 @@ use crate::device::pool::View;
 use crate::kernels::pipelines::LazyPipelines;
 use crate::kernels::tiled::{Pass, Tiled, depth_passes};
 use crate::kernels::weights::{
-    Arrangement, BIAS_ROW, MATRIX_ROW, Part, Role, UploadedWeights, Weights,
+    Arrangement, BIAS_ROW, MATRIX_ROW, Part, Role, UploadedWeights, Weights, float_format,
 };
 use crate::tuning::{MIN_TEAM, Tuning};
 
@@ -48,7 +48,7 @@ impl Team {
             written,
             tiled: Tiled::new(Product {
                 components: "xyzw",
-                half_weights,
+                format: float_format(half_weights),
                 ..Product::default()
             }),
             pipelines: LazyPipelines::new(),
@@ -137,7 +137,7 @@ impl Team {
             role: Role::MatMul {
                 transposed: product.transposed,
             },
-            half: self.tiled.product.half_weights,
+            format: self.tiled.product.format,
         };
         let matrix = |_: &Layout| product.layout().with_axis(3, 1, 0);
         let bias =
