@@ -142,7 +142,7 @@ impl Backend for Cpu {
         }))
     }
 
-    fn wait(&mut self, ticket: Infallible) -> Result<Download> {
+    async fn wait(&mut self, ticket: Infallible) -> Result<Download> {
         match ticket {}
     }
 }

@@ -8,7 +8,7 @@ use unspool_ir::{
     Activation, Builder, Cell, DType, Direction, Draft, Labels, Lanes, Op, Pooling, Real,
     Recurrent, RecurrentOperands, Reduction, Tensor, Var, Window,
 };
-use unspool_runtime::{Bounds, Executor, Program, Value, Watch};
+use unspool_runtime::{Bounds, Executor, Program, Value, Watch, block_on};
 
 use crate::{Cpu, Threads};
 
@@ -82,11 +82,8 @@ fn check(seeds: u64, build: impl for<'g> Fn(&mut Operands<'g>) -> Vec<Var<'g>>) 
             Arc::new(Program::new(&cpu, graph.clone())),
             Bounds::default(),
         );
-        let outputs = executor.run(
-            &mut cpu,
-            inputs.into_iter().map(Value::Host).collect(),
-            &watch,
-        );
+        let inputs = inputs.into_iter().map(Value::Host).collect();
+        let outputs = block_on(executor.run(&mut cpu, inputs, &watch));
         for (output, expected) in outputs.unwrap().into_iter().zip(expected) {
             let Value::Device(view) = output else {
                 panic!("a kernel computes this")

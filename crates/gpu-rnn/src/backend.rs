@@ -8,7 +8,7 @@ use unspool_runtime::{Backend, Download, KernelSpec, Launch, Program, Request, T
 
 use crate::device::bindings::MAX_BINDINGS;
 use crate::device::encoder::{Counts, Encoder};
-use crate::device::gpu::{ErrorScopes, Gpu};
+use crate::device::gpu::Gpu;
 use crate::device::pool::{Allocation, Value, View};
 use crate::device::profile::{KernelTimes, Profile};
 use crate::device::progress::Portion;
@@ -20,7 +20,7 @@ use crate::kernels::{elementwise, product};
 use crate::tuning::Tuning;
 
 /// A GPU, with the working memory of one caller. All work is issued between
-/// [`begin_call`](Self::begin_call) and [`end_call`](Self::end_call).
+/// [`begin_call`](Self::begin_call) and [`end_call`](Self::end_call), inside [`Gpu::guarding`].
 pub struct GpuBackend {
     encoder: Encoder,
     reader: Reader,
@@ -94,14 +94,14 @@ impl GpuBackend {
         Ok(())
     }
 
-    /// Starts to count afresh, and to catch the driver's errors.
-    pub fn begin_call(&mut self) -> ErrorScopes {
+    /// Starts to count afresh.
+    pub fn begin_call(&mut self) {
         self.encoder.begin_call()
     }
 
     /// Submits all that the call has issued if it has succeeded, and drops the rest if not.
-    pub fn end_call<T>(&mut self, scopes: ErrorScopes, result: Result<T>) -> Result<T> {
-        let result = self.encoder.end_call(scopes, result);
+    pub fn end_call<T>(&mut self, result: Result<T>) -> Result<T> {
+        let result = self.encoder.end_call(result);
         self.held.clear();
         result
     }
@@ -137,13 +137,13 @@ impl GpuBackend {
     }
 
     /// Values on the host, with one read at most. Fails if a kernel has.
-    pub fn to_host(&mut self, values: &[Value]) -> Result<Vec<Tensor>> {
+    pub async fn to_host(&mut self, values: &[Value]) -> Result<Vec<Tensor>> {
         let views: Vec<_> = values
             .iter()
             .filter_map(Value::as_device)
             .cloned()
             .collect();
-        let mut read = self.read(&views)?.checked()?.into_iter();
+        let mut read = self.read(&views).await?.checked()?.into_iter();
         let on_host = |value: &Value| value.as_host().cloned().or_else(|| read.next());
         Ok(values.iter().filter_map(on_host).collect())
     }
@@ -247,7 +247,11 @@ impl Backend for GpuBackend {
         request
     }
 
-    fn wait(&mut self, ticket: Ticket) -> Result<Download> {
-        self.reader.wait(&self.encoder, ticket)
+    async fn wait(&mut self, ticket: Ticket) -> Result<Download> {
+        self.reader.wait(&self.encoder, ticket).await
+    }
+
+    async fn catch_up(&mut self) -> Result<()> {
+        self.encoder.catch_up().await
     }
 }

@@ -17,7 +17,7 @@ mod kernels;
 mod tuning;
 
 pub use backend::GpuBackend;
-pub use device::adapter::{adapters, check_limits};
+pub use device::adapter::{adapters, check_limits, find_adapters};
 pub use device::encoder::Counts;
 pub use device::gpu::{Gpu, GpuOptions};
 pub use device::pool::{Value, View};

@@ -11,8 +11,12 @@ pub const MAX_DEPTH: usize = 30;
 pub const MAX_VALUES: usize = 4_000_000;
 /// The size of one axis.
 pub const MAX_SIZE: usize = i32::MAX as usize;
-/// Host memory of one tensor.
-pub const MAX_TENSOR_BYTES: u64 = 4 << 30;
+/// Host memory of one tensor. With 32-bit addresses, no allocation has more than `isize::MAX`.
+pub const MAX_TENSOR_BYTES: u64 = if usize::BITS > 32 {
+    4 << 30
+} else {
+    isize::MAX as u64
+};
 /// How far one folded constant may outgrow its operands. A larger result is computed when the model runs.
 pub const MAX_FOLDED_BYTES: u64 = 1 << 20;
 /// How far all the folded constants of one graph may outgrow their operands.

@@ -55,7 +55,7 @@ pub(crate) fn declared_axes(info: &ValueInfo) -> Option<Vec<Axis>> {
             .dim
             .iter()
             .map(|dim| match (dim.value, dim.param()) {
-                (Some(size @ 0..), _) => Axis::Fixed(size as usize),
+                (Some(size @ 0..), _) => Axis::Fixed(size.try_into().unwrap_or(usize::MAX)),
                 (_, "" | "?" | "-1") => Axis::Any,
                 (_, label) => Axis::Named(label.into()),
             });

@@ -57,6 +57,10 @@ pub enum Request<Ticket> {
 }
 
 /// A device, with the working memory of one caller. Work takes effect in the order of issue.
+#[expect(
+    async_fn_in_trait,
+    reason = "its futures are `Send` except in a browser"
+)]
 pub trait Backend {
     /// One allocation.
     type Memory: Send + Sync;
@@ -109,14 +113,19 @@ pub trait Backend {
     /// Starts to read views. This never waits for their work.
     fn request(&mut self, views: &[View<Self::Memory>]) -> Result<Request<Self::Ticket>>;
 
-    /// Blocks until a read has ended.
-    fn wait(&mut self, ticket: Self::Ticket) -> Result<Download>;
+    /// Waits until a read has ended.
+    async fn wait(&mut self, ticket: Self::Ticket) -> Result<Download>;
 
-    /// Reads views, and blocks until they have come.
-    fn read(&mut self, views: &[View<Self::Memory>]) -> Result<Download> {
+    /// Waits while the device is far behind, if it could not when the work was issued.
+    async fn catch_up(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Reads views, and waits until they have come.
+    async fn read(&mut self, views: &[View<Self::Memory>]) -> Result<Download> {
         match self.request(views)? {
             Request::Ready(download) => Ok(download),
-            Request::Pending(ticket) => self.wait(ticket),
+            Request::Pending(ticket) => self.wait(ticket).await,
         }
     }
 }

@@ -9,7 +9,7 @@
 //!
 //! An [`Executor`] never blocks. It pauses when it needs a value from the device, and after each
 //! piece of work, which is where a [`Watch`] reports progress and cancels. [`Executor::run`] is the
-//! driver that blocks.
+//! one driver. It is async, and [`block_on`] makes a blocking call of it.
 //!
 //! This crate is internal to Unspool: only what the `unspool` crate re-exports is stable.
 
@@ -22,6 +22,7 @@ mod packing;
 mod print;
 mod program;
 mod schedule;
+mod turns;
 mod value;
 mod watch;
 mod weights;
@@ -37,6 +38,7 @@ pub use lower::lower;
 pub use packing::Packing;
 pub use program::Program;
 pub use schedule::Schedule;
+pub use turns::{block_on, give_way};
 pub use unspool_oracle::Bounds;
 pub use value::{Scalar, Value, View};
 pub use watch::{Progress, Reporter, Watch};

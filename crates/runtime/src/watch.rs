@@ -3,9 +3,10 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use unspool_ir::{Result, ensure};
+use web_time::Instant;
 
 /// Between reports, and before the first.
 const REPORT_INTERVAL: Duration = Duration::from_millis(50);

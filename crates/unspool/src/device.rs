@@ -3,9 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use unspool_gpu_rnn::{Gpu, GpuBackend, GpuOptions, Tuning, Value, adapters};
+use unspool_gpu_rnn::{Gpu, GpuBackend, GpuOptions, Tuning, Value, adapters, find_adapters};
 use unspool_ir::internal::DeviceInternals;
 use unspool_ir::{DType, Result, Tensor, error};
+use unspool_runtime::block_on;
 
 /// A GPU, or the CPU path. Clones are cheap and share the device. Printing one names it.
 #[derive(Clone)]
@@ -25,27 +26,31 @@ fn describe(info: &wgpu::AdapterInfo) -> String {
         "GPU"
     };
     let driver = format!("{} {}", info.driver, info.driver_info);
-    format!(
-        "{} ({kind}, {:?}, {})",
-        info.name,
-        info.backend,
-        driver.trim()
-    )
+    match info.backend {
+        wgpu::Backend::BrowserWebGpu => format!("{} ({kind}, WebGPU)", info.name),
+        api => format!("{} ({kind}, {api:?}, {})", info.name, driver.trim()),
+    }
 }
 
 impl Device {
     /// The best hardware GPU that opens and whose limits fit the kernels, or else the CPU path.
     /// Each one that is passed over is logged as a warning.
     pub fn auto() -> Result<Self> {
-        let hardware = adapters()
-            .into_iter()
-            .filter(|adapter| adapter.get_info().device_type != wgpu::DeviceType::Cpu);
-        let mut opened = hardware.filter_map(|adapter| {
-            Gpu::open(&adapter, GpuOptions::default())
-                .inspect_err(|error| log::warn!("{error}; trying the next device"))
-                .ok()
-        });
-        Ok(opened.next().map_or_else(Self::cpu, Self::from_gpu))
+        block_on(Self::auto_async())
+    }
+
+    /// [`auto`](Self::auto) for an async caller, such as any in a browser.
+    pub async fn auto_async() -> Result<Self> {
+        for adapter in find_adapters().await {
+            if adapter.get_info().device_type == wgpu::DeviceType::Cpu {
+                continue;
+            }
+            match Gpu::open(&adapter, GpuOptions::default()).await {
+                Ok(gpu) => return Ok(Self::from_gpu(gpu)),
+                Err(error) => log::warn!("{error}; trying the next device"),
+            }
+        }
+        Ok(Self::cpu())
     }
 
     /// The best adapter, a software one included.
@@ -53,6 +58,27 @@ impl Device {
     /// `WGPU_BACKEND`, `WGPU_ADAPTER_NAME` and `WGPU_POWER_PREF` choose among adapters.
     pub fn gpu() -> Result<Self> {
         Self::open_gpu(GpuOptions::default())
+    }
+
+    /// [`gpu`](Self::gpu) for an async caller.
+    pub async fn gpu_async() -> Result<Self> {
+        Self::open_best(GpuOptions::default()).await
+    }
+
+    async fn open_best(options: GpuOptions) -> Result<Self> {
+        let remedy = match cfg!(target_family = "wasm") {
+            true => "open a secure page in a browser that has WebGPU",
+            false => "install a Vulkan, Metal or DX12 driver",
+        };
+        let missing = || {
+            error!(
+                Device,
+                "there is no GPU adapter; {remedy}, or use the CPU path"
+            )
+        };
+        let adapters = find_adapters().await;
+        let best = adapters.first().ok_or_else(missing)?;
+        Gpu::open(best, options).await.map(Self::from_gpu)
     }
 
     /// The CPU path, which needs no driver. It uses rayon's threads, unless
@@ -95,7 +121,7 @@ impl Device {
             )
         };
         let adapter = adapters.get(position).ok_or_else(missing)?;
-        Gpu::open(adapter, GpuOptions::default()).map(Self::from_gpu)
+        block_on(Gpu::open(adapter, GpuOptions::default())).map(Self::from_gpu)
     }
 
     pub(crate) fn hardware_positions() -> Vec<usize> {
@@ -125,13 +151,7 @@ impl DeviceInternals for Device {
     type Kernel = unspool_gpu_rnn::Kernel;
 
     fn open_gpu(options: GpuOptions) -> Result<Self> {
-        let missing = || {
-            error!(
-                Device,
-                "there is no GPU adapter; install a Vulkan, Metal or DX12 driver, or use the CPU path"
-            )
-        };
-        Gpu::open(adapters().first().ok_or_else(missing)?, options).map(Self::from_gpu)
+        block_on(Self::open_best(options))
     }
 
     fn under_each_tuning(&self) -> Vec<(String, Self)> {
@@ -211,14 +231,21 @@ impl DeviceTensor {
 
     /// Copies the tensor to the host.
     pub fn to_host(&self) -> Result<Tensor> {
+        block_on(self.to_host_async())
+    }
+
+    /// [`to_host`](Self::to_host) for an async caller.
+    pub async fn to_host_async(&self) -> Result<Tensor> {
         let tensor = match (&self.value, &self.device.0) {
             (Value::Host(tensor), _) => tensor.clone(),
             (value, Kind::Gpu(gpu, tuning)) => {
                 let mut backend =
                     GpuBackend::new(gpu.clone(), tuning.clone(), Arc::default(), Arc::default())?;
-                let scopes = backend.begin_call();
-                let read = backend.to_host(std::slice::from_ref(value));
-                backend.end_call(scopes, read)?.remove(0)
+                backend.begin_call();
+                let read = gpu
+                    .guarding(backend.to_host(std::slice::from_ref(value)))
+                    .await;
+                backend.end_call(read)?.remove(0)
             }
             (Value::Device(_), _) => unreachable!("only a GPU keeps values off the host"),
         };

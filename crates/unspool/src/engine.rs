@@ -103,19 +103,27 @@ impl Engine {
     }
 
     /// Makes one call, in which `work` can run programs and move their results.
-    pub fn call<T>(&mut self, work: impl FnOnce(&mut Call) -> Result<T>) -> Result<T> {
+    pub async fn call<T>(&mut self, work: impl AsyncFnOnce(&mut Call) -> Result<T>) -> Result<T> {
         if let Worker::Cpu(runner) = &mut self.worker {
             runner.backend.begin_call();
         }
-        let scopes = self.gpu().map(GpuBackend::begin_call);
-        let result = work(&mut Call {
+        let gpu = self.gpu().map(|backend| {
+            backend.begin_call();
+            backend.gpu().clone()
+        });
+        let mut call = Call {
             bounds: self.options.bounds,
             watch: &self.watch,
             seeds: &mut self.seeds,
             worker: &mut self.worker,
-        });
-        match self.gpu().zip(scopes) {
-            Some((gpu, scopes)) => gpu.end_call(scopes, result),
+        };
+        let work = work(&mut call);
+        let result = match gpu {
+            Some(gpu) => gpu.guarding(work).await,
+            None => work.await,
+        };
+        match self.gpu() {
+            Some(backend) => backend.end_call(result),
             None => result,
         }
     }
@@ -180,7 +188,7 @@ impl Call<'_> {
 
     /// Runs a model on one value for each of its inputs, or none for an optional one. The model
     /// keeps the program for all its sessions.
-    pub fn run(
+    pub async fn run(
         &mut self,
         model: &Model,
         inputs: Vec<Option<Value>>,
@@ -202,8 +210,8 @@ impl Call<'_> {
             .chain(seed.map(Value::Host))
             .collect();
         match self.worker {
-            Worker::Cpu(runner) => runner.run(model, &variant, inputs, self.watch),
-            Worker::Gpu(runner) => runner.run(model, &variant, inputs, self.watch),
+            Worker::Cpu(runner) => runner.run(model, &variant, inputs, self.watch).await,
+            Worker::Gpu(runner) => runner.run(model, &variant, inputs, self.watch).await,
             Worker::Reference { peak_bytes } => {
                 let build = || {
                     let graph = pipelines::for_reference(model.for_variant(&variant)?)?;
@@ -242,9 +250,9 @@ impl Call<'_> {
     }
 
     /// Copies values to the host, and fails if a kernel has.
-    pub fn read(&mut self, values: &[Value]) -> Result<Vec<Tensor>> {
+    pub async fn read(&mut self, values: &[Value]) -> Result<Vec<Tensor>> {
         let tensors = match self.gpu() {
-            Some(gpu) => gpu.to_host(values)?,
+            Some(gpu) => gpu.to_host(values).await?,
             None => values.iter().filter_map(Value::as_host).cloned().collect(),
         };
         Ok(tensors.iter().map(rounded).collect())

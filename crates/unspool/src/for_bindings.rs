@@ -1,10 +1,10 @@
-//! What the command and the Python package need besides the public interface; not stable.
+//! What the command and the Python and npm packages need besides the public interface; not stable.
 
 use std::sync::Arc;
 
 use unspool_ir::{Result, Storage, Stored, Tensor};
 
-use crate::{Device, Model, SessionOptions};
+use crate::{Device, Model, NamedTensors, Session, SessionOptions};
 #[cfg(feature = "cli")]
 pub use crate::{
     command::{check::report as check, main as command},
@@ -45,4 +45,26 @@ pub fn hardware_adapters() -> Vec<usize> {
 /// What an imported file says about itself: its named fields, and then its `metadata_props`.
 pub fn metadata(model: &Model) -> [Vec<(String, String)>; 2] {
     model.0.metadata.as_text()
+}
+
+/// Runs one stretch of a lazy map, which starts at the example numbered `first`. Adds to `results`
+/// those before any that fails.
+pub async fn map_stretch(
+    session: &mut Session,
+    first: usize,
+    examples: &[NamedTensors],
+    shared: &[(&str, Tensor)],
+    results: &mut Vec<NamedTensors>,
+) -> Result<()> {
+    session.map_stretch(first, examples, shared, results).await
+}
+
+/// The arrays of an `.npz` file, or that of an `.npy` file under the name "".
+pub fn arrays_in(bytes: &[u8]) -> Result<NamedTensors> {
+    crate::arrays::from_bytes(bytes)
+}
+
+/// The label of the axis along which a model takes its examples, if it has one.
+pub fn batch_label(model: &Model) -> Option<&str> {
+    model.0.batch_label.as_deref()
 }

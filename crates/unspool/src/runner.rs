@@ -94,7 +94,7 @@ impl<B: Attached> Runner<B> {
         self.executors.values().map(Executor::program)
     }
 
-    pub fn run(
+    pub async fn run(
         &mut self,
         model: &Model,
         variant: &Variant,
@@ -109,7 +109,7 @@ impl<B: Attached> Runner<B> {
             .into_iter()
             .map(|input| backend.accept(input))
             .collect();
-        let outputs = executor.run(backend, inputs, watch)?;
+        let outputs = executor.run(backend, inputs, watch).await?;
         let hand_over = |output| match output {
             Value::Host(tensor) => Ok(Held::Host(tensor)),
             Value::Device(view) => backend.hand_over(view),

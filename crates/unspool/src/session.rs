@@ -5,8 +5,9 @@ use std::fmt;
 
 use unspool_gpu_rnn::{GpuBackend, Value};
 use unspool_ir::{Labels, Result, Tensor, bail};
+use unspool_runtime::block_on;
 
-use crate::engine::{Call, Engine};
+use crate::engine::Engine;
 use crate::options::{Canceller, Counters, KernelTime, SessionOptions};
 use crate::ragged::{self, List, Window};
 use crate::{Argument, Device, DeviceTensor, Model, NamedTensors, inputs};
@@ -14,6 +15,9 @@ use crate::{Argument, Device, DeviceTensor, Model, NamedTensors, inputs};
 /// Runs one model on one device, and keeps working memory between calls. Give each thread its own.
 ///
 /// The first call prepares the model. Later calls of any batch size or length reuse that work.
+///
+/// Calls have async forms, which a browser needs and any executor can run. Between kernels, and while they wait for
+/// the results, they let other tasks have the thread about every 10 ms. Dropping one cancels it.
 ///
 /// ```
 /// use unspool::{DType, Device, Model, Session, Tensor};
@@ -49,12 +53,23 @@ impl Session {
         &mut self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Argument>)>,
     ) -> Result<NamedTensors> {
+        block_on(self.run_async(inputs))
+    }
+
+    /// [`run`](Self::run) for an async caller.
+    pub async fn run_async(
+        &mut self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Argument>)>,
+    ) -> Result<NamedTensors> {
         self.engine.watch.begin();
         let (values, labels) = self.resolve(inputs)?;
-        match ragged::run_without_padding(&mut self.engine, &self.model, &values, labels) {
-            Some(outputs) => Ok(self.named(outputs?)),
-            None => self.run_and_then(values, labels, |call, values| call.read(&values)),
-        }
+        let outputs =
+            match ragged::run_without_padding(&mut self.engine, &self.model, &values, labels).await
+            {
+                Some(outputs) => outputs,
+                None => self.run_as_given(values, labels).await,
+            };
+        Ok(self.named(outputs?))
     }
 
     /// Like [`run`](Self::run), but leaves the outputs on the device, for another session to take.
@@ -62,19 +77,27 @@ impl Session {
         &mut self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Argument>)>,
     ) -> Result<NamedTensors<DeviceTensor>> {
+        block_on(self.run_on_device_async(inputs))
+    }
+
+    /// [`run_on_device`](Self::run_on_device) for an async caller.
+    pub async fn run_on_device_async(
+        &mut self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Argument>)>,
+    ) -> Result<NamedTensors<DeviceTensor>> {
         self.engine.watch.begin();
-        let device = self.engine.device.clone();
         let (values, labels) = self.resolve(inputs)?;
-        self.run_and_then(values, labels, |call, values| {
-            call.read(&[])?;
-            Ok(values
-                .into_iter()
-                .map(|value| DeviceTensor {
-                    value,
-                    device: device.clone(),
-                })
-                .collect())
-        })
+        let outputs = self.engine.call(async |call| {
+            let outputs = call.run(&self.model, values, labels).await?;
+            call.read(&[]).await.map(|_| outputs)
+        });
+        let outputs = outputs.await?.into_iter();
+        let device = &self.engine.device;
+        let kept = outputs.map(|value| DeviceTensor {
+            value,
+            device: device.clone(),
+        });
+        Ok(self.named(kept.collect()))
     }
 
     /// Does now what would slow later calls: runs the model once on typical inputs, and on a GPU also
@@ -83,21 +106,30 @@ impl Session {
         &mut self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Argument>)>,
     ) -> Result<()> {
+        block_on(self.warm_up_async(inputs))
+    }
+
+    /// [`warm_up`](Self::warm_up) for an async caller.
+    pub async fn warm_up_async(
+        &mut self,
+        inputs: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Argument>)>,
+    ) -> Result<()> {
         self.engine.watch.begin();
         let (values, labels) = self.resolve(inputs)?;
         // Its examples do not count, so that warming up changes no later draw.
         let seeds = self.engine.seeds;
-        let result = self.run_both_ways(values, labels);
+        let result = self.run_both_ways(values, labels).await;
         self.engine.seeds = seeds;
         result?;
-        self.engine.call(|call| call.compile_all())
+        self.engine.call(async |call| call.compile_all()).await
     }
 
     /// A padded batch and its real rows run different programs.
-    fn run_both_ways(&mut self, values: Vec<Option<Value>>, labels: Labels) -> Result<()> {
-        ragged::run_without_padding(&mut self.engine, &self.model, &values, labels).transpose()?;
-        self.run_and_then(values, labels, |call, values| call.read(&values))
-            .map(drop)
+    async fn run_both_ways(&mut self, values: Vec<Option<Value>>, labels: Labels) -> Result<()> {
+        ragged::run_without_padding(&mut self.engine, &self.model, &values, labels)
+            .await
+            .transpose()?;
+        self.run_as_given(values, labels).await.map(drop)
     }
 
     fn resolve(
@@ -116,17 +148,16 @@ impl Session {
         names.zip(outputs).collect()
     }
 
-    fn run_and_then<T>(
+    async fn run_as_given(
         &mut self,
         values: Vec<Option<Value>>,
         labels: Labels,
-        finish: impl FnOnce(&mut Call, Vec<Value>) -> Result<Vec<T>>,
-    ) -> Result<NamedTensors<T>> {
-        let outputs = self.engine.call(|call| {
-            let outputs = call.run(&self.model, values, labels)?;
-            finish(call, outputs)
-        })?;
-        Ok(self.named(outputs))
+    ) -> Result<Vec<Tensor>> {
+        let outputs = self.engine.call(async |call| {
+            let outputs = call.run(&self.model, values, labels).await?;
+            call.read(&outputs).await
+        });
+        outputs.await
     }
 
     /// Runs examples of different sizes together, and gives each the outputs that it would get alone.
@@ -142,8 +173,19 @@ impl Session {
         examples: impl IntoIterator<Item = impl IntoIterator<Item = (N, T)>>,
         shared: &[(&str, Tensor)],
     ) -> Result<Vec<NamedTensors>> {
+        block_on(self.run_examples_async(examples, shared))
+    }
+
+    /// [`run_examples`](Self::run_examples) for an async caller.
+    pub async fn run_examples_async<N: AsRef<str>, T: Borrow<Tensor>>(
+        &mut self,
+        examples: impl IntoIterator<Item = impl IntoIterator<Item = (N, T)>>,
+        shared: &[(&str, Tensor)],
+    ) -> Result<Vec<NamedTensors>> {
         self.engine.watch.begin();
-        List::new(&self.model, shared)?.run(&mut self.engine, examples)
+        let list = List::new(&self.model, shared)?;
+        let examples = list.read_all(examples)?;
+        list.run(&mut self.engine, &examples).await
     }
 
     /// [`run_examples`](Self::run_examples) for any number of examples: it reads only as many ahead
@@ -159,19 +201,41 @@ impl Session {
         examples: I,
         shared: &[(&str, Tensor)],
     ) -> Result<impl Iterator<Item = Result<NamedTensors>> + use<'s, N, T, E, I>> {
-        let mut window = Window::new(List::new(&self.model, shared)?);
+        let mut window = Window::new(List::new(&self.model, shared)?, 0);
         let mut source = examples.into_iter().fuse();
         Ok(std::iter::from_fn(move || {
-            window.next(&mut self.engine, &mut source)
+            block_on(window.next(&mut self.engine, &mut source)).transpose()
         }))
+    }
+
+    /// One stretch of what [`map_examples`](Self::map_examples) gives, from the example numbered `first`.
+    pub(crate) async fn map_stretch(
+        &mut self,
+        first: usize,
+        examples: &[NamedTensors],
+        shared: &[(&str, Tensor)],
+        results: &mut Vec<NamedTensors>,
+    ) -> Result<()> {
+        let mut window = Window::new(List::new(&self.model, shared)?, first);
+        let mut source = examples.iter().map(NamedTensors::iter);
+        while let Some(result) = window.next(&mut self.engine, &mut source).await? {
+            results.push(result);
+        }
+        Ok(())
     }
 
     /// [`run_examples`](Self::run_examples) for a model whose examples are only its first input.
     pub fn run_sequences(&mut self, sequences: &[Tensor]) -> Result<Vec<NamedTensors>> {
+        block_on(self.run_sequences_async(sequences))
+    }
+
+    /// [`run_sequences`](Self::run_sequences) for an async caller.
+    pub async fn run_sequences_async(&mut self, sequences: &[Tensor]) -> Result<Vec<NamedTensors>> {
         let Some(name) = self.model.inputs().first().map(|port| port.name.clone()) else {
             bail!(Invalid, "the model has no input")
         };
-        self.run_examples(sequences.iter().map(|sequence| [(&name, sequence)]), &[])
+        let examples = Vec::from_iter(sequences.iter().map(|sequence| [(&name, sequence)]));
+        self.run_examples_async(examples, &[]).await
     }
 
     /// A handle with which another thread can stop this session's calls.

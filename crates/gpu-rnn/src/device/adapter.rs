@@ -4,13 +4,20 @@ use unspool_ir::{Result, ensure};
 use unspool_shaders::PARAMS_BYTES;
 use wgpu::DeviceType;
 
-/// The adapters that wgpu's environment variables allow, best first.
+use super::platform;
+
+/// [`find_adapters`], which a browser cannot wait for.
 pub fn adapters() -> Vec<wgpu::Adapter> {
+    unspool_runtime::block_on(async { Ok(find_adapters().await) }).unwrap_or_default()
+}
+
+/// The adapters that wgpu's environment variables allow, best first.
+pub async fn find_adapters() -> Vec<wgpu::Adapter> {
     let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
     // A debug build of a user's program should not make the kernels slower.
     descriptor.flags = wgpu::InstanceFlags::empty();
     let instance = wgpu::Instance::new(descriptor.with_env());
-    let mut adapters = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::all()));
+    let mut adapters = platform::adapters(&instance).await;
     if let Ok(wanted) = std::env::var("WGPU_ADAPTER_NAME") {
         adapters.retain(|adapter| {
             adapter

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use unspool_ir::limits::{MAX_TENSOR_BYTES, checked_len};
 use unspool_ir::{DType, ErrorKind, Layout, Result, Shape, Tensor, ensure};
-use unspool_runtime::Watch;
+use unspool_runtime::{Watch, block_on};
 use unspool_shaders::PARAMS_BYTES;
 
 use super::arena::Arena;
@@ -13,8 +13,9 @@ use super::bindings::{BindGroups, Binding};
 use super::cost::Cost;
 use super::elements::{element_bytes, tensor_bytes, words_of};
 use super::faults::{STATUS_BYTES, Suspect, Suspects};
-use super::gpu::{ErrorScopes, Gpu};
+use super::gpu::Gpu;
 use super::pipeline::Pipeline;
+use super::platform::{CAN_BLOCK, Fence};
 use super::pool::{Allocation, Pool, View, Writer};
 use super::profile::Profile;
 use super::progress::Portion;
@@ -136,7 +137,10 @@ pub struct Encoder {
     watch: Arc<Watch>,
 
     pending: Pending,
-    in_flight: Option<wgpu::SubmissionIndex>,
+    in_flight: Option<Fence>,
+    /// An earlier submit that the host must not run further ahead of.
+    awaited: Option<Fence>,
+    is_in_call: bool,
     arena: Arena,
     bind_groups: BindGroups,
     /// Room in which parameters and tables are written, so that a dispatch allocates nothing.
@@ -164,38 +168,48 @@ impl Encoder {
             watch,
             pending: Pending::default(),
             in_flight: None,
+            awaited: None,
+            is_in_call: false,
             arena: Arena::default(),
             bind_groups: BindGroups::default(),
             scratch: Vec::new(),
         })
     }
 
-    pub fn begin_call(&mut self) -> ErrorScopes {
+    pub fn begin_call(&mut self) {
+        // An async call may be dropped at any wait.
+        if std::mem::replace(&mut self.is_in_call, true) {
+            self.clean_up(false);
+        }
         self.counts = Counts::default();
         self.is_committed = false;
         self.pool.begin_call();
-        ErrorScopes::open(&self.gpu)
     }
 
     /// Submits what is pending if the call has succeeded, and drops it if not.
-    pub fn end_call<T>(&mut self, scopes: ErrorScopes, result: Result<T>) -> Result<T> {
+    pub fn end_call<T>(&mut self, result: Result<T>) -> Result<T> {
         let has_work = !self.pending.commands.is_empty() || self.arena.has_unsent_words();
-        let result = scopes.close(result.and_then(|value| {
+        let result = result.and_then(|value| {
             if has_work {
-                self.submit_and_go_on()?;
+                self.gpu.clone().guarded(|| self.submit_and_go_on())?;
             }
             Ok(value)
-        }));
+        });
+        self.is_in_call = false;
+        self.clean_up(matches!(&result, Err(error) if error.kind() == ErrorKind::Device));
+        result
+    }
+
+    fn clean_up(&mut self, may_lack_memory: bool) {
         self.pending.take().for_each(drop);
         self.suspects.take();
         // Starting each call afresh gives it the same buffers, and so the same bind groups.
         self.arena.reset();
         self.counts.peak_bytes = self.pool.peak_bytes();
-        let may_lack_memory = matches!(&result, Err(error) if error.kind() == ErrorKind::Device);
+
         if self.pool.end_call(may_lack_memory) {
             self.bind_groups.clear();
         }
-        result
     }
 
     /// Reports progress if that is due, and fails if the call has been cancelled.
@@ -374,9 +388,18 @@ impl Encoder {
     /// Submits, and lets the host run at most one submit ahead of the device.
     fn submit_and_go_on(&mut self) -> Result<()> {
         let submission = self.submit_with(|submission| submission.submit())?;
-        match self.in_flight.replace(submission) {
-            Some(earlier) if self.may_wait => self.gpu.wait(&earlier, &|| self.poll()),
-            _ => Ok(()),
+        self.awaited = self.in_flight.replace(submission);
+        if CAN_BLOCK && self.may_wait {
+            block_on(self.catch_up())?;
+        }
+        Ok(())
+    }
+
+    /// Waits until at most one submit is left. A browser can do that only between kernels.
+    pub async fn catch_up(&mut self) -> Result<()> {
+        match self.awaited.take() {
+            Some(earlier) => self.gpu.wait(&earlier, || self.poll()).await,
+            None => Ok(()),
         }
     }
 

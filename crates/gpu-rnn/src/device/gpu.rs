@@ -1,18 +1,21 @@
 //! What all the sessions on one device share: the queue, its limits and the compiled kernels.
 
 use std::collections::HashMap;
+use std::pin::pin;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::task::Poll;
 use std::time::Duration;
 
 use unspool_ir::{Error, Result, error};
+use unspool_runtime::{block_on, give_way};
 use unspool_shaders::{Kernel, TALLY};
 use wgpu::{BufferUsages, DeviceType, Features};
 
 use super::adapter::check_limits;
 use super::cost::{Budget, SLICE};
 use super::pipeline::{Pipeline, compile};
-use super::polling;
+use super::platform::{self, Fence};
 use crate::tuning::{AdapterKind, Tuning};
 
 /// Restrictions that let tests reach the paths that other devices take.
@@ -49,7 +52,7 @@ pub(crate) struct Submitted {
     pub submits: u64,
     /// It wraps, as the device's count does.
     pub passes: u32,
-    pub latest: Option<wgpu::SubmissionIndex>,
+    pub latest: Option<Fence>,
 }
 
 /// The device's count of the compute passes that it has finished, and the kernel that adds one.
@@ -68,34 +71,21 @@ pub(crate) fn lost(cause: impl std::fmt::Display) -> Error {
     error!(Device, "the GPU was lost or has failed: {cause}")
 }
 
-/// While these are open, wgpu reports this thread's errors to them instead of panicking.
-pub struct ErrorScopes([wgpu::ErrorScopeGuard; 3]);
-
-impl ErrorScopes {
-    pub(crate) fn open(gpu: &Gpu) -> Self {
-        use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
-        Self([Validation, Internal, OutOfMemory].map(|filter| gpu.device.push_error_scope(filter)))
+/// Repeats a brief wait until it says that it is over, or `poll` fails.
+pub(crate) async fn wait_for<Wait: Future<Output = Result<bool, String>>>(
+    wait_briefly: impl Fn() -> Wait,
+    poll: impl Fn() -> Result<()>,
+) -> Result<()> {
+    while !wait_briefly().await.map_err(lost)? {
+        give_way().await;
+        poll()?;
     }
-
-    /// `result`, unless wgpu has reported an error.
-    pub(crate) fn close<T>(self, result: Result<T>) -> Result<T> {
-        let innermost_first = self.0.into_iter().rev();
-        let errors: Vec<_> = innermost_first
-            .filter_map(|scope| pollster::block_on(scope.pop()))
-            .collect();
-        match errors.first() {
-            Some(wgpu::Error::OutOfMemory { .. }) => {
-                Err(error!(Device, "the GPU is out of memory"))
-            }
-            Some(other) => Err(lost(other)),
-            None => result,
-        }
-    }
+    Ok(())
 }
 
 impl Gpu {
     /// Opens an adapter.
-    pub fn open(adapter: &wgpu::Adapter, options: GpuOptions) -> Result<Self> {
+    pub async fn open(adapter: &wgpu::Adapter, options: GpuOptions) -> Result<Self> {
         check_limits(&adapter.get_info().name, &adapter.limits())?;
         let mut descriptor = wgpu::DeviceDescriptor::default();
         if !options.baseline {
@@ -103,7 +93,7 @@ impl Gpu {
                 & (Features::SUBGROUP | Features::SHADER_INT64 | Features::TIMESTAMP_QUERY);
             descriptor.required_limits = adapter.limits();
         }
-        let opened = pollster::block_on(adapter.request_device(&descriptor));
+        let opened = adapter.request_device(&descriptor).await;
         let (device, queue) = opened
             .map_err(|cause| error!(Device, "cannot open {}: {cause}", adapter.get_info().name))?;
         let mut gpu = Self::adopt(device, queue);
@@ -122,7 +112,7 @@ impl Gpu {
             limits.max_storage_buffer_binding_size.min(1 << 31);
         Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-            info: device.adapter_info(),
+            info: platform::adapter_info(&device),
             limits,
             device,
             queue,
@@ -178,8 +168,26 @@ impl Gpu {
 
     /// Turns what wgpu would report by a panic into an error.
     pub(crate) fn guarded<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let scopes = ErrorScopes::open(self);
-        scopes.close(work())
+        match platform::catching(&self.device, work) {
+            (_, Some(wgpu::Error::OutOfMemory { .. })) => {
+                Err(error!(Device, "the GPU is out of memory"))
+            }
+            (_, Some(other)) => Err(lost(other)),
+            (result, None) => result,
+        }
+    }
+
+    /// The same for a future. Errors are caught for a thread, which runs other calls while this one
+    /// waits, so each stretch between waits is guarded by itself.
+    pub async fn guarding<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut work = pin!(work);
+        std::future::poll_fn(
+            |context| match self.guarded(|| Ok(work.as_mut().poll(context))) {
+                Ok(progress) => progress,
+                Err(error) => Poll::Ready(Err(error)),
+            },
+        )
+        .await
     }
 
     pub(crate) fn budget(&self) -> Budget {
@@ -203,15 +211,8 @@ impl Gpu {
     }
 
     /// Waits until a submit has ended, or `poll` fails, which is called every few milliseconds.
-    pub(crate) fn wait(
-        &self,
-        submission: &wgpu::SubmissionIndex,
-        poll: &dyn Fn() -> Result<()>,
-    ) -> Result<()> {
-        while !polling::wait_briefly(&self.device, submission.clone()).map_err(lost)? {
-            poll()?;
-        }
-        Ok(())
+    pub(crate) async fn wait(&self, submit: &Fence, poll: impl Fn() -> Result<()>) -> Result<()> {
+        wait_for(|| submit.wait_briefly(&self.device), poll).await
     }
 
     /// Mesa's software driver blocks in a submit until the one before it has ended. Waiting for that
@@ -221,7 +222,7 @@ impl Gpu {
             return Ok(());
         }
         let latest = lock(&self.submitted).latest.clone();
-        latest.map_or(Ok(()), |latest| self.wait(&latest, poll))
+        latest.map_or(Ok(()), |latest| block_on(self.wait(&latest, poll)))
     }
 
     pub(crate) fn tally(&self) -> Result<&Tally> {

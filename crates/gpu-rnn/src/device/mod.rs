@@ -9,7 +9,9 @@ pub mod encoder;
 pub mod faults;
 pub mod gpu;
 pub mod pipeline;
-mod polling;
+#[cfg_attr(target_family = "wasm", path = "browser.rs")]
+#[cfg_attr(not(target_family = "wasm"), path = "native.rs")]
+mod platform;
 pub mod pool;
 pub mod profile;
 pub mod progress;

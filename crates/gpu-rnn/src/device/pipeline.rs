@@ -3,6 +3,8 @@
 use unspool_shaders::{Kernel, PARAMS_BYTES};
 use wgpu::BufferBindingType::{Storage, Uniform};
 
+use super::platform;
+
 /// A compiled kernel.
 pub struct Pipeline {
     pub raw: wgpu::ComputePipeline,
@@ -59,7 +61,7 @@ pub fn compile(
 ) -> wgpu::ComputePipeline {
     let module = device.create_shader_module(wgpu::ShaderModuleDescriptor {
         label: Some(label),
-        source: wgpu::ShaderSource::Wgsl(source.into()),
+        source: wgpu::ShaderSource::Wgsl(platform::with_directives(source)),
     });
     device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
         label: Some(label),

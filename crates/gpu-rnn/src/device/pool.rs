@@ -185,7 +185,7 @@ mod tests {
 
     #[test]
     fn a_freed_buffer_serves_the_device_at_once_and_the_host_after_a_submit() {
-        let gpu = Gpu::open(&adapters()[0], GpuOptions::default()).unwrap();
+        let gpu = pollster::block_on(Gpu::open(&adapters()[0], GpuOptions::default())).unwrap();
         let pool = Pool::default();
         let take = |writer| pool.take(&gpu, 1000, writer).unwrap();
         let first = take(Writer::Device).id;

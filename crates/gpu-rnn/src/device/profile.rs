@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use unspool_ir::{Result, ensure};
+use unspool_runtime::block_on;
 use wgpu::BufferUsages;
 
 use super::gpu::Gpu;
@@ -73,7 +74,7 @@ impl Profile {
         let period = gpu.queue.get_timestamp_period();
         for (dispatched, read) in self.submits {
             let ticks: Vec<[u64; 2]> =
-                read.finish(gpu, &|| Ok(()), bytemuck::pod_collect_to_vec)?;
+                block_on(read.finish(gpu, || Ok(()), bytemuck::pod_collect_to_vec))?;
             for (pipeline, [start, end]) in dispatched.iter().zip(ticks) {
                 let (count, time) = totals.entry(pipeline.label.clone()).or_default();
                 *count += 1;

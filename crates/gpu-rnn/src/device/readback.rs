@@ -113,19 +113,24 @@ impl Reader {
         Ok(Parcel { tensors, read })
     }
 
-    /// Blocks until a read has come, or the call is cancelled.
-    pub fn wait(&mut self, encoder: &Encoder, ticket: Ticket) -> Result<Download> {
+    /// Waits until a read has come, or the call is cancelled.
+    pub async fn wait(&mut self, encoder: &Encoder, ticket: Ticket) -> Result<Download> {
         let mut download = Download::default();
         for Parcel { tensors, read } in ticket.parcels {
-            read.finish(&encoder.gpu, &|| encoder.poll(), |bytes| {
-                let (status, mut rest) = bytes.split_at(STATUS_BYTES as usize);
-                download.fault = ticket.suspects.explain(status);
-                for (dtype, shape) in tensors {
-                    let (own, others) = rest.split_at(tensor_bytes(dtype, &shape) as usize);
-                    download.tensors.push(tensor_of(dtype, &shape, own));
-                    rest = others;
-                }
-            })?;
+            read.finish(
+                &encoder.gpu,
+                || encoder.poll(),
+                |bytes| {
+                    let (status, mut rest) = bytes.split_at(STATUS_BYTES as usize);
+                    download.fault = ticket.suspects.explain(status);
+                    for (dtype, shape) in tensors {
+                        let (own, others) = rest.split_at(tensor_bytes(dtype, &shape) as usize);
+                        download.tensors.push(tensor_of(dtype, &shape, own));
+                        rest = others;
+                    }
+                },
+            )
+            .await?;
             self.staging = Some(read.staging);
         }
         Ok(download)

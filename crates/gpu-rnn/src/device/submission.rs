@@ -5,13 +5,11 @@
 //! counter belongs to the device, not to a session, because any submit may carry another session's
 //! uploads. For the same reason a shortfall is never forgiven: weights may be missing for good.
 
-use std::sync::{Mutex, mpsc};
-use std::time::Duration;
-
 use unspool_ir::{Result, ensure};
 use wgpu::BufferUsages;
 
-use super::gpu::{Gpu, Tally, lock, lost};
+use super::gpu::{Gpu, Tally, lock, lost, wait_for};
+use super::platform::{Fence, Mapping};
 
 /// Compute passes in one submit. Each takes up to three command buffers, two submits are in flight
 /// while a third is encoded, and Metal allows 4,096.
@@ -78,22 +76,22 @@ impl<'a> Submission<'a> {
     }
 
     /// Also gives what the counter must hold afterwards.
-    fn send(self) -> Result<(wgpu::SubmissionIndex, u32)> {
+    fn send(self) -> Result<(Fence, u32)> {
         let commands = self.encoder.finish();
         // The lock keeps the host's count in the order of the queue.
         let mut submitted = lock(&self.gpu.submitted);
         submitted.passes = submitted.passes.wrapping_add(self.tallied_passes);
         submitted.submits += 1;
         let is_aborted = self.gpu.options.aborted_submit == Some(submitted.submits);
-        let index = self.gpu.queue.submit((!is_aborted).then_some(commands));
-        submitted.latest.clone_from(&index);
+        let fence = Fence::submit(&self.gpu.queue, (!is_aborted).then_some(commands));
+        submitted.latest.clone_from(&fence);
         Ok((
-            index.ok_or_else(|| lost("it took no more work"))?,
+            fence.ok_or_else(|| lost("it took no more work"))?,
             submitted.passes,
         ))
     }
 
-    pub fn submit(mut self) -> Result<wgpu::SubmissionIndex> {
+    pub fn submit(mut self) -> Result<Fence> {
         self.end_last_pass();
         Ok(self.send()?.0)
     }
@@ -103,17 +101,12 @@ impl<'a> Submission<'a> {
         self.end_last_pass();
         self.encoder
             .copy_buffer_to_buffer(&self.tally.counter, 0, &staging, bytes, PROOF_BYTES);
-        let (submission, expected_passes) = self.send()?;
-        let (sender, mapped) = mpsc::channel();
-        staging.map_async(wgpu::MapMode::Read, ..bytes + PROOF_BYTES, move |result| {
-            _ = sender.send(result)
-        });
+        let (fence, expected_passes) = self.send()?;
         Ok(PendingRead {
+            mapping: Mapping::start(&staging, bytes + PROOF_BYTES, fence),
             staging,
             bytes,
-            submission,
             expected_passes,
-            mapped: mapped.into(),
         })
     }
 }
@@ -122,21 +115,19 @@ impl<'a> Submission<'a> {
 pub(crate) struct PendingRead {
     pub staging: wgpu::Buffer,
     bytes: u64,
-    submission: wgpu::SubmissionIndex,
     expected_passes: u32,
-    /// The lock is only there to keep a session `Sync`.
-    mapped: Mutex<mpsc::Receiver<Result<(), wgpu::BufferAsyncError>>>,
+    mapping: Mapping,
 }
 
 impl PendingRead {
     /// Waits, and reads the content if all work so far has run. The buffer can then be used again.
-    pub fn finish<T>(
+    pub async fn finish<T>(
         &self,
         gpu: &Gpu,
-        poll: &dyn Fn() -> Result<()>,
+        poll: impl Fn() -> Result<()>,
         read: impl FnOnce(&[u8]) -> T,
     ) -> Result<T> {
-        self.wait_until_mapped(gpu, poll)?;
+        wait_for(|| self.mapping.wait_briefly(&gpu.device), poll).await?;
         let view = self
             .staging
             .get_mapped_range(..self.bytes + PROOF_BYTES)
@@ -152,16 +143,5 @@ impl PendingRead {
         drop(view);
         self.staging.unmap();
         Ok(result)
-    }
-
-    fn wait_until_mapped(&self, gpu: &Gpu, poll: &dyn Fn() -> Result<()>) -> Result<()> {
-        // Another thread's wait may be the one that runs the callback.
-        loop {
-            gpu.wait(&self.submission, poll)?;
-            match lock(&self.mapped).recv_timeout(Duration::from_millis(1)) {
-                Err(mpsc::RecvTimeoutError::Timeout) => {}
-                answer => return answer.map_err(lost)?.map_err(lost),
-            }
-        }
     }
 }

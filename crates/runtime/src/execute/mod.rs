@@ -21,6 +21,7 @@ use crate::backend::{Backend, Download, Fault, Request};
 use crate::kernel::Launch;
 use crate::program::Program;
 use crate::schedule::{Instruction, Step};
+use crate::turns::give_way;
 use crate::value::{Value, View};
 use crate::watch::{Watch, within};
 use bind::Binding;
@@ -110,22 +111,31 @@ impl<B: Backend> Executor<B> {
         &self.program
     }
 
-    /// Runs to the end on inputs that fit the graph's, and blocks whenever that needs a read.
-    pub fn run(
+    /// Runs to the end on inputs that fit the graph's, and waits whenever that needs a read.
+    pub async fn run(
         &mut self,
         backend: &mut B,
         inputs: Vec<Value<B::Memory>>,
         watch: &Watch,
     ) -> Result<Vec<Value<B::Memory>>> {
         self.start(inputs, watch);
-        let mut drive = || loop {
+        self.drive(backend, watch)
+            .await
+            .inspect_err(|_| self.abandon())
+    }
+
+    async fn drive(&mut self, backend: &mut B, watch: &Watch) -> Result<Vec<Value<B::Memory>>> {
+        loop {
             match self.resume(backend, watch)? {
                 Pause::Done(outputs) => return Ok(outputs),
-                Pause::NeedsRead(ticket) => self.supply(backend.wait(ticket)?)?,
-                Pause::Yield => watch.poll(0.0)?,
+                Pause::NeedsRead(ticket) => self.supply(backend.wait(ticket).await?)?,
+                Pause::Yield => {
+                    backend.catch_up().await?;
+                    give_way().await;
+                    watch.poll(0.0)?;
+                }
             }
-        };
-        drive().inspect_err(|_| self.abandon())
+        }
     }
 
     /// Begins a run on inputs that fit the graph's, and abandons any other.

@@ -10,7 +10,7 @@ use unspool_ir::{
     Builder, DType, Draft, ErrorKind, Graph, Labels, Op, Result, Tensor, Trip, Var, axes,
 };
 
-use crate::{Backend, Bounds, Executor, Pause, Program, Value, Watch};
+use crate::{Backend, Bounds, Executor, Pause, Program, Value, Watch, block_on};
 use remote::Remote;
 
 fn graph(build: impl for<'g> FnOnce(Builder<'g>, &'g Draft) -> Var<'g>) -> Arc<Graph> {
@@ -31,12 +31,9 @@ fn executor(graph: Arc<Graph>) -> Executor<Remote> {
 fn run(executor: &mut Executor<Remote>, inputs: &[Tensor]) -> Result<(Tensor, Remote)> {
     let mut remote = Remote::default();
     let inputs = inputs.iter().cloned().map(Value::Host).collect();
-    let output = match executor
-        .run(&mut remote, inputs, &Watch::default())?
-        .remove(0)
-    {
+    let output = match block_on(executor.run(&mut remote, inputs, &Watch::default()))?.remove(0) {
         Value::Host(tensor) => tensor,
-        Value::Device(view) => remote.read(&[view])?.checked()?.remove(0),
+        Value::Device(view) => block_on(remote.read(&[view]))?.checked()?.remove(0),
     };
     Ok((output, remote))
 }
@@ -161,11 +158,11 @@ fn a_cancelled_run_leaves_the_executor_usable() {
     let inputs = [Tensor::scalar(0.0_f32), Tensor::from([2.0_f32])];
     let watch = Watch::default();
     watch.cancel();
-    let cancelled = executor.run(
+    let cancelled = block_on(executor.run(
         &mut Remote::default(),
         inputs.clone().map(Value::Host).into(),
         &watch,
-    );
+    ));
     assert_eq!(cancelled.err().unwrap().kind(), ErrorKind::Cancelled);
     assert_eq!(
         run(&mut executor, &inputs).unwrap().0.to_vec::<i64>(),

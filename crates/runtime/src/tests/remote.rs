@@ -156,7 +156,7 @@ impl Backend for Remote {
         }))
     }
 
-    fn wait(&mut self, ticket: Download) -> Result<Download> {
+    async fn wait(&mut self, ticket: Download) -> Result<Download> {
         Ok(ticket)
     }
 }

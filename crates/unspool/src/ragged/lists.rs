@@ -82,11 +82,17 @@ impl List {
         read().map_err(|error| of_example(error, number))
     }
 
-    fn run_together(&self, engine: &mut Engine, examples: &[Example]) -> Result<Vec<NamedTensors>> {
+    async fn run_together(
+        &self,
+        engine: &mut Engine,
+        examples: &[Example],
+    ) -> Result<Vec<NamedTensors>> {
         if examples.is_empty() {
             return Ok(vec![]);
         }
-        let results = Job::new(engine, &self.collation, examples, &self.shared)?.run(engine)?;
+        let results = Job::new(engine, &self.collation, examples, &self.shared)?
+            .run(engine)
+            .await?;
         let ports = self.collation.model.outputs().iter();
         let names = ports
             .filter(|port| port.shape_of.is_none())
@@ -98,38 +104,39 @@ impl List {
     }
 
     /// The results up to the first example that fails, and its error. `first` is the first's number.
-    fn run_until_fault(
+    async fn run_until_fault(
         &self,
         engine: &mut Engine,
         examples: &[Example],
         first: usize,
     ) -> (Vec<NamedTensors>, Option<Error>) {
-        let seeds = engine.seeds;
-        let error = match self.run_together(engine, examples) {
-            Ok(results) => return (results, None),
-            Err(error) if !may_be_own(&error) => return (vec![], Some(error)),
-            Err(error) => error,
-        };
-        if examples.len() == 1 {
-            return (vec![], Some(of_example(error, first)));
+        let mut results = Vec::new();
+        // A stack. What fails is halved, until the example at fault is alone.
+        let mut parts = vec![examples];
+        while let Some(part) = parts.pop() {
+            let seeds = engine.seeds;
+            match self.run_together(engine, part).await {
+                Ok(more) => results.extend(more),
+                Err(error) if !may_be_own(&error) => return (results, Some(error)),
+                Err(error) if part.len() == 1 => {
+                    let error = of_example(error, first + results.len());
+                    return (results, Some(error));
+                }
+                Err(_) => {
+                    // The halves must draw what the whole did.
+                    engine.seeds = seeds;
+                    let (earlier, later) = part.split_at(part.len() / 2);
+                    parts.extend([later, earlier]);
+                }
+            }
         }
-        // The halves must draw what the whole did.
-        engine.seeds = seeds;
-        let (earlier, later) = examples.split_at(examples.len() / 2);
-        let (mut results, fault) = self.run_until_fault(engine, earlier, first);
-        if fault.is_some() {
-            return (results, fault);
-        }
-        let (more, fault) = self.run_until_fault(engine, later, first + earlier.len());
-        results.extend(more);
-        (results, fault)
+        (results, None)
     }
 
-    pub fn run<N: AsRef<str>, T: Borrow<Tensor>>(
+    pub fn read_all<N: AsRef<str>, T: Borrow<Tensor>>(
         &self,
-        engine: &mut Engine,
         given: impl IntoIterator<Item = impl IntoIterator<Item = (N, T)>>,
-    ) -> Result<Vec<NamedTensors>> {
+    ) -> Result<Vec<Example>> {
         let mut examples = Vec::<Example>::new();
         for (number, example) in given.into_iter().enumerate() {
             let example = self.read(number, example)?;
@@ -140,7 +147,15 @@ impl List {
             }
             examples.push(example);
         }
-        match self.run_until_fault(engine, &examples, 0) {
+        Ok(examples)
+    }
+
+    pub async fn run(
+        &self,
+        engine: &mut Engine,
+        examples: &[Example],
+    ) -> Result<Vec<NamedTensors>> {
+        match self.run_until_fault(engine, examples, 0).await {
             (results, None) => Ok(results),
             (_, Some(error)) => Err(error),
         }
@@ -159,10 +174,11 @@ pub(crate) struct Window {
 }
 
 impl Window {
-    pub fn new(list: List) -> Self {
+    /// `first` is the number of the first example.
+    pub fn new(list: List, first: usize) -> Self {
         Self {
             list,
-            taken: 0,
+            taken: first,
             held: None,
             ready: VecDeque::new(),
             has_failed: false,
@@ -214,21 +230,21 @@ impl Window {
         (examples, None)
     }
 
-    pub fn next<N: AsRef<str>, T: Borrow<Tensor>>(
+    pub async fn next<N: AsRef<str>, T: Borrow<Tensor>>(
         &mut self,
         engine: &mut Engine,
         source: &mut impl Iterator<Item = impl IntoIterator<Item = (N, T)>>,
-    ) -> Option<Result<NamedTensors>> {
+    ) -> Result<Option<NamedTensors>> {
         if self.ready.is_empty() && !self.has_failed {
             engine.watch.begin();
             let first = self.taken - usize::from(self.held.is_some());
             let (examples, unread) = self.take(engine, source);
-            let (results, fault) = self.list.run_until_fault(engine, &examples, first);
+            let (results, fault) = self.list.run_until_fault(engine, &examples, first).await;
             let error = fault.or(unread);
             self.has_failed = error.is_some();
             self.ready
                 .extend(results.into_iter().map(Ok).chain(error.map(Err)));
         }
-        self.ready.pop_front()
+        self.ready.pop_front().transpose()
     }
 }

@@ -71,7 +71,7 @@ fn pad(collation: &Collation, results: &[Vec<Tensor>]) -> Result<Vec<Tensor>> {
 }
 
 /// What the model gives for these inputs. `None` if it is better run as it is.
-pub(crate) fn run_without_padding(
+pub(crate) async fn run_without_padding(
     engine: &mut Engine,
     model: &Model,
     inputs: &[Option<Value>],
@@ -93,5 +93,9 @@ pub(crate) fn run_without_padding(
     }
     let job = Job::new(engine, &collation, &examples, &shared).ok()?;
     let saves_work = !job.plan.pads() || job.groups.len() > 1;
-    saves_work.then(|| pad(&collation, &job.run(engine)?))
+    if !saves_work {
+        return None;
+    }
+    let results = job.run(engine).await;
+    Some(results.and_then(|results| pad(&collation, &results)))
 }

@@ -35,15 +35,15 @@ pub(super) struct Job<'a> {
     pub groups: Vec<Vec<usize>>,
 }
 
-fn run_on_host(
-    call: &mut Call,
+async fn run_on_host(
+    call: &mut Call<'_>,
     model: &Model,
     inputs: Vec<Option<Tensor>>,
     labels: Labels,
 ) -> Result<Vec<Tensor>> {
     let inputs = inputs.into_iter().map(|input| input.map(Value::Host));
-    let outputs = call.run(model, inputs.collect(), labels)?;
-    call.read(&outputs)
+    let outputs = call.run(model, inputs.collect(), labels).await?;
+    call.read(&outputs).await
 }
 
 impl<'a> Job<'a> {
@@ -108,13 +108,17 @@ impl<'a> Job<'a> {
     }
 
     /// For each output, that of each example.
-    fn run_group(&self, call: &mut Call, examples: &[&Example]) -> Result<Vec<Vec<Tensor>>> {
+    async fn run_group(
+        &self,
+        call: &mut Call<'_>,
+        examples: &[&Example],
+    ) -> Result<Vec<Vec<Tensor>>> {
         if let Some(joined) = &self.plan.joined {
             let inputs = self.join(joined, examples)?;
             let shapes = inputs.iter().map(|input| input.as_ref().map(Tensor::shape));
             // The padded model knows whether its labels may disagree, and else says how they do.
             if let Ok(labels) = inputs::labels_for(&joined.model, shapes) {
-                let outputs = run_on_host(call, &joined.model, inputs, labels)?;
+                let outputs = run_on_host(call, &joined.model, inputs, labels).await?;
                 return split(call, &joined.outputs, outputs, examples.len());
             }
         }
@@ -124,32 +128,34 @@ impl<'a> Job<'a> {
             model,
             inputs.iter().map(|input| input.as_ref().map(Tensor::shape)),
         )?;
-        self.collation
-            .unpad(examples, &run_on_host(call, model, inputs, labels)?)
+        let outputs = run_on_host(call, model, inputs, labels).await?;
+        self.collation.unpad(examples, &outputs)
     }
 
     /// For each example, its outputs.
-    pub fn run(&self, engine: &mut Engine) -> Result<Vec<Vec<Tensor>>> {
+    pub async fn run(&self, engine: &mut Engine) -> Result<Vec<Vec<Tensor>>> {
         let cost = |&at: &usize| 1 + self.examples[at].length();
         let total = (0..self.examples.len()).map(|at| cost(&at)).sum::<usize>() as f64;
         let watch = engine.watch.clone();
-        engine.call(|call| {
-            let mut results = vec![Vec::new(); self.examples.len()];
-            let mut done = 0;
-            for group in &self.groups {
-                let before = done as f64 / total;
-                done += group.iter().map(cost).sum::<usize>();
-                watch.enter_run(Some(before..done as f64 / total));
-                let examples: Vec<_> = group.iter().map(|&at| &self.examples[at]).collect();
-                for column in self.run_group(call, &examples)? {
-                    group
-                        .iter()
-                        .zip(column)
-                        .for_each(|(&at, tensor)| results[at].push(tensor));
+        engine
+            .call(async |call| {
+                let mut results = vec![Vec::new(); self.examples.len()];
+                let mut done = 0;
+                for group in &self.groups {
+                    let before = done as f64 / total;
+                    done += group.iter().map(cost).sum::<usize>();
+                    watch.enter_run(Some(before..done as f64 / total));
+                    let examples: Vec<_> = group.iter().map(|&at| &self.examples[at]).collect();
+                    for column in self.run_group(call, &examples).await? {
+                        group
+                            .iter()
+                            .zip(column)
+                            .for_each(|(&at, tensor)| results[at].push(tensor));
+                    }
                 }
-            }
-            Ok(results)
-        })
+                Ok(results)
+            })
+            .await
     }
 }
 

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use unspool_gpu_rnn::Value;
 use unspool_ir::{Axis, Labels, Result, Tensor, bail, ensure};
+use unspool_runtime::block_on;
 
 use crate::collate::{example, stack};
 use crate::engine::Engine;
@@ -140,9 +141,8 @@ impl Streams {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let row = self.free_rows.pop().unwrap_or(self.slots.len() + 1);
         if row >= self.tables.rows() {
-            self.tables = self
-                .engine
-                .call(|call| self.tables.grown(call, (2 * row).max(16)))?;
+            let rows = (2 * row).max(16);
+            self.tables = block_on(self.engine.call(async |call| self.tables.grown(call, rows)))?;
         }
         let stream = Stream(NEXT.fetch_add(1, Ordering::Relaxed));
         self.slots.insert(
@@ -183,13 +183,20 @@ impl Streams {
 
     /// Copies a stream's state to the host.
     pub fn save(&mut self, stream: Stream) -> Result<NamedTensors> {
+        block_on(self.save_async(stream))
+    }
+
+    /// [`save`](Self::save) for an async caller.
+    pub async fn save_async(&mut self, stream: Stream) -> Result<NamedTensors> {
         self.engine.watch.begin();
         let row = self.rows(stream)?.0;
-        let tensors = self.engine.call(|call| {
-            self.tables
-                .read(call, &[row])
-                .and_then(|rows| call.read(&rows))
-        })?;
+        let tensors = self
+            .engine
+            .call(async |call| {
+                let rows = self.tables.read(call, &[row])?;
+                call.read(&rows).await
+            })
+            .await?;
         Ok(self
             .one
             .state
@@ -204,14 +211,25 @@ impl Streams {
         let row = self.rows(stream)?.1;
         let values = host_inputs(self.state_ports(), state.iter())?;
         let values = values.iter().map(as_row).collect::<Result<Vec<_>>>()?;
-        self.engine
-            .call(|call| self.tables.write(call, &[row], &values))?;
+        block_on(
+            self.engine
+                .call(async |call| self.tables.write(call, &[row], &values)),
+        )?;
         self.slot(stream).map(|slot| slot.is_fresh = false)
     }
 
     /// Advances some streams, each by a chunk of its own length, in one batch. Gives these `outputs` for each chunk,
     /// and reads back nothing else. A call that fails leaves every stream as it was.
     pub fn advance<N: AsRef<str>, T: Borrow<Tensor>>(
+        &mut self,
+        chunks: impl IntoIterator<Item = (Stream, impl IntoIterator<Item = (N, T)>)>,
+        outputs: &[&str],
+    ) -> Result<Vec<NamedTensors>> {
+        block_on(self.advance_async(chunks, outputs))
+    }
+
+    /// [`advance`](Self::advance) for an async caller.
+    pub async fn advance_async<N: AsRef<str>, T: Borrow<Tensor>>(
         &mut self,
         chunks: impl IntoIterator<Item = (Stream, impl IntoIterator<Item = (N, T)>)>,
         outputs: &[&str],
@@ -243,28 +261,28 @@ impl Streams {
             [at, at.and_then(|at| model.shapes_of(&model.outputs()[at]))]
         };
         let wanted: Vec<_> = outputs.iter().flat_map(positions).collect();
-        let read = self.engine.call(|call| {
-            let state = self.tables.read(call, &rows.0)?;
-            let results = call.run(
-                &model,
-                data.into_iter()
+        let read = self
+            .engine
+            .call(async |call| {
+                let state = self.tables.read(call, &rows.0)?;
+                let inputs = data
+                    .into_iter()
                     .chain(state)
                     .chain(lengths)
                     .map(Some)
-                    .collect(),
-                Labels::Trusted,
-            )?;
-            // The state is only written once the device has said that nothing failed.
-            let read = call.read(&Vec::from_iter(
-                wanted.iter().flatten().map(|&at| results[at].clone()),
-            ))?;
-            self.tables.write(
-                call,
-                &rows.1,
-                &results[results.len() - self.one.state.len()..],
-            )?;
-            Ok(read)
-        })?;
+                    .collect();
+                let results = call.run(&model, inputs, Labels::Trusted).await?;
+                let asked = Vec::from_iter(wanted.iter().flatten().map(|&at| results[at].clone()));
+                // The state is only written once the device has said that nothing failed.
+                let read = call.read(&asked).await?;
+                self.tables.write(
+                    call,
+                    &rows.1,
+                    &results[results.len() - self.one.state.len()..],
+                )?;
+                Ok(read)
+            })
+            .await?;
         streams
             .iter()
             .for_each(|stream| _ = self.slots.get_mut(stream).map(|slot| slot.is_fresh = false));

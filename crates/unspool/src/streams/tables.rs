@@ -50,13 +50,10 @@ impl Tables {
         let rows = indices(rows);
         let read = |table: &Value| match (table, call.gpu()) {
             (Value::Device(table), Some(gpu)) => gpu.read_rows(table, &rows).map(Value::Device),
-            _ => Ok(Value::Host(
-                evaluate(
-                    &Op::Gather(0),
-                    &[&call.read(std::slice::from_ref(table))?[0], &rows],
-                )?
-                .remove(0),
+            (Value::Host(table), _) => Ok(Value::Host(
+                evaluate(&Op::Gather(0), &[table, &rows])?.remove(0),
             )),
+            (Value::Device(_), None) => unreachable!("only a GPU keeps tables off the host"),
         };
         self.0.iter().map(read).collect()
     }

@@ -1,0 +1,129 @@
+//! Devices and sessions. The package makes one call at a time on each session.
+
+use js_sys::{Array, Function};
+use serde::Deserialize;
+use unspool::{NamedTensors, SessionOptions, for_bindings};
+use wasm_bindgen::prelude::*;
+
+use crate::arrays::{Inputs, entries, lists_of_entries};
+use crate::errors::{Result, Thrown, parse_options};
+use crate::model::Model;
+
+#[wasm_bindgen]
+pub struct Device(pub(crate) unspool::Device);
+
+#[wasm_bindgen]
+impl Device {
+    pub fn cpu() -> Self {
+        Self(unspool::Device::cpu())
+    }
+
+    pub fn reference() -> Self {
+        Self(unspool::Device::reference())
+    }
+
+    pub async fn gpu() -> Result<Self> {
+        Ok(Self(unspool::Device::gpu_async().await?))
+    }
+
+    pub fn describe(&self) -> String {
+        self.0.to_string()
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+struct SessionFields {
+    half_weights: bool,
+    max_trips: Option<u64>,
+    memory_budget: Option<u64>,
+    seed: u64,
+}
+
+pub fn session_options(json: &str) -> Result<SessionOptions> {
+    let given: SessionFields = parse_options(json)?;
+    let options = SessionOptions::new()
+        .threads(1)
+        .half_weights(given.half_weights)
+        .seed(given.seed);
+    let options = given
+        .max_trips
+        .into_iter()
+        .fold(options, SessionOptions::max_trips);
+    Ok(given
+        .memory_budget
+        .into_iter()
+        .fold(options, SessionOptions::memory_budget))
+}
+
+/// An object of its own, since a session is borrowed for as long as a call lasts.
+#[wasm_bindgen]
+pub struct Canceller(pub(crate) unspool::Canceller);
+
+#[wasm_bindgen]
+impl Canceller {
+    pub fn cancel(&self) {
+        self.0.cancel();
+    }
+}
+
+#[wasm_bindgen]
+pub struct Session(unspool::Session);
+
+#[wasm_bindgen]
+impl Session {
+    /// `report` is given the milliseconds so far, and the part that is done if that is known.
+    #[wasm_bindgen(constructor)]
+    pub fn new(model: &Model, device: &Device, options: &str, report: Function) -> Result<Self> {
+        let options = session_options(options)?.report_progress(move |progress| {
+            let elapsed = progress.elapsed.as_secs_f64() * 1e3;
+            _ = report.call2(&JsValue::NULL, &elapsed.into(), &progress.fraction.into());
+        });
+        Ok(Self(unspool::Session::with_options(
+            &model.0, &device.0, &options,
+        )?))
+    }
+
+    pub fn canceller(&self) -> Canceller {
+        Canceller(self.0.canceller())
+    }
+
+    pub async fn run(&mut self, inputs: Inputs) -> Result<Array> {
+        entries(self.0.run_async(inputs.into_named()).await?.iter())
+    }
+
+    /// Gives the results before any example that fails, and then that one's error or `undefined`.
+    pub async fn map(
+        &mut self,
+        first: usize,
+        examples: Vec<Inputs>,
+        shared: Inputs,
+    ) -> Result<Array> {
+        let examples: Vec<NamedTensors> = examples.into_iter().map(Inputs::into_named).collect();
+        let shared = shared.into_named();
+        let shared = Vec::from_iter(shared.iter().map(|(name, tensor)| (name, tensor.clone())));
+        let mut results = Vec::new();
+        let outcome =
+            for_bindings::map_stretch(&mut self.0, first, &examples, &shared, &mut results);
+        let error = outcome.await.err().map(Thrown::from);
+        let results = lists_of_entries(&results)?;
+        Ok(Array::of2(
+            &results,
+            &error.map_or(JsValue::UNDEFINED, JsValue::from),
+        ))
+    }
+
+    /// As JSON.
+    pub fn counters(&self) -> String {
+        let counters = self.0.counters();
+        let all = serde_json::json!({
+            "dispatches": counters.dispatches,
+            "submits": counters.submits,
+            "readbacks": counters.readbacks,
+            "uploadedBytes": counters.uploaded_bytes,
+            "downloadedBytes": counters.downloaded_bytes,
+            "peakBytes": counters.peak_bytes,
+        });
+        all.to_string()
+    }
+}
