@@ -8,21 +8,23 @@
 mod params;
 mod samples;
 mod scan;
+mod tile;
 
 use std::sync::LazyLock;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
+use minijinja::value::{Serde, merge_maps};
 use minijinja::{Environment, UndefinedBehavior, Value, context};
 use serde::Serialize;
 
 pub use params::{
     ChannelsParams, ElementwiseParams, IndexedParams, LanesParams, Layer, LeftRows, MergeParams,
     Panels, Params, PersistentParams, PersistentScanParams, ProductParams, Ranking, ScanParams,
-    ScanStepParams, Share, StepParams, Sums,
+    ScanStepParams, Share, StepParams, Sums, WaveParams,
 };
 pub use samples::samples;
 pub use scan::{ChannelStep, Register, Sweep, TeamStep};
+pub use tile::{Residence, Staging, Tile};
 
 /// Bytes of a kernel's uniform block, at most.
 pub const PARAMS_BYTES: u64 = 2304;
@@ -57,28 +59,6 @@ pub struct Expression {
     pub stores: Vec<(Class, String)>,
     /// Whether a line calls `fail`.
     pub can_fail: bool,
-}
-
-/// How the threads of a product get the rows that they all read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
-pub enum Staging {
-    /// Each loads them itself.
-    Direct,
-    /// Each lane of a subgroup loads one and broadcasts it. The tile must not be split.
-    Subgroup,
-    /// Through workgroup memory.
-    Workgroup,
-}
-
-/// The part of a product that one workgroup computes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
-pub struct Tile {
-    pub rows: usize,
-    /// Groups of weights.
-    pub width: usize,
-    /// Threads that share the inner dimension.
-    pub split: usize,
-    pub staging: Staging,
 }
 
 /// What follows a recurrent product. A GRU that resets first, and an LSTM with a projection, take two a step.
@@ -154,6 +134,8 @@ pub struct Product {
     pub cell: Option<Cell>,
     pub scan: Option<ChannelStep>,
     pub expression: Expression,
+    /// Whether the matrices of a `cell` are layers that feed each other, and not directions.
+    pub stacked: bool,
 }
 
 /// One variant of a kernel.
@@ -192,7 +174,7 @@ pub enum Kernel {
         #[serde(flatten)]
         product: Product,
         hidden: usize,
-        split: usize,
+        residence: Residence,
     },
     Channels {
         scan: ChannelStep,
@@ -230,7 +212,8 @@ static TEMPLATES: LazyLock<Environment> = LazyLock::new(|| {
         "merge.wgsl" "persistent.wgsl" "ranking.wgsl" "weights.wgsl"
         "product/product.wgsl" "product/expression.wgsl"
         "product/step.wgsl" "product/direct.wgsl" "product/subgroup.wgsl" "product/workgroup.wgsl"
-        "product/finish_rows.wgsl" "product/scan.wgsl"
+        "product/begin.wgsl" "product/remainder.wgsl" "product/end.wgsl" "product/join.wgsl"
+        "product/scan.wgsl" "product/stack.wgsl"
         "scan/channels.wgsl" "scan/operands.wgsl" "scan/registers.wgsl" "scan/team.wgsl"
     );
     for (name, source) in sources {
@@ -256,6 +239,9 @@ impl Kernel {
             Self::Indexed { .. } => ("indexed.wgsl", IndexedParams::fields(), MAP_THREADS),
             Self::Lanes { .. } => ("lanes.wgsl", LanesParams::fields(), LANES_THREADS),
             Self::Merge { .. } => ("merge.wgsl", MergeParams::fields(), MAP_THREADS),
+            Self::Product { product, .. } if product.stacked => {
+                ("product/product.wgsl", WaveParams::fields(), 0)
+            }
             Self::Product { product, .. } if product.cell.is_some() => {
                 ("product/product.wgsl", StepParams::fields(), 0)
             }
@@ -270,7 +256,11 @@ impl Kernel {
             Self::Team { .. } => ("scan/team.wgsl", ScanParams::fields(), 0),
             Self::Persistent { .. } => ("persistent.wgsl", PersistentParams::fields(), 0),
         };
-        let variables = context! { fields, threads, ..Value::from(Serde(self)) };
+        let sizes = match self {
+            Self::Product { tile, .. } => context! { fields, ..tile.variables() },
+            _ => context! { fields, threads },
+        };
+        let variables = merge_maps([sizes, Value::from(Serde(self))]);
         TEMPLATES
             .get_template(template)
             .and_then(|template| template.render(variables))
@@ -343,7 +333,9 @@ impl Kernel {
             Self::Lanes { function, .. } => format!("{function:?}").to_lowercase(),
             Self::Merge { .. } => "merge".into(),
             Self::Product { product, tile, .. } => {
-                let job = if product.cell.is_some() || product.scan.is_some() {
+                let job = if product.stacked {
+                    "wave"
+                } else if product.cell.is_some() || product.scan.is_some() {
                     "step"
                 } else if product.tabled {
                     "convolution"
@@ -355,8 +347,18 @@ impl Kernel {
                     tile.rows, tile.width, tile.split, tile.staging
                 )
             }
-            Self::Persistent { hidden, split, .. } => {
-                format!("persistent, {hidden} units by {split}")
+            Self::Persistent {
+                hidden, residence, ..
+            } => {
+                let Residence {
+                    split,
+                    reloaded,
+                    nearby,
+                    ..
+                } = residence;
+                format!(
+                    "persistent, {hidden} units by {split}, {nearby} nearby, {reloaded} reloaded"
+                )
             }
             Self::Channels { scan, sweep } => {
                 format!("scan, {} channels, {sweep:?}", scan.channels)

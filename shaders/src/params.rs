@@ -126,6 +126,16 @@ params! {
         handed_on,
     }
 
+    /// Of a product that ends in `product/stack.wgsl`. Each layer's live rows follow, in a row of words.
+    WaveParams [share: Share, left: LeftRows, sums: Sums, layer: Layer] {
+        /// The step of the lowest layer.
+        wave,
+        layers,
+        /// Where in the state the hidden states before this wave are, and where the next ones go.
+        previous,
+        next,
+    }
+
     /// Of `persistent.wgsl`.
     PersistentParams [panels: Panels, sums: Sums, layer: Layer] {
         first_step,
@@ -136,6 +146,8 @@ params! {
         row_table,
         /// Where in the tables each step's first row of sums is, from `first_step` on.
         first_sums,
+        /// As in the kernel's [`Residence`](crate::Residence).
+        reloaded,
     }
 
     /// Of `scan/channels.wgsl`.
@@ -165,7 +177,10 @@ params! {
     ScanStepParams [share: Share, left: LeftRows, sums: Sums, scan: ScanParams] {}
 
     /// Of `persistent.wgsl`, when it runs a compiled recurrence.
-    PersistentScanParams [panels: Panels, sums: Sums, scan: ScanParams] {}
+    PersistentScanParams [panels: Panels, sums: Sums, scan: ScanParams] {
+        /// As in the kernel's [`Residence`](crate::Residence).
+        reloaded,
+    }
 }
 
 // Their parts.
@@ -227,8 +242,8 @@ params! {
         lengths,
         /// Where in the tables the start of each sequence in the output is.
  output_starts,
-/// Of the output.
- time_stride,
+        /// Of the output.
+        time_stride,
         /// Where in the state the final hidden state is, and the cell state.
         last,
         cell_state,

@@ -2,8 +2,8 @@
 
 use crate::Class::{Bool, Float, Int};
 use crate::{
-    Cell, ChannelStep, Expression, Kernel, LaneFunction, Product, Register, Stage, Staging, Sweep,
-    TeamStep, Tile, WeightFormat,
+    Cell, ChannelStep, Expression, Kernel, LaneFunction, Product, Register, Residence, Stage,
+    Staging, Sweep, TeamStep, Tile, WeightFormat,
 };
 
 fn expression(first: &str) -> Expression {
@@ -63,6 +63,14 @@ fn scans() -> impl Iterator<Item = Kernel> {
     channels.into_iter().chain(teams)
 }
 
+fn persistent(product: &Product, hidden: usize, split: usize) -> Kernel {
+    Kernel::Persistent {
+        product: product.clone(),
+        hidden,
+        residence: Residence::new(hidden, split, 16, 16_384),
+    }
+}
+
 /// At least one kernel of every kind.
 pub fn samples() -> Vec<Kernel> {
     let mut all = vec![Kernel::Elementwise {
@@ -119,6 +127,7 @@ pub fn samples() -> Vec<Kernel> {
         cell: None,
         scan: None,
         expression: expression("product"),
+        stacked: false,
     }));
     products.extend(["x", "xyz"].map(|components| Product {
         components,
@@ -156,12 +165,14 @@ pub fn samples() -> Vec<Kernel> {
         };
         if matches!(stage, Stage::Rnn | Stage::Gru | Stage::Lstm) {
             all.extend(
-                [(1, 1), (33, 1), (33, 4)].map(|(hidden, split)| Kernel::Persistent {
-                    product: product.clone(),
-                    hidden,
-                    split,
-                }),
+                [(1, 1), (33, 1), (33, 4), (150, 1), (75, 2)]
+                    .map(|(hidden, split)| persistent(&product, hidden, split)),
             );
+            products.push(Product {
+                components: if stage == Stage::Rnn { "x" } else { "xyzw" },
+                stacked: true,
+                ..product.clone()
+            });
         }
         products.push(product);
     }
@@ -170,19 +181,15 @@ pub fn samples() -> Vec<Kernel> {
         scan: Some(channel_step(33, "past.y")),
         ..Product::default()
     };
-    all.extend([1, 4].map(|split| Kernel::Persistent {
-        product: scan.clone(),
-        hidden: 33,
-        split,
-    }));
+    all.extend([1, 4].map(|split| persistent(&scan, 33, split)));
     all.extend(scans());
     products.push(scan);
     let tiles = [
         (1, 1, Staging::Direct),
-        (4, 8, Staging::Direct),
+        (4, 16, Staging::Direct),
         (8, 1, Staging::Subgroup),
-        (8, 1, Staging::Workgroup),
-        (4, 4, Staging::Workgroup),
+        (8, 16, Staging::Workgroup),
+        (32, 1, Staging::Workgroup),
     ];
     for (product, (rows, split, staging)) in products
         .iter()

@@ -11,7 +11,7 @@ p.words[{{ first }}u + ({{ row }}) * {{ views // 4 + 1 }}u + {{ column // 4 }}u]
 {% endfor %}
     var rest = {{ index }};
     let rank = {{ view_word(first, views, "0u", 0) }};
-    for (var axis = {{ skip + 1 }}u; axis <= rank; axis++) {
+    for (var axis = {{ skip + 1 }}u; axis < rank; axis++) {
         let size = {{ view_word(first, views, "axis", 0) }};
         let outer = rest / size;
         let own = rest - outer * size;
@@ -20,6 +20,10 @@ p.words[{{ first }}u + ({{ row }}) * {{ views // 4 + 1 }}u + {{ column // 4 }}u]
         at{{ view }} += own * {{ view_word(first, views, "axis", view + 1) }};
 {% endfor %}
     }
+    // The outermost axis needs no division, and is often the only one.
+{% for view in range(views) %}
+    at{{ view }} += rest * {{ view_word(first, views, "rank", view + 1) }};
+{% endfor %}
 {% endmacro %}
 
 {# The error word. The first failure of a call wins, because dispatches run in order. #}

@@ -20,6 +20,7 @@ mod import_forms;
 mod labelling;
 mod layers;
 mod loop_costs;
+mod machine_code;
 mod modules;
 mod operators;
 mod passes;

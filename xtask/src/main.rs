@@ -1,6 +1,7 @@
 //! Chores, which `cargo xtask --help` lists. What they fetch goes under `target/`.
 
 mod bundle;
+mod drivers;
 mod packages;
 mod setup;
 mod wgsl;
@@ -44,6 +45,10 @@ enum Task {
     Installs,
     /// Compile every kind of kernel with Tint, Chrome's WGSL compiler
     Wgsl,
+    /// Report each hardware kernel's registers, spills, occupancy and multiply-adds, from AMD's compiler
+    Kernels,
+    /// Run the GPU tests under the hardware tuning, with Vulkan's synchronisation validation and on SwiftShader
+    Drivers,
 }
 
 /// The models that the examples and their tests use.
@@ -125,7 +130,9 @@ fn main() -> Result<()> {
                 .args(&filter))
         }
         Task::Long => {
-            let mut tests = cargo("test --workspace --test suite -- --ignored --nocapture");
+            let mut tests = cargo(
+                "test --workspace --test suite -- --ignored --nocapture --skip machine_code::",
+            );
             run(prepare_tests(&[])?.for_command(&mut tests))
         }
         Task::Conformance => {
@@ -154,5 +161,7 @@ fn main() -> Result<()> {
         Task::Packages => packages::check_packaged_crates(),
         Task::Installs => packages::check_installs(),
         Task::Wgsl => wgsl::check(),
+        Task::Kernels => drivers::report_machine_code(),
+        Task::Drivers => drivers::test(),
     }
 }

@@ -20,22 +20,28 @@ pub fn vulkan_driver(unspool: &str) -> Result<()> {
     eprintln!(
         "There is no GPU adapter, so a software Vulkan driver is being installed: Debian's mesa-vulkan-drivers."
     );
-    let is_root = output(Command::new("id").arg("-u"))?.trim() == "0";
-    for words in [
-        "update -qq",
-        "install -qq --yes --no-install-recommends libvulkan1 mesa-vulkan-drivers",
-    ] {
-        let mut command = Command::new(if is_root { "env" } else { "sudo" });
-        run(command
-            .args(["DEBIAN_FRONTEND=noninteractive", "apt-get"])
-            .args(words.split(' ')))
-        .context("install a Vulkan driver yourself")?;
-    }
+    install_mesa()?;
     ensure!(
         has_adapter()?,
         "there is still no adapter; check VK_DRIVER_FILES and WGPU_BACKEND"
     );
     Ok(())
+}
+
+/// Runs `apt-get` as root.
+pub fn apt_get(words: &str) -> Result<()> {
+    let is_root = output(Command::new("id").arg("-u"))?.trim() == "0";
+    run(Command::new(if is_root { "env" } else { "sudo" })
+        .args(["DEBIAN_FRONTEND=noninteractive", "apt-get"])
+        .args(words.split(' ')))
+}
+
+pub fn install_mesa() -> Result<()> {
+    apt_get("update -qq")
+        .and_then(|()| {
+            apt_get("install -qq --yes --no-install-recommends libvulkan1 mesa-vulkan-drivers")
+        })
+        .context("install Mesa's Vulkan drivers yourself")
 }
 
 /// Makes a folder with `fill`, unless it was made before from the same `recipe`.
@@ -85,6 +91,8 @@ impl Python {
             .env("PYTHONPATH", &self.0)
             .env("ORT_DISABLE_TELEMETRY", "1")
             .env("PYTHONDONTWRITEBYTECODE", "1")
+            // A tuning that the developer has saved would change what the tests count.
+            .env("UNSPOOL_CACHE", self.0.with_file_name("cache"))
     }
 
     /// All the models if no name is given.

@@ -5,7 +5,7 @@
 //! | `backend` | [`GpuBackend`]: what the executor calls |
 //! | `kernels/` | turns one launch, which is views and host scalars, into dispatches |
 //! | `device/` | buffers, the stream of commands and the submits that it is cut into, readbacks |
-//! | `tuning` | the table that chooses among a kernel's variants |
+//! | `tuning` | the tables and the costs that choose among a kernel's variants |
 //!
 //! Each uses only those below it.
 //!
@@ -23,5 +23,5 @@ pub use device::gpu::{Gpu, GpuOptions};
 pub use device::pool::{Value, View};
 pub use kernels::scan::check_scan;
 pub use kernels::weights::UploadedWeights;
-pub use tuning::{Persistence, Tuning};
+pub use tuning::{Tuning, When};
 pub use unspool_shaders::{Kernel, LIBRARY, Staging, Tile};

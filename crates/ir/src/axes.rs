@@ -99,7 +99,7 @@ impl Graph {
             Op::Conv { .. } | Op::Pool { .. } if axis < 2 => Kept(axis),
             Op::Conv { window, .. } => windowed(window, axis, &self.shape(node.inputs[1])[axis]),
             Op::Pool { window, kernel, .. } => windowed(window, axis, &kernel[axis - 2].into()),
-            Op::Recurrent(layer) if layer.joined => Mixed,
+            Op::Recurrent(layer) if layer.joined || layer.layers > 1 => Mixed,
             Op::Scan(scan) if scan.joined => Mixed,
             Op::Scan(scan) => {
                 // The first result is a state, unless there is none.

@@ -162,7 +162,11 @@ fn operator(op: &Op) -> String {
                 ""
             };
             let joined = if layer.joined { ", joined" } else { "" };
-            format!("{:?}{batch_first}{joined}", layer.direction)
+            let stack = match layer.layers {
+                1 => String::new(),
+                layers => format!(", {layers} layers"),
+            };
+            format!("{:?}{batch_first}{joined}{stack}", layer.direction)
         }
         Op::Scan(scan) => format!("{scan:?}"),
         Op::Tuple(TupleOp::Make | TupleOp::Choose)

@@ -104,6 +104,10 @@ pub struct Recurrent {
     pub joined: bool,
     /// Which of the optional operands the node has, in the order of [`RecurrentOperands`].
     pub present: [bool; 6],
+    /// More than 1 makes this a stack of one-way layers of the same size, each of which reads the `y` of
+    /// the one below. Their operands follow each other, but only the lowest has `x` and the lengths. It
+    /// gives the top `y`, and then each layer's final states. Only a graph that is prepared for a GPU has this.
+    pub layers: usize,
 }
 
 /// A layer's operands by name. The width is the hidden size, or the projection's if there is one.
@@ -171,6 +175,7 @@ impl Recurrent {
             batch_first: false,
             joined: false,
             present: [false; 6],
+            layers: 1,
         }
     }
 
@@ -208,6 +213,49 @@ impl Recurrent {
             .into_iter()
             .chain(optional.into_iter().flatten())
             .collect()
+    }
+
+    /// How many operands one layer has, and the positions of those that the layers of a stack share.
+    fn count_and_shared(&self) -> (usize, Vec<usize>) {
+        let count = 3 + self.present.iter().filter(|&&has| has).count();
+        let given = self.operands(&Vec::from_iter(0..count));
+        (count, [given.x].into_iter().chain(given.lengths).collect())
+    }
+
+    /// How many operands the node has.
+    pub fn operand_count(&self) -> usize {
+        let (count, shared) = self.count_and_shared();
+        count + self.layers.saturating_sub(1) * (count - shared.len())
+    }
+
+    /// Lists the operands of a stack, given those of each layer, and notes how many layers it has.
+    pub fn list_stack<T>(&mut self, layers: impl ExactSizeIterator<Item = Vec<T>>) -> Vec<T> {
+        self.layers = layers.len();
+        let (_, shared) = self.count_and_shared();
+        let mut all = Vec::new();
+        for (layer, operands) in layers.enumerate() {
+            let own = operands
+                .into_iter()
+                .enumerate()
+                .filter(|(at, _)| layer == 0 || !shared.contains(at));
+            all.extend(own.map(|(_, operand)| operand));
+        }
+        all
+    }
+
+    /// The inverse of [`list_stack`](Self::list_stack), except that every layer gets the lowest one's `x`.
+    pub fn operands_by_layer<T: Copy>(&self, inputs: &[T]) -> Vec<Vec<T>> {
+        let (count, shared) = self.count_and_shared();
+        let (lowest, others) = inputs.split_at(count);
+        let completed = |own: &[T]| {
+            let mut operands = own.to_vec();
+            shared
+                .iter()
+                .for_each(|&at| operands.insert(at, lowest[at]));
+            operands
+        };
+        let others = others.chunks(count - shared.len()).map(completed);
+        [lowest.to_vec()].into_iter().chain(others).collect()
     }
 
     /// The functions of one direction.

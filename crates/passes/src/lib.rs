@@ -6,6 +6,7 @@
 //! | [`simplify`], [`remove_dead`] | the graph is smaller |
 //! | [`hoist`], then [`narrow_loops`], then [`multiply_steps_in_blocks`] | loops do less on each trip; for running only |
 //! | [`use_narrow_weights`] | quantised weights stay one byte each; for running only |
+//! | [`stack_layers`] | one-way layers that feed each other are one node; the last pass for a GPU |
 //! | [`projections_to_loops`] | ONNX can express every recurrent layer |
 //! | [`batch`] | a program for one example takes a padded batch |
 //! | [`find_scalars`] | the types know the indices and lengths that hid in tensors; for running only |
@@ -27,6 +28,7 @@ mod projection;
 mod ragged;
 mod scan;
 mod simplify;
+mod stacks;
 mod step_products;
 mod stream;
 mod tuples;
@@ -43,6 +45,7 @@ pub use projection::projections_to_loops;
 pub use ragged::{Footprint, Padding, one_example, packs_to_rows};
 pub use scan::{Accepts, Refusal, Verdict, compile_loops};
 pub use simplify::{Rule, simplify};
+pub use stacks::stack_layers;
 pub use step_products::{BLOCK_ELEMENTS, multiply_steps_in_blocks};
 pub use stream::{keep_empty_chunks, stream};
 pub use tuples::{lower_local_tuples, lower_tuples};

@@ -133,8 +133,28 @@ impl Device {
     }
 
     fn from_gpu(gpu: Gpu) -> Self {
-        let tuning = Arc::new(gpu.default_tuning());
+        let tuning = Arc::new(gpu.tuning());
         Self(Kind::Gpu(Arc::new(gpu), tuning))
+    }
+
+    /// Makes this device's table of kernels the one that its adapter gets from now on. Gives the file.
+    #[cfg(feature = "cli")]
+    pub(crate) fn save_tuning(&self) -> Result<std::path::PathBuf> {
+        match &self.0 {
+            Kind::Gpu(gpu, tuning) => gpu.save_tuning(tuning),
+            Kind::Reference | Kind::Cpu => {
+                Err(error!(Unsupported, "only the GPU path has a tuning"))
+            }
+        }
+    }
+
+    /// The name of its table of kernels.
+    #[cfg(feature = "cli")]
+    pub(crate) fn tuning_name(&self) -> Option<&str> {
+        match &self.0 {
+            Kind::Gpu(_, tuning) => Some(&tuning.name),
+            Kind::Reference | Kind::Cpu => None,
+        }
     }
 
     /// Equal for devices that can share buffers.

@@ -142,6 +142,14 @@ pub(crate) fn with_scans(graph: Graph, processor: Processor) -> Result<(Graph, V
     Ok((sharpened(graph)?, verdicts))
 }
 
+/// Ends [`for_running`] with the nodes that only one kind of device takes, and no pass.
+pub(crate) fn for_device(graph: Graph, processor: Processor) -> Result<Graph> {
+    match processor {
+        Processor::Gpu => passes::stack_layers(graph),
+        Processor::Cpu | Processor::Reference => Ok(graph),
+    }
+}
+
 /// Makes a graph as fast as passes can.
 pub(crate) fn for_running(graph: Graph, processor: Processor) -> Result<Graph> {
     let graph = without_tuples_or_lists(graph)?;

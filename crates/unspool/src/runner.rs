@@ -27,7 +27,8 @@ pub(crate) trait Attached: Backend + Sized {
 
 fn optimised(model: &Model, variant: &Variant, processor: Processor) -> Result<Arc<Graph>> {
     let source = model.for_variant(variant)?;
-    pipelines::for_running(source, processor).map(Arc::new)
+    let graph = pipelines::for_running(source, processor)?;
+    Ok(Arc::new(pipelines::for_device(graph, processor)?))
 }
 
 impl Attached for Cpu {

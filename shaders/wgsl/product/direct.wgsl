@@ -2,19 +2,16 @@
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_index) local: u32) {
-    let thread = locate(workgroup, local);
-{% for row in range(tile.rows) %}
-    var sum{{ row }} = Sum();
-{% endfor %}
+{% include "product/begin.wgsl" %}
 {% for row in range(tile.rows) %}
     let start{{ row }} = row_start(thread.matrix, thread.first_row + {{ row }}u);
 {% endfor %}
 
     // Four elements to a trip, because a software driver stores every sum at the end of each.
-    let whole = p.depth & ~3u;
+    let whole = depth & ~3u;
     for (var k = 4u * thread.part; k < whole; k += 4u * SPLIT) {
 {% for ahead in range(4) %}
-        let weights{{ ahead }} = matrix_weights(thread, k + {{ ahead }}u);
+        let weights{{ ahead }} = matrix_weights(own_weights0, k + {{ ahead }}u);
         let offset{{ ahead }} = element_offset(k + {{ ahead }}u);
 {% endfor %}
 {% for row in range(tile.rows) %}
@@ -25,20 +22,14 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
                 left[start{{ row }} + offset2],
                 left[start{{ row }} + offset3],
             );
-            sum{{ row }} += weights0 * elements.x;
-            sum{{ row }} += weights1 * elements.y;
-            sum{{ row }} += weights2 * elements.z;
-            sum{{ row }} += weights3 * elements.w;
+            sum{{ row }}_0 += weights0 * elements.x;
+            sum{{ row }}_0 += weights1 * elements.y;
+            sum{{ row }}_0 += weights2 * elements.z;
+            sum{{ row }}_0 += weights3 * elements.w;
         }
 {% endfor %}
     }
-    for (var k = whole + thread.part; k < p.depth; k += SPLIT) {
-        let last_weights = matrix_weights(thread, k);
-        let offset = element_offset(k);
-{% for row in range(tile.rows) %}
-        sum{{ row }} += last_weights * left[start{{ row }} + offset];
-{% endfor %}
-    }
+{% include "product/remainder.wgsl" %}
 
-{% include "product/finish_rows.wgsl" %}
+{% include "product/end.wgsl" %}
 }

@@ -6,8 +6,8 @@
 {% set first_view = expression.scalars | length %}
 {{ expression_buffers(expression, 5) }}
 
-fn bias_of(thread: Thread) -> vec4<f32> {
-    return select(weight(thread.weights, BIAS_ROW), vec4(0.0), p.continues == 1u);
+fn bias_of(start: u32) -> vec4<f32> {
+    return select(weight(start, BIAS_ROW), vec4(0.0), p.continues == 1u);
 }
 
 fn finish(matrix: u32, row: u32, group: u32, start: u32, own: vec4<f32>) {

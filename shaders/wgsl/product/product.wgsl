@@ -1,10 +1,10 @@
 // The one tiled product behind MatMul, convolution and the recurrent layers.
 //
-// A thread multiplies one group of packed weights by ROWS rows, so each weight that it loads is used
-// that often. The rows are read where they lie: `tables` gives each one's position and number and,
-// for a convolution, the offset of each of its elements. SPLIT threads share the inner dimension,
-// which keeps a large GPU busy at a small batch. The third dimension of the dispatch is the matrix:
-// a direction, a group, or one of a stack.
+// A workgroup multiplies ROWS rows by WIDTH groups of packed weights, and loads each of those once. A
+// thread keeps the sums of OWN_ROWS rows and one or two groups. The rows are read where they lie: `tables`
+// gives each one's position and number and, for a convolution, the offset of each of its elements. SPLIT
+// threads share the inner dimension, which keeps a large GPU busy at a small batch. The third dimension
+// of the dispatch is the matrix: a direction, a layer, a group, or one of a stack.
 //
 // One file says what becomes of the sums, in `finish`, and one how the rows are staged, in `main`.
 // The template unrolls every loop over rows: indexed sums would not stay in registers.
@@ -15,7 +15,11 @@
 const ROWS = {{ tile.rows }}u;
 const WIDTH = {{ tile.width }}u;
 const SPLIT = {{ tile.split }}u;
-const THREADS = WIDTH * SPLIT;
+const OWN_ROWS = {{ own_rows }}u;
+const BANDS = ROWS / OWN_ROWS;
+// Threads side by side, each with other groups.
+const ACROSS = WIDTH / {{ own_groups }}u;
+const THREADS = ACROSS * BANDS * SPLIT;
 
 // The components of a group that are in use.
 alias Sum = {{ ["f32", "vec2<f32>", "vec3<f32>", "vec4<f32>"][components | length - 1] }};
@@ -39,27 +43,39 @@ fn element_offset(k: u32) -> u32 {
     return {{ "tables[p.offsets + k]" if tabled else "k * p.depth_stride" }};
 }
 
+{% if stacked %}
+// The layers of a stack are at different steps, and the lowest multiplies no input.
+{% endif %}
+fn rows_of(workgroup: vec3<u32>) -> u32 {
+    return {{ "p.words[p.first_matrix + workgroup.z].x" if stacked else "p.rows" }};
+}
+
+fn depth_of(workgroup: vec3<u32>) -> u32 {
+    return {{ "select(p.depth, p.width, p.first_matrix + workgroup.z == 0u)" if stacked else "p.depth" }};
+}
+
 // What one thread works on.
 struct Thread {
-    // Which of the SPLIT threads of its group it is.
+    // Which of the SPLIT threads of its sums it is.
     part: u32,
     group: u32,
     matrix: u32,
     first_row: u32,
-    // Where its group's weights start.
-    weights: u32,
 }
 
-// Spare threads repeat the last group and row, because they must still take part in the staging.
 fn locate(workgroup: vec3<u32>, local: u32) -> Thread {
-    let group = workgroup.x * WIDTH + local % WIDTH;
     return Thread(
-        select(0u, local / WIDTH, SPLIT > 1u),
-        group,
+        select(0u, local / (ACROSS * BANDS), SPLIT > 1u),
+        workgroup.x * WIDTH + local % ACROSS,
         p.first_matrix + workgroup.z,
-        tile_start(workgroup),
-        group_start(workgroup.z, min(group, p.groups - 1u)),
+        tile_start(workgroup) + local / ACROSS % BANDS * OWN_ROWS,
     );
+}
+
+// Where a group's weights start. Spare threads repeat the last group and row, because they must still
+// take part in the staging.
+fn weights_of(workgroup: vec3<u32>, group: u32) -> u32 {
+    return group_start(workgroup.z, min(group, p.groups - 1u));
 }
 
 // The first row of a workgroup.
@@ -67,31 +83,24 @@ fn tile_start(workgroup: vec3<u32>) -> u32 {
     return p.first_row + workgroup.y * ROWS;
 }
 
-fn matrix_weights(thread: Thread, k: u32) -> Sum {
-    return weight(thread.weights, MATRIX_ROW + k).{{ components }};
+fn matrix_weights(start: u32, k: u32) -> Sum {
+    return weight(start, MATRIX_ROW + k).{{ components }};
 }
 
-fn with_bias(sum: Sum, bias: vec4<f32>) -> vec4<f32> {
-    var total = bias;
+// A sum, with each component in its place in a group.
+fn with_zeros(sum: Sum) -> vec4<f32> {
+    var group = vec4(0.0);
 {% for component in components %}
-    total.{{ component }} += sum{{ "[" ~ loop.index0 ~ "]" if components | length > 1 else "" }};
+    group.{{ component }} = sum{{ "[" ~ loop.index0 ~ "]" if components | length > 1 else "" }};
 {% endfor %}
-    return total;
+    return group;
 }
 
-{% if tile.split > 1 %}
-var<workgroup> partial: array<Sum, THREADS>;
-
-// Adds up what the threads of one group have left in `partial`.
-fn joined(local: u32) -> Sum {
-    var sum = partial[local % WIDTH];
-{% for part in range(1, tile.split) %}
-    sum += partial[local % WIDTH + {{ part }}u * WIDTH];
-{% endfor %}
-    return sum;
-}
+{% if places > 0 %}
+var<workgroup> nearby: array<array<vec4<f32>, {{ places }}>, OWN_ROWS>;
 
 {% endif %}
-{% include "product/step.wgsl" if cell else "product/scan.wgsl" if scan else "product/expression.wgsl" %}
+{% set ending = "stack" if stacked else "step" if cell else "scan" if scan else "expression" %}
+{% include "product/" ~ ending ~ ".wgsl" %}
 
 {% include "product/" ~ tile.staging | lower ~ ".wgsl" %}

@@ -3,8 +3,8 @@
 
 {% include "cell.wgsl" %}
 
-fn bias_of(thread: Thread) -> vec4<f32> {
-    return weight(thread.weights, BIAS_ROW);
+fn bias_of(start: u32) -> vec4<f32> {
+    return weight(start, BIAS_ROW);
 }
 
 fn finish(direction: u32, rank: u32, unit: u32, start: u32, past: vec4<f32>) {

@@ -10,6 +10,7 @@ use unspool::{
 use unspool_ir::internal::DeviceInternals;
 use unspool_ir::{Draft, Op};
 
+use super::tuned;
 use crate::support::recurrent::weights;
 use crate::support::{
     assert_close, assert_refused, check_devices, floats, gpu, ints, named, random, run,
@@ -17,14 +18,19 @@ use crate::support::{
 
 /// Of a warm call.
 fn counters(model: &Model, inputs: &NamedTensors) -> Counters {
-    let mut session = Session::new(model, &gpu()).unwrap();
+    counters_on(&gpu(), model, inputs)
+}
+
+fn counters_on(device: &Device, model: &Model, inputs: &NamedTensors) -> Counters {
+    let mut session = Session::new(model, device).unwrap();
     (0..2).for_each(|_| _ = session.run(inputs.iter()).unwrap());
     session.counters()
 }
 
+/// Too wide for the persistent kernel.
 fn lstm() -> Model {
     Model::from_state_dict(
-        &weights(4, 3, 130, &["_l0", "_l0_reverse"]),
+        &weights(4, 3, 194, &["_l0", "_l0_reverse"]),
         &StateDictOptions::new(),
     )
     .unwrap()
@@ -42,11 +48,19 @@ fn sequences(time: usize, lengths: &[i64]) -> NamedTensors {
 
 #[test]
 fn an_ordinary_call_is_one_submit_and_one_dispatch_for_each_step_with_data() {
-    let counts = counters(&lstm(), &sequences(50, &[3, 20, 0]));
+    let counts = counters(&lstm(), &sequences(50, &[3, 12, 0]));
     assert_eq!(
         (counts.submits, counts.readbacks, counts.dispatches),
-        (1, 1, 1 + 20)
+        (1, 1, 1 + 12)
     );
+}
+
+#[test]
+fn hardware_gets_its_first_work_early_and_twice_as_much_each_time() {
+    let (model, inputs) = (lstm(), sequences(100, &[100]));
+    let counts = counters_on(&tuned(&gpu(), "hardware"), &model, &inputs);
+    // 16 commands, 32, and the rest.
+    assert_eq!((counts.submits, counts.readbacks), (3, 1));
 }
 
 #[test]
@@ -166,7 +180,7 @@ fn a_decoder_of_64_trips_reads_back_at_most_10_times() {
 }
 
 #[test]
-fn a_batched_cell_takes_two_dispatches_a_step_at_any_batch_size() {
+fn a_batched_cell_takes_one_dispatch_a_step_at_any_batch_size() {
     let cell = LstmCell::load(&weights(4, 3, 8, &[""])).unwrap();
     let one = Model::build(|g| {
         let zeros = g.zeros(DType::F32, [8]);
@@ -188,9 +202,10 @@ fn a_batched_cell_takes_two_dispatches_a_step_at_any_batch_size() {
     let model = one.unwrap().batch(Batching::new().ragged("time")).unwrap();
     let cost = |batch: usize, time: usize| {
         let lengths: Vec<_> = (0..batch)
-            .map(|index| (time - index % time) as i64)
+            .map(|index| (time / (1 + index % 3)) as i64)
             .collect();
-        let counts = counters(
+        let counts = counters_on(
+            &tuned(&gpu(), "never persistent"),
             &model,
             &named([
                 ("x", random(&mut Rng::with_seed(0), &[batch, time, 3])),
@@ -200,7 +215,7 @@ fn a_batched_cell_takes_two_dispatches_a_step_at_any_batch_size() {
         (counts.dispatches, counts.readbacks)
     };
     assert_eq!(cost(40, 10), cost(3, 10));
-    assert_eq!(cost(3, 30), (cost(3, 10).0 + 2 * 20, 1));
+    assert_eq!(cost(3, 30), (cost(3, 10).0 + 20, 1));
 }
 
 #[test]
@@ -216,7 +231,8 @@ fn a_long_call_is_split_across_submits_and_reports_its_progress() {
     let (sender, reports) = std::sync::mpsc::channel();
     let options =
         SessionOptions::new().on_progress(move |dispatches| sender.send(dispatches).unwrap());
-    let mut session = Session::with_options(&model, &gpu(), &options).unwrap();
+    let device = tuned(&gpu(), "software, Direct rows");
+    let mut session = Session::with_options(&model, &device, &options).unwrap();
     assert_eq!(
         session.run([("x", floats(&[0.0, 1.0]))]).unwrap()["y"],
         floats(&[5000.0, 5001.0])
@@ -380,6 +396,29 @@ fn all_sessions_and_streams_of_a_model_share_one_upload_of_its_weights() {
             .advance([(a, [input(&[2, 50])]), (b, [input(&[steps, 50])])], &[])
             .unwrap();
         assert!(streams.counters().uploaded_bytes < smaller_matrix / 10);
+    }
+}
+
+#[test]
+fn gathering_the_first_rows_copies_nothing_but_still_checks_their_number() {
+    let model = Model::build(|g| {
+        let x = g.input("x", DType::F32, axes![2, "n"]);
+        g.output(
+            "y",
+            x.gather(1, g.range(g.scalar_input("count", DType::I64))) + 1,
+        );
+    });
+    let model = model.unwrap();
+    let x = Tensor::new([2, 3], vec![1.0_f32, 2.0, 3.0, 4.0, 5.0, 6.0]).unwrap();
+    let inputs = |count: i64| named([("x", x.clone()), ("count", Tensor::scalar(count))]);
+    assert_eq!(
+        check_devices(&model, &inputs(2))["y"].to_vec::<f32>(),
+        [2.0, 3.0, 5.0, 6.0]
+    );
+    // The range, and the sum.
+    assert_eq!(counters(&model, &inputs(3)).dispatches, 2);
+    for device in [gpu(), Device::cpu()] {
+        assert_refused(run(&model, &device, &inputs(4)), &["index 3"]);
     }
 }
 

@@ -6,7 +6,7 @@ use unspool::{
     DType, Device, Model, Session, SessionOptions, StateDictOptions, Tensor, Weights, axes,
 };
 
-use super::{check_variants, variants};
+use super::{check_variants, tuned, variants};
 use crate::support::recurrent::{layer, weights};
 use crate::support::{
     assert_close, assert_refused, check_devices, gpu, ints, named, random, run, scaled,
@@ -37,13 +37,37 @@ fn activations_clip_and_peepholes_agree_with_the_reference() {
 }
 
 #[test]
-fn the_largest_persistent_layer_is_right() {
-    let model = state_dict(&weights(4, 5, 128, &["_l0"]));
+fn the_largest_persistent_layers_are_right() {
     let inputs = named([("input", random(&mut Rng::with_seed(0), &[40, 2, 5]))]);
-    let expected = run(&model, &Device::reference(), &inputs).unwrap();
-    for (name, device) in &variants()[..2] {
-        assert_close(&run(&model, device, &inputs).unwrap(), &expected, name);
+    let fresh = Device::gpu().unwrap();
+    let (default, hardware) = (
+        tuned(&fresh, "persistent at any batch"),
+        tuned(&fresh, "hardware"),
+    );
+    // On hardware their weights are in registers, in workgroup memory, and loaded in every step.
+    for (gates, units, device) in [(4, 128, &default), (4, 127, &hardware), (3, 128, &hardware)] {
+        let model = state_dict(&weights(gates, 5, units, &["_l0"]));
+        let expected = run(&model, &Device::reference(), &inputs).unwrap();
+        let mut session = Session::new(&model, device).unwrap();
+        assert_close(&session.run(inputs.iter()).unwrap(), &expected, units);
+        assert_eq!(session.counters().dispatches, 2);
     }
+}
+
+#[test]
+fn hardware_with_the_room_persists_at_192_units() {
+    let model = state_dict(&weights(4, 5, 192, &["_l0"]));
+    let inputs = named([("input", random(&mut Rng::with_seed(0), &[20, 2, 5]))]);
+    let expected = run(&model, &Device::reference(), &inputs).unwrap();
+    let mut session = Session::new(&model, &tuned(&gpu(), "hardware")).unwrap();
+    assert_close(&session.run(inputs.iter()).unwrap(), &expected, "192 units");
+    let threads = unspool_gpu_rnn::adapters()[0]
+        .limits()
+        .max_compute_invocations_per_workgroup;
+    assert_eq!(
+        session.counters().dispatches,
+        if threads >= 2 * 192 { 2 } else { 1 + 20 }
+    );
 }
 
 #[test]

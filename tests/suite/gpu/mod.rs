@@ -6,10 +6,12 @@ mod counters;
 mod faults;
 mod layers;
 mod operators;
-mod scans;
+pub mod scans;
 mod shaders;
 mod slices;
 mod small_subgroups;
+mod stacks;
+mod tiles;
 
 use std::sync::LazyLock;
 
@@ -24,7 +26,8 @@ use crate::support::{assert_close, gpu, run};
 fn variants() -> &'static [(String, Device)] {
     static VARIANTS: LazyLock<Vec<(String, Device)>> = LazyLock::new(|| {
         let mut all = gpu().under_each_tuning();
-        all.retain(|(name, _)| !name.ends_with("the threads"));
+        let others = ["the threads", "stacks", "early submit"];
+        all.retain(|(name, _)| !others.iter().any(|words| name.contains(words)));
         let baseline = Device::open_gpu(GpuOptions {
             baseline: true,
             ..GpuOptions::default()
@@ -49,6 +52,12 @@ fn variants() -> &'static [(String, Device)] {
         all
     });
     &VARIANTS
+}
+
+/// The device under the tuning whose name ends so.
+pub fn tuned(device: &Device, name: &str) -> Device {
+    let mut all = device.under_each_tuning().into_iter();
+    all.find(|(own, _)| own.ends_with(name)).unwrap().1
 }
 
 #[track_caller]

@@ -7,13 +7,13 @@ use unspool_ir::internal::DeviceInternals;
 use unspool_shaders::Sweep;
 
 use super::slices::check_is_cut;
-use super::variants;
+use super::{tuned, variants};
 use crate::support::{assert_close, gpu, ints, named, random, run, scaled};
 
 const FEATURES: usize = 5;
 
 /// Makes a cell's weights and states.
-struct Parts<'g>(Builder<'g>, Rng);
+pub struct Parts<'g>(Builder<'g>, Rng);
 
 impl<'g> Parts<'g> {
     fn random(&mut self, shape: &[usize]) -> Var<'g> {
@@ -29,7 +29,7 @@ impl<'g> Parts<'g> {
 }
 
 /// From a sequence and a number of units to a last state and what is collected.
-type Cell = for<'g> fn(&mut Parts<'g>, Var<'g>, usize) -> (Var<'g>, Var<'g>);
+pub type Cell = for<'g> fn(&mut Parts<'g>, Var<'g>, usize) -> (Var<'g>, Var<'g>);
 
 fn min_gru<'g>(p: &mut Parts<'g>, x: Var<'g>, units: usize) -> (Var<'g>, Var<'g>) {
     let steps = (p.rows(x, &[units]).sigmoid(), p.rows(x, &[units]));
@@ -95,7 +95,7 @@ fn shifts<'g>(p: &mut Parts<'g>, x: Var<'g>, units: usize) -> (Var<'g>, Var<'g>)
     (a, y)
 }
 
-fn lstm<'g>(p: &mut Parts<'g>, x: Var<'g>, units: usize) -> (Var<'g>, Var<'g>) {
+pub fn lstm<'g>(p: &mut Parts<'g>, x: Var<'g>, units: usize) -> (Var<'g>, Var<'g>) {
     let (weights, bias) = (p.random(&[4 * units, units]) * 0.3, p.random(&[4 * units]));
     let start = (p.random(&[units]), p.random(&[units]));
     let ((_, c), y) = p.0.scan(p.rows(x, &[4 * units]), start, |(h, c), row| {
@@ -164,7 +164,7 @@ fn mixing<'g>(p: &mut Parts<'g>, x: Var<'g>, units: usize) -> (Var<'g>, Var<'g>)
 }
 
 /// Each cell, with its dispatches for a step when its weights are left to the tiled product.
-const CELLS: [(&str, Cell, u64); 9] = [
+pub const CELLS: [(&str, Cell, u64); 9] = [
     ("minGRU", min_gru, 0),
     ("selective scan", selective_scan, 0),
     ("matrix heads", matrix_heads, 0),
@@ -176,7 +176,7 @@ const CELLS: [(&str, Cell, u64); 9] = [
     ("mixing", mixing, 2),
 ];
 
-fn model(cell: Cell, units: usize) -> Model {
+pub fn model(cell: Cell, units: usize) -> Model {
     let build = |g: Builder| {
         let x = g.input("x", DType::F32, axes!["time", FEATURES]);
         let (last, y) = cell(&mut Parts(g, Rng::with_seed(0)), x, units);
@@ -190,14 +190,9 @@ fn batched(one: &Model) -> Model {
     one.batch(Batching::new().ragged("time")).unwrap()
 }
 
-fn sequence(length: usize) -> NamedTensors {
+pub fn sequence(length: usize) -> NamedTensors {
     let rng = &mut Rng::with_seed(length as u64);
     named([("x", random(rng, &[length, FEATURES]))])
-}
-
-fn tuned(device: &Device, name: &str) -> Device {
-    let mut all = device.under_each_tuning().into_iter();
-    all.find(|(own, _)| own.ends_with(name)).unwrap().1
 }
 
 /// Runs sequences of these lengths together on each device, and each alone on the reference.
@@ -252,7 +247,7 @@ fn wide_cells_equal_the_plain_loop() {
     ];
     let cells: [(&str, Cell, usize); 4] = [
         ("whole workgroups", matrix_heads, 64),
-        ("too wide to persist", lstm, 130),
+        ("too wide to persist", lstm, 194),
         ("long lanes", normalised_lstm, 67),
         (
             "more than a workgroup's memory",

@@ -1,10 +1,10 @@
 // The one tiled product behind MatMul, convolution and the recurrent layers.
 //
-// A thread multiplies one group of packed weights by ROWS rows, so each weight that it loads is used
-// that often. The rows are read where they lie: `tables` gives each one's position and number and,
-// for a convolution, the offset of each of its elements. SPLIT threads share the inner dimension,
-// which keeps a large GPU busy at a small batch. The third dimension of the dispatch is the matrix:
-// a direction, a group, or one of a stack.
+// A workgroup multiplies ROWS rows by WIDTH groups of packed weights, and loads each of those once. A
+// thread keeps the sums of OWN_ROWS rows and one or two groups. The rows are read where they lie: `tables`
+// gives each one's position and number and, for a convolution, the offset of each of its elements. SPLIT
+// threads share the inner dimension, which keeps a large GPU busy at a small batch. The third dimension
+// of the dispatch is the matrix: a direction, a layer, a group, or one of a stack.
 //
 // One file says what becomes of the sums, in `finish`, and one how the rows are staged, in `main`.
 // The template unrolls every loop over rows: indexed sums would not stay in registers.
@@ -86,10 +86,14 @@ fn sum_position(matrix: u32, row: u32, group: u32) -> u32 {
     let panel = matrix * ((p.sums_groups + PANEL - 1u) / PANEL) + group / PANEL;
     return (panel * p.sums_rows + p.sums_first + row) * PANEL + group % PANEL;
 }
-const ROWS = 2u;
+const ROWS = 32u;
 const WIDTH = 16u;
 const SPLIT = 4u;
-const THREADS = WIDTH * SPLIT;
+const OWN_ROWS = 8u;
+const BANDS = ROWS / OWN_ROWS;
+// Threads side by side, each with other groups.
+const ACROSS = WIDTH / 1u;
+const THREADS = ACROSS * BANDS * SPLIT;
 
 // The components of a group that are in use.
 alias Sum = vec4<f32>;
@@ -113,27 +117,36 @@ fn element_offset(k: u32) -> u32 {
     return k * p.depth_stride;
 }
 
+fn rows_of(workgroup: vec3<u32>) -> u32 {
+    return p.rows;
+}
+
+fn depth_of(workgroup: vec3<u32>) -> u32 {
+    return p.depth;
+}
+
 // What one thread works on.
 struct Thread {
-    // Which of the SPLIT threads of its group it is.
+    // Which of the SPLIT threads of its sums it is.
     part: u32,
     group: u32,
     matrix: u32,
     first_row: u32,
-    // Where its group's weights start.
-    weights: u32,
 }
 
-// Spare threads repeat the last group and row, because they must still take part in the staging.
 fn locate(workgroup: vec3<u32>, local: u32) -> Thread {
-    let group = workgroup.x * WIDTH + local % WIDTH;
     return Thread(
-        select(0u, local / WIDTH, SPLIT > 1u),
-        group,
+        select(0u, local / (ACROSS * BANDS), SPLIT > 1u),
+        workgroup.x * WIDTH + local % ACROSS,
         p.first_matrix + workgroup.z,
-        tile_start(workgroup),
-        group_start(workgroup.z, min(group, p.groups - 1u)),
+        tile_start(workgroup) + local / ACROSS % BANDS * OWN_ROWS,
     );
+}
+
+// Where a group's weights start. Spare threads repeat the last group and row, because they must still
+// take part in the staging.
+fn weights_of(workgroup: vec3<u32>, group: u32) -> u32 {
+    return group_start(workgroup.z, min(group, p.groups - 1u));
 }
 
 // The first row of a workgroup.
@@ -141,29 +154,21 @@ fn tile_start(workgroup: vec3<u32>) -> u32 {
     return p.first_row + workgroup.y * ROWS;
 }
 
-fn matrix_weights(thread: Thread, k: u32) -> Sum {
-    return weight(thread.weights, MATRIX_ROW + k).xyzw;
+fn matrix_weights(start: u32, k: u32) -> Sum {
+    return weight(start, MATRIX_ROW + k).xyzw;
 }
 
-fn with_bias(sum: Sum, bias: vec4<f32>) -> vec4<f32> {
-    var total = bias;
-    total.x += sum[0];
-    total.y += sum[1];
-    total.z += sum[2];
-    total.w += sum[3];
-    return total;
+// A sum, with each component in its place in a group.
+fn with_zeros(sum: Sum) -> vec4<f32> {
+    var group = vec4(0.0);
+    group.x = sum[0];
+    group.y = sum[1];
+    group.z = sum[2];
+    group.w = sum[3];
+    return group;
 }
 
-var<workgroup> partial: array<Sum, THREADS>;
-
-// Adds up what the threads of one group have left in `partial`.
-fn joined(local: u32) -> Sum {
-    var sum = partial[local % WIDTH];
-    sum += partial[local % WIDTH + 1u * WIDTH];
-    sum += partial[local % WIDTH + 2u * WIDTH];
-    sum += partial[local % WIDTH + 3u * WIDTH];
-    return sum;
-}
+var<workgroup> nearby: array<array<vec4<f32>, 128>, OWN_ROWS>;
 
 // Ends the product of one recurrent step. `left` holds all the state, by sequence: two hidden
 // states that take turns, the final one, the cell state, and what one stage hands to the next.
@@ -205,8 +210,8 @@ fn write_output(direction: u32, rank: u32, step: u32, length: u32, unit: u32, h:
     let time = select(step, length - 1u - step, direction >= p.first_reversed);
     y[tables[p.output_starts + rank] + time * p.time_stride + direction * p.width + unit] = h;
 }
-fn bias_of(thread: Thread) -> vec4<f32> {
-    return weight(thread.weights, BIAS_ROW);
+fn bias_of(start: u32) -> vec4<f32> {
+    return weight(start, BIAS_ROW);
 }
 
 fn finish(direction: u32, rank: u32, unit: u32, start: u32, past: vec4<f32>) {
@@ -222,105 +227,235 @@ fn finish(direction: u32, rank: u32, unit: u32, start: u32, past: vec4<f32>) {
     write_output(direction, rank, p.step, length, unit, h);
     left[select(p.next, p.last, p.step + 1u == length) + of_width] = h;
 }
-// The threads together copy a slab of the rows into workgroup memory, and then each multiplies its
-// TURNS elements of every row.
+// The threads together copy a slab of the operands into `nearby`, and each multiplies 8 rows by its groups over
+// 8 elements of that slab. The next slab is loaded meanwhile.
+//
+// A line of `nearby` starts with one of the 8 rows of every band, four elements to a place. If several bands
+// share the weights, it goes on with those for one of the 8 elements. The line is always a constant here, and
+// the place is the same in every trip: an index that changed would be clamped at each load.
 
-const TURNS = 8u;
 // Elements of each row in a slab.
-const SLAB = TURNS * SPLIT;
+const SLAB = 8u * SPLIT;
+const QUADS = SLAB / 4u;
+const ROW_PLACES = BANDS * QUADS;
+const WEIGHT_PLACES = SPLIT * WIDTH;
+// The lines that the threads fill with one load each.
+const ROW_LINES = THREADS / ROW_PLACES;
+const WEIGHT_LINES = THREADS / WEIGHT_PLACES;
 
-var<workgroup> staged: array<f32, ROWS * SLAB>;
-
-// Fills one place of the slab at `base` from the row at `start`, with zero past the row's end.
-fn stage(place: u32, start: u32, base: u32) {
-    if place < ROWS * SLAB {
-        let k = base + place % SLAB;
-        staged[place] = select(0.0, left[start + element_offset(min(k, p.depth - 1u))], k < p.depth);
-    }
+// Four elements of a row, from `first` in the slab at `base` on.
+fn load_elements(start: u32, first: u32, base: u32) -> vec4<f32> {
+    return vec4(
+        left[start + element_offset(base + 0u)],
+        left[start + element_offset(base + 1u)],
+        left[start + element_offset(base + 2u)],
+        left[start + element_offset(base + 3u)],
+    );
 }
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_index) local: u32) {
     let thread = locate(workgroup, local);
-    var sum0 = Sum();
-    var sum1 = Sum();
-    let start0 = row_start(thread.matrix, thread.first_row + (local + 0u * THREADS) / SLAB);
+    let depth = depth_of(workgroup);
+    let own_weights0 = weights_of(workgroup, thread.group + 0u * ACROSS);
+    var sum0_0 = Sum();
+    var sum1_0 = Sum();
+    var sum2_0 = Sum();
+    var sum3_0 = Sum();
+    var sum4_0 = Sum();
+    var sum5_0 = Sum();
+    var sum6_0 = Sum();
+    var sum7_0 = Sum();
 
-    for (var base = 0u; base < p.depth; base += SLAB) {
+    // What this thread copies. Not every compiler would move this out of the loop.
+    let row_line = local / ROW_PLACES;
+    let filled_row_place = local % ROW_PLACES;
+    let first_element = 4u * (local % QUADS);
+    let staged_row = tile_start(workgroup) + filled_row_place / QUADS * 8u + row_line;
+    let staged_start0 = row_start(thread.matrix, staged_row + 0u * ROW_LINES) + element_offset(first_element);
+    var next_elements0 = vec4(0.0);
+    let weight_line = local / WEIGHT_PLACES;
+    let filled_weight_place = ROW_PLACES + local % WEIGHT_PLACES;
+    let weight_row = MATRIX_ROW + local % WEIGHT_PLACES / WIDTH * 8u + weight_line;
+    let staged_weights = weights_of(workgroup, workgroup.x * WIDTH + local % WIDTH);
+    var next_weights0 = vec4(0.0);
+    var next_weights1 = vec4(0.0);
+    let weight_place = ROW_PLACES + thread.part * WIDTH + local % ACROSS;
+    let row_place = local / ACROSS % BANDS * QUADS + 2u * thread.part;
+
+    let whole = depth / SLAB * SLAB;
+    if whole > 0u {
+        next_elements0 = load_elements(staged_start0, first_element, 0u);
+        next_weights0 = weight(staged_weights, weight_row + 0u + 0u * WEIGHT_LINES);
+        next_weights1 = weight(staged_weights, weight_row + 0u + 1u * WEIGHT_LINES);
+
+    }
+    for (var base = 0u; base < whole; base += SLAB) {
         workgroupBarrier();
-        stage(local + 0u * THREADS, start0, base);
+        nearby[row_line + 0u * ROW_LINES][filled_row_place] = next_elements0;
+        nearby[weight_line + 0u * WEIGHT_LINES][filled_weight_place] = next_weights0;
+        nearby[weight_line + 1u * WEIGHT_LINES][filled_weight_place] = next_weights1;
         workgroupBarrier();
-        {
-            let own = thread.part * TURNS + 0u;
-            let loaded = matrix_weights(thread, min(base + own, p.depth - 1u));
-            let own_weights = select(Sum(), loaded, base + own < p.depth);
-            sum0 += own_weights * staged[0u * SLAB + own];
-            sum1 += own_weights * staged[1u * SLAB + own];
-        }
-        {
-            let own = thread.part * TURNS + 1u;
-            let loaded = matrix_weights(thread, min(base + own, p.depth - 1u));
-            let own_weights = select(Sum(), loaded, base + own < p.depth);
-            sum0 += own_weights * staged[0u * SLAB + own];
-            sum1 += own_weights * staged[1u * SLAB + own];
-        }
-        {
-            let own = thread.part * TURNS + 2u;
-            let loaded = matrix_weights(thread, min(base + own, p.depth - 1u));
-            let own_weights = select(Sum(), loaded, base + own < p.depth);
-            sum0 += own_weights * staged[0u * SLAB + own];
-            sum1 += own_weights * staged[1u * SLAB + own];
-        }
-        {
-            let own = thread.part * TURNS + 3u;
-            let loaded = matrix_weights(thread, min(base + own, p.depth - 1u));
-            let own_weights = select(Sum(), loaded, base + own < p.depth);
-            sum0 += own_weights * staged[0u * SLAB + own];
-            sum1 += own_weights * staged[1u * SLAB + own];
-        }
-        {
-            let own = thread.part * TURNS + 4u;
-            let loaded = matrix_weights(thread, min(base + own, p.depth - 1u));
-            let own_weights = select(Sum(), loaded, base + own < p.depth);
-            sum0 += own_weights * staged[0u * SLAB + own];
-            sum1 += own_weights * staged[1u * SLAB + own];
-        }
-        {
-            let own = thread.part * TURNS + 5u;
-            let loaded = matrix_weights(thread, min(base + own, p.depth - 1u));
-            let own_weights = select(Sum(), loaded, base + own < p.depth);
-            sum0 += own_weights * staged[0u * SLAB + own];
-            sum1 += own_weights * staged[1u * SLAB + own];
-        }
-        {
-            let own = thread.part * TURNS + 6u;
-            let loaded = matrix_weights(thread, min(base + own, p.depth - 1u));
-            let own_weights = select(Sum(), loaded, base + own < p.depth);
-            sum0 += own_weights * staged[0u * SLAB + own];
-            sum1 += own_weights * staged[1u * SLAB + own];
-        }
-        {
-            let own = thread.part * TURNS + 7u;
-            let loaded = matrix_weights(thread, min(base + own, p.depth - 1u));
-            let own_weights = select(Sum(), loaded, base + own < p.depth);
-            sum0 += own_weights * staged[0u * SLAB + own];
-            sum1 += own_weights * staged[1u * SLAB + own];
-        }
+        let next = min(base + SLAB, whole - SLAB);
+        next_elements0 = load_elements(staged_start0, first_element, next);
+        next_weights0 = weight(staged_weights, weight_row + next + 0u * WEIGHT_LINES);
+        next_weights1 = weight(staged_weights, weight_row + next + 1u * WEIGHT_LINES);
+
+        let weights0_0 = nearby[0][weight_place + 0u * ACROSS].xyzw;
+        let weights1_0 = nearby[1][weight_place + 0u * ACROSS].xyzw;
+        let weights2_0 = nearby[2][weight_place + 0u * ACROSS].xyzw;
+        let weights3_0 = nearby[3][weight_place + 0u * ACROSS].xyzw;
+        let elements0_0 = nearby[0][row_place + 0u];
+        let elements1_0 = nearby[1][row_place + 0u];
+        sum0_0 += weights0_0 * elements0_0[0];
+        sum0_0 += weights1_0 * elements0_0[1];
+        sum0_0 += weights2_0 * elements0_0[2];
+        sum0_0 += weights3_0 * elements0_0[3];
+        sum1_0 += weights0_0 * elements1_0[0];
+        sum1_0 += weights1_0 * elements1_0[1];
+        sum1_0 += weights2_0 * elements1_0[2];
+        sum1_0 += weights3_0 * elements1_0[3];
+        let elements2_0 = nearby[2][row_place + 0u];
+        let elements3_0 = nearby[3][row_place + 0u];
+        sum2_0 += weights0_0 * elements2_0[0];
+        sum2_0 += weights1_0 * elements2_0[1];
+        sum2_0 += weights2_0 * elements2_0[2];
+        sum2_0 += weights3_0 * elements2_0[3];
+        sum3_0 += weights0_0 * elements3_0[0];
+        sum3_0 += weights1_0 * elements3_0[1];
+        sum3_0 += weights2_0 * elements3_0[2];
+        sum3_0 += weights3_0 * elements3_0[3];
+        let elements4_0 = nearby[4][row_place + 0u];
+        let elements5_0 = nearby[5][row_place + 0u];
+        sum4_0 += weights0_0 * elements4_0[0];
+        sum4_0 += weights1_0 * elements4_0[1];
+        sum4_0 += weights2_0 * elements4_0[2];
+        sum4_0 += weights3_0 * elements4_0[3];
+        sum5_0 += weights0_0 * elements5_0[0];
+        sum5_0 += weights1_0 * elements5_0[1];
+        sum5_0 += weights2_0 * elements5_0[2];
+        sum5_0 += weights3_0 * elements5_0[3];
+        let elements6_0 = nearby[6][row_place + 0u];
+        let elements7_0 = nearby[7][row_place + 0u];
+        sum6_0 += weights0_0 * elements6_0[0];
+        sum6_0 += weights1_0 * elements6_0[1];
+        sum6_0 += weights2_0 * elements6_0[2];
+        sum6_0 += weights3_0 * elements6_0[3];
+        sum7_0 += weights0_0 * elements7_0[0];
+        sum7_0 += weights1_0 * elements7_0[1];
+        sum7_0 += weights2_0 * elements7_0[2];
+        sum7_0 += weights3_0 * elements7_0[3];
+        let weights4_0 = nearby[4][weight_place + 0u * ACROSS].xyzw;
+        let weights5_0 = nearby[5][weight_place + 0u * ACROSS].xyzw;
+        let weights6_0 = nearby[6][weight_place + 0u * ACROSS].xyzw;
+        let weights7_0 = nearby[7][weight_place + 0u * ACROSS].xyzw;
+        let elements0_1 = nearby[0][row_place + 1u];
+        let elements1_1 = nearby[1][row_place + 1u];
+        sum0_0 += weights4_0 * elements0_1[0];
+        sum0_0 += weights5_0 * elements0_1[1];
+        sum0_0 += weights6_0 * elements0_1[2];
+        sum0_0 += weights7_0 * elements0_1[3];
+        sum1_0 += weights4_0 * elements1_1[0];
+        sum1_0 += weights5_0 * elements1_1[1];
+        sum1_0 += weights6_0 * elements1_1[2];
+        sum1_0 += weights7_0 * elements1_1[3];
+        let elements2_1 = nearby[2][row_place + 1u];
+        let elements3_1 = nearby[3][row_place + 1u];
+        sum2_0 += weights4_0 * elements2_1[0];
+        sum2_0 += weights5_0 * elements2_1[1];
+        sum2_0 += weights6_0 * elements2_1[2];
+        sum2_0 += weights7_0 * elements2_1[3];
+        sum3_0 += weights4_0 * elements3_1[0];
+        sum3_0 += weights5_0 * elements3_1[1];
+        sum3_0 += weights6_0 * elements3_1[2];
+        sum3_0 += weights7_0 * elements3_1[3];
+        let elements4_1 = nearby[4][row_place + 1u];
+        let elements5_1 = nearby[5][row_place + 1u];
+        sum4_0 += weights4_0 * elements4_1[0];
+        sum4_0 += weights5_0 * elements4_1[1];
+        sum4_0 += weights6_0 * elements4_1[2];
+        sum4_0 += weights7_0 * elements4_1[3];
+        sum5_0 += weights4_0 * elements5_1[0];
+        sum5_0 += weights5_0 * elements5_1[1];
+        sum5_0 += weights6_0 * elements5_1[2];
+        sum5_0 += weights7_0 * elements5_1[3];
+        let elements6_1 = nearby[6][row_place + 1u];
+        let elements7_1 = nearby[7][row_place + 1u];
+        sum6_0 += weights4_0 * elements6_1[0];
+        sum6_0 += weights5_0 * elements6_1[1];
+        sum6_0 += weights6_0 * elements6_1[2];
+        sum6_0 += weights7_0 * elements6_1[3];
+        sum7_0 += weights4_0 * elements7_1[0];
+        sum7_0 += weights5_0 * elements7_1[1];
+        sum7_0 += weights6_0 * elements7_1[2];
+        sum7_0 += weights7_0 * elements7_1[3];
     }
 
-    // A few rows are finished in a trip, after which the other sums move up to take their names.
-    let bias = bias_of(thread);
-    for (var done = 0u; done < min(ROWS, p.rows - tile_start(workgroup)); done += 1u) {
-        {
-            let own = done + 0u;
-            let row = thread.first_row + own;
-            workgroupBarrier();
-            partial[local] = sum0;
-            workgroupBarrier();
-            if (thread.group < p.groups) & (row < p.rows) & (thread.part == own % SPLIT) {
-                let total = with_bias(joined(local), bias);
-                finish(thread.matrix, row, p.first_group + thread.group, thread.weights, total);
-            }
+    // What fills no slab is read where it lies, so that the loop above needs no test.
+    if whole < depth {
+        let start0 = row_start(thread.matrix, thread.first_row + 0u);
+        let start1 = row_start(thread.matrix, thread.first_row + 1u);
+        let start2 = row_start(thread.matrix, thread.first_row + 2u);
+        let start3 = row_start(thread.matrix, thread.first_row + 3u);
+        let start4 = row_start(thread.matrix, thread.first_row + 4u);
+        let start5 = row_start(thread.matrix, thread.first_row + 5u);
+        let start6 = row_start(thread.matrix, thread.first_row + 6u);
+        let start7 = row_start(thread.matrix, thread.first_row + 7u);
+    for (var k = whole + thread.part; k < depth; k += SPLIT) {
+        let last_weights0 = matrix_weights(own_weights0, k);
+        let offset = element_offset(k);
+        let element0 = left[start0 + offset];
+        sum0_0 += last_weights0 * element0;
+        let element1 = left[start1 + offset];
+        sum1_0 += last_weights0 * element1;
+        let element2 = left[start2 + offset];
+        sum2_0 += last_weights0 * element2;
+        let element3 = left[start3 + offset];
+        sum3_0 += last_weights0 * element3;
+        let element4 = left[start4 + offset];
+        sum4_0 += last_weights0 * element4;
+        let element5 = left[start5 + offset];
+        sum5_0 += last_weights0 * element5;
+        let element6 = left[start6 + offset];
+        sum6_0 += last_weights0 * element6;
+        let element7 = left[start7 + offset];
+        sum7_0 += last_weights0 * element7;
+    }    }
+
+    let rows = rows_of(workgroup);
+    let bias0 = bias_of(own_weights0);
+    // The parts leave their sums in `nearby`, a line for each row. Then each row has a part that finishes it.
+    let place = local % 128u;
+    workgroupBarrier();
+    if local / 128u == 0u {
+        nearby[0][place] = with_zeros(sum0_0);
+        nearby[1][place] = with_zeros(sum1_0);
+        nearby[2][place] = with_zeros(sum2_0);
+        nearby[3][place] = with_zeros(sum3_0);
+        nearby[4][place] = with_zeros(sum4_0);
+        nearby[5][place] = with_zeros(sum5_0);
+        nearby[6][place] = with_zeros(sum6_0);
+        nearby[7][place] = with_zeros(sum7_0);
+    }
+    workgroupBarrier();
+    if local / 128u == 1u {
+        nearby[0][place] += with_zeros(sum0_0);
+        nearby[1][place] += with_zeros(sum1_0);
+        nearby[2][place] += with_zeros(sum2_0);
+        nearby[3][place] += with_zeros(sum3_0);
+        nearby[4][place] += with_zeros(sum4_0);
+        nearby[5][place] += with_zeros(sum5_0);
+        nearby[6][place] += with_zeros(sum6_0);
+        nearby[7][place] += with_zeros(sum7_0);
+    }
+    workgroupBarrier();
+    let first_place = local % 64u;
+    for (var own = thread.part; own < OWN_ROWS; own += SPLIT) {
+        var total = nearby[own][first_place];
+        total += nearby[own][first_place + 64u];
+
+        let row = thread.first_row + own;
+        if (thread.group < p.groups) & (row < rows) {
+            finish(thread.matrix, row, p.first_group + thread.group, own_weights0, total + bias0);
         }
-        sum0 = sum1;
     }}

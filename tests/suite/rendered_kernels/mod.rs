@@ -1,7 +1,7 @@
 //! Three kernels as their templates render them: to read, and to show what a change does to them.
 
 use expect_test::expect_file;
-use unspool_shaders::{Cell, Class, Expression, Kernel, Product, Stage, Staging, Tile};
+use unspool_shaders::{Cell, Class, Expression, Kernel, Product, Residence, Stage, Staging, Tile};
 
 fn lstm() -> Product {
     let functions = ["sigmoid_float(x)", "tanh_float(x)", "tanh_float(x)"];
@@ -19,10 +19,10 @@ fn lstm() -> Product {
     }
 }
 
-/// With a tile of few rows, which keeps what is unrolled short.
-fn tiled(product: Product, split: usize, staging: Staging) -> String {
+/// With tiles of few rows, which keeps what is unrolled short.
+fn tiled(product: Product, rows: usize, split: usize, staging: Staging) -> String {
     let tile = Tile {
-        rows: 2,
+        rows,
         width: 16,
         split,
         staging,
@@ -48,20 +48,20 @@ fn a_product_with_a_relu() {
         expression,
         ..Product::default()
     };
-    expect_file!["product_with_relu.wgsl"].assert_eq(&tiled(product, 1, Staging::Direct));
+    expect_file!["product_with_relu.wgsl"].assert_eq(&tiled(product, 2, 1, Staging::Direct));
 }
 
 #[test]
 fn a_step_of_an_lstm() {
-    expect_file!["lstm_step.wgsl"].assert_eq(&tiled(lstm(), 4, Staging::Workgroup));
+    expect_file!["lstm_step.wgsl"].assert_eq(&tiled(lstm(), 32, 4, Staging::Workgroup));
 }
 
 #[test]
 fn a_persistent_lstm() {
     let kernel = Kernel::Persistent {
         product: lstm(),
-        hidden: 8,
-        split: 2,
+        hidden: 24,
+        residence: Residence::new(24, 2, 5, 2048),
     };
     expect_file!["persistent_lstm.wgsl"].assert_eq(&kernel.rendered());
 }

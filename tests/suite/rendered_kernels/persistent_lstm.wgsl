@@ -1,5 +1,7 @@
 // Many steps of a small recurrent layer in one dispatch. A workgroup owns one sequence in one direction, so it
-// waits for no other. `split` threads share each unit and keep their part of its weights in registers.
+// waits for no other. SPLIT threads share each unit. Each keeps what it can of its SHARE of the weights in
+// registers, some more in workgroup memory, and loads the rest again in every step.
+// A compiled recurrence of the same form runs here too, with its heads in place of the directions.
 
 // What every kernel starts with: its parameters.
 //
@@ -26,6 +28,7 @@ struct Params {
     previous: u32,
     row_table: u32,
     first_sums: u32,
+    reloaded: u32,
     // Scalar operands, then the views that `walk` reads.
     @align(16) words: array<vec4<u32>, 120>,
 }
@@ -106,13 +109,25 @@ fn write_output(direction: u32, rank: u32, step: u32, length: u32, unit: u32, h:
 }
 @group(0) @binding(4) var<storage, read_write> state: array<f32>;
 
-const HIDDEN = 8u;
+const HIDDEN = 24u;
+const SPLIT = 2u;
+const SHARE = 12u;
 
-// Two hidden states that take turns, so that one barrier a step separates writing from reading.
-var<workgroup> h: array<f32, 16>;
-var<workgroup> partial: array<vec4<f32>, 16>;
+// Two hidden states that take turns, so that one barrier a step separates writing from reading. Each share
+// has a line of its own, so that most indices are constants, which need no clamp and allow wide loads.
+var<workgroup> h: array<array<array<f32, 4>, 3>, 2 * SPLIT>;
+var<workgroup> partial: array<array<vec4<f32>, HIDDEN>, SPLIT - 1>;
 
-@compute @workgroup_size(16)
+fn set_hidden(turn: u32, unit: u32, value: f32) {
+    h[turn + unit / SHARE][unit % SHARE / 4u][unit % SHARE % 4u] = value;
+}
+
+// The last share may reach past the matrix, and has zeros there.
+fn matrix_weights(start: u32, k: u32) -> vec4<f32> {
+    return weight(start, MATRIX_ROW + k);
+}
+
+@compute @workgroup_size(HIDDEN * SPLIT)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) local: u32) {
     let unit = local % HIDDEN;
     let part = local / HIDDEN;
@@ -123,37 +138,50 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(local_invocation_index) l
     let slot = (direction * p.batch + sequence) * HIDDEN + unit;
 
     let start = group_start(direction, unit);
-    let first = part * 4u;
-    let w0 = weight(start, MATRIX_ROW + first + 0u).xyzw;
-    let w1 = weight(start, MATRIX_ROW + first + 1u).xyzw;
-    let w2 = weight(start, MATRIX_ROW + first + 2u).xyzw;
-    let w3 = weight(start, MATRIX_ROW + first + 3u).xyzw;
+    let first = part * SHARE;
+    let w8 = matrix_weights(start, first + 8u).xyzw;
+    let w9 = matrix_weights(start, first + 9u).xyzw;
+    let w10 = matrix_weights(start, first + 10u).xyzw;
+    let w11 = matrix_weights(start, first + 11u).xyzw;
     let bias = weight(start, BIAS_ROW);
     let peepholes = weight(start, PEEPHOLE_ROW);
 
     var own = vec2(state[p.previous + slot], state[p.cell_state + slot]);
     var turn = 0u;
     if part == 0u {
-        h[unit] = own.x;
+        set_hidden(turn, unit, own.x);
     }
     for (var step = p.first_step; step < min(p.end_step, length); step++) {
-        workgroupBarrier();
-        let at = turn + first;
-        // Two chains of additions, so that neither waits for the adder.
-        var sum0 = w0 * h[at + 0u];
-        var sum1 = w1 * h[at + 1u];
-        sum0 += w2 * h[at + 2u];
-        sum1 += w3 * h[at + 3u];
-        var past = vec4(sum0 + sum1);
-        partial[local] = past;
-        workgroupBarrier();
-        turn = 8u - turn;
+        // Asked for first, so that the product hides the wait.
+        var given = vec4(0.0);
         if part == 0u {
-            past += partial[unit + 8u];
-            let given = sums[sum_position(direction, tables[p.first_sums + step - p.first_step] + rank, unit)];
+            given = sums[sum_position(direction, tables[p.first_sums + step - p.first_step] + rank, unit)];
+        }
+        workgroupBarrier();
+        let line = turn + part;
+        // Two chains of additions, so that neither waits for the adder.
+        var sum0 = w8 * h[line][2][0];
+        var sum1 = w9 * h[line][2][1];
+        sum0 += w10 * h[line][2][2];
+        sum1 += w11 * h[line][2][3];
+        // With a constant bound a compiler would unroll this, and load the weights before the first step.
+        for (var quad = 0u; quad < p.reloaded / 4u; quad++) {
+            sum0 += matrix_weights(start, first + 4u * quad + 0u).xyzw * h[line][quad][0];
+            sum1 += matrix_weights(start, first + 4u * quad + 1u).xyzw * h[line][quad][1];
+            sum0 += matrix_weights(start, first + 4u * quad + 2u).xyzw * h[line][quad][2];
+            sum1 += matrix_weights(start, first + 4u * quad + 3u).xyzw * h[line][quad][3];
+        }
+        var past = vec4(sum0 + sum1);
+        if part > 0u {
+            partial[part - 1u][unit] = past;
+        }
+        workgroupBarrier();
+        turn = SPLIT - turn;
+        if part == 0u {
+            past += partial[0][unit];
             own = advance(direction, given, past + bias, peepholes, own.x, own.y);
-            h[turn + unit] = own.x;
             write_output(direction, rank, step, length, unit, own.x);
+            set_hidden(turn, unit, own.x);
         }
     }
     if part == 0u {

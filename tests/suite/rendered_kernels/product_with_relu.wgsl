@@ -1,10 +1,10 @@
 // The one tiled product behind MatMul, convolution and the recurrent layers.
 //
-// A thread multiplies one group of packed weights by ROWS rows, so each weight that it loads is used
-// that often. The rows are read where they lie: `tables` gives each one's position and number and,
-// for a convolution, the offset of each of its elements. SPLIT threads share the inner dimension,
-// which keeps a large GPU busy at a small batch. The third dimension of the dispatch is the matrix:
-// a direction, a group, or one of a stack.
+// A workgroup multiplies ROWS rows by WIDTH groups of packed weights, and loads each of those once. A
+// thread keeps the sums of OWN_ROWS rows and one or two groups. The rows are read where they lie: `tables`
+// gives each one's position and number and, for a convolution, the offset of each of its elements. SPLIT
+// threads share the inner dimension, which keeps a large GPU busy at a small batch. The third dimension
+// of the dispatch is the matrix: a direction, a layer, a group, or one of a stack.
 //
 // One file says what becomes of the sums, in `finish`, and one how the rows are staged, in `main`.
 // The template unrolls every loop over rows: indexed sums would not stay in registers.
@@ -82,7 +82,11 @@ fn sum_position(matrix: u32, row: u32, group: u32) -> u32 {
 const ROWS = 2u;
 const WIDTH = 16u;
 const SPLIT = 1u;
-const THREADS = WIDTH * SPLIT;
+const OWN_ROWS = 2u;
+const BANDS = ROWS / OWN_ROWS;
+// Threads side by side, each with other groups.
+const ACROSS = WIDTH / 1u;
+const THREADS = ACROSS * BANDS * SPLIT;
 
 // The components of a group that are in use.
 alias Sum = vec4<f32>;
@@ -106,27 +110,36 @@ fn element_offset(k: u32) -> u32 {
     return k * p.depth_stride;
 }
 
+fn rows_of(workgroup: vec3<u32>) -> u32 {
+    return p.rows;
+}
+
+fn depth_of(workgroup: vec3<u32>) -> u32 {
+    return p.depth;
+}
+
 // What one thread works on.
 struct Thread {
-    // Which of the SPLIT threads of its group it is.
+    // Which of the SPLIT threads of its sums it is.
     part: u32,
     group: u32,
     matrix: u32,
     first_row: u32,
-    // Where its group's weights start.
-    weights: u32,
 }
 
-// Spare threads repeat the last group and row, because they must still take part in the staging.
 fn locate(workgroup: vec3<u32>, local: u32) -> Thread {
-    let group = workgroup.x * WIDTH + local % WIDTH;
     return Thread(
-        select(0u, local / WIDTH, SPLIT > 1u),
-        group,
+        select(0u, local / (ACROSS * BANDS), SPLIT > 1u),
+        workgroup.x * WIDTH + local % ACROSS,
         p.first_matrix + workgroup.z,
-        tile_start(workgroup),
-        group_start(workgroup.z, min(group, p.groups - 1u)),
+        tile_start(workgroup) + local / ACROSS % BANDS * OWN_ROWS,
     );
+}
+
+// Where a group's weights start. Spare threads repeat the last group and row, because they must still
+// take part in the staging.
+fn weights_of(workgroup: vec3<u32>, group: u32) -> u32 {
+    return group_start(workgroup.z, min(group, p.groups - 1u));
 }
 
 // The first row of a workgroup.
@@ -134,17 +147,18 @@ fn tile_start(workgroup: vec3<u32>) -> u32 {
     return p.first_row + workgroup.y * ROWS;
 }
 
-fn matrix_weights(thread: Thread, k: u32) -> Sum {
-    return weight(thread.weights, MATRIX_ROW + k).xyzw;
+fn matrix_weights(start: u32, k: u32) -> Sum {
+    return weight(start, MATRIX_ROW + k).xyzw;
 }
 
-fn with_bias(sum: Sum, bias: vec4<f32>) -> vec4<f32> {
-    var total = bias;
-    total.x += sum[0];
-    total.y += sum[1];
-    total.z += sum[2];
-    total.w += sum[3];
-    return total;
+// A sum, with each component in its place in a group.
+fn with_zeros(sum: Sum) -> vec4<f32> {
+    var group = vec4(0.0);
+    group.x = sum[0];
+    group.y = sum[1];
+    group.z = sum[2];
+    group.w = sum[3];
+    return group;
 }
 
 // Ends a product with an elementwise expression, or stores its sums for a later dispatch: a long
@@ -153,8 +167,8 @@ fn with_bias(sum: Sum, bias: vec4<f32>) -> vec4<f32> {
 @group(0) @binding(5) var<storage, read_write> out0: array<Float>;
 
 
-fn bias_of(thread: Thread) -> vec4<f32> {
-    return select(weight(thread.weights, BIAS_ROW), vec4(0.0), p.continues == 1u);
+fn bias_of(start: u32) -> vec4<f32> {
+    return select(weight(start, BIAS_ROW), vec4(0.0), p.continues == 1u);
 }
 
 fn finish(matrix: u32, row: u32, group: u32, start: u32, own: vec4<f32>) {
@@ -170,13 +184,15 @@ fn finish(matrix: u32, row: u32, group: u32, start: u32, own: vec4<f32>) {
     var at0 = p.words[0u + (0u) * 1u + 0u][1];
     var rest = row_number(matrix, row);
     let rank = p.words[0u + (0u) * 1u + 0u][0];
-    for (var axis = 2u; axis <= rank; axis++) {
+    for (var axis = 2u; axis < rank; axis++) {
         let size = p.words[0u + (axis) * 1u + 0u][0];
         let outer = rest / size;
         let own = rest - outer * size;
         rest = outer;
         at0 += own * p.words[0u + (axis) * 1u + 0u][1];
     }
+    // The outermost axis needs no division, and is often the only one.
+    at0 += rest * p.words[0u + (rank) * 1u + 0u][1];
 
     let column_stride0 = p.words[0u + (1u) * 1u + 0u][1];
     at0 += 4u * group * column_stride0;
@@ -214,21 +230,23 @@ fn finish(matrix: u32, row: u32, group: u32, start: u32, own: vec4<f32>) {
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_index) local: u32) {
     let thread = locate(workgroup, local);
-    var sum0 = Sum();
-    var sum1 = Sum();
+    let depth = depth_of(workgroup);
+    let own_weights0 = weights_of(workgroup, thread.group + 0u * ACROSS);
+    var sum0_0 = Sum();
+    var sum1_0 = Sum();
     let start0 = row_start(thread.matrix, thread.first_row + 0u);
     let start1 = row_start(thread.matrix, thread.first_row + 1u);
 
     // Four elements to a trip, because a software driver stores every sum at the end of each.
-    let whole = p.depth & ~3u;
+    let whole = depth & ~3u;
     for (var k = 4u * thread.part; k < whole; k += 4u * SPLIT) {
-        let weights0 = matrix_weights(thread, k + 0u);
+        let weights0 = matrix_weights(own_weights0, k + 0u);
         let offset0 = element_offset(k + 0u);
-        let weights1 = matrix_weights(thread, k + 1u);
+        let weights1 = matrix_weights(own_weights0, k + 1u);
         let offset1 = element_offset(k + 1u);
-        let weights2 = matrix_weights(thread, k + 2u);
+        let weights2 = matrix_weights(own_weights0, k + 2u);
         let offset2 = element_offset(k + 2u);
-        let weights3 = matrix_weights(thread, k + 3u);
+        let weights3 = matrix_weights(own_weights0, k + 3u);
         let offset3 = element_offset(k + 3u);
         {
             let elements = vec4(
@@ -237,10 +255,10 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
                 left[start0 + offset2],
                 left[start0 + offset3],
             );
-            sum0 += weights0 * elements.x;
-            sum0 += weights1 * elements.y;
-            sum0 += weights2 * elements.z;
-            sum0 += weights3 * elements.w;
+            sum0_0 += weights0 * elements.x;
+            sum0_0 += weights1 * elements.y;
+            sum0_0 += weights2 * elements.z;
+            sum0_0 += weights3 * elements.w;
         }
         {
             let elements = vec4(
@@ -249,29 +267,32 @@ fn main(@builtin(workgroup_id) workgroup: vec3<u32>, @builtin(local_invocation_i
                 left[start1 + offset2],
                 left[start1 + offset3],
             );
-            sum1 += weights0 * elements.x;
-            sum1 += weights1 * elements.y;
-            sum1 += weights2 * elements.z;
-            sum1 += weights3 * elements.w;
+            sum1_0 += weights0 * elements.x;
+            sum1_0 += weights1 * elements.y;
+            sum1_0 += weights2 * elements.z;
+            sum1_0 += weights3 * elements.w;
         }
     }
-    for (var k = whole + thread.part; k < p.depth; k += SPLIT) {
-        let last_weights = matrix_weights(thread, k);
+    for (var k = whole + thread.part; k < depth; k += SPLIT) {
+        let last_weights0 = matrix_weights(own_weights0, k);
         let offset = element_offset(k);
-        sum0 += last_weights * left[start0 + offset];
-        sum1 += last_weights * left[start1 + offset];
+        let element0 = left[start0 + offset];
+        sum0_0 += last_weights0 * element0;
+        let element1 = left[start1 + offset];
+        sum1_0 += last_weights0 * element1;
     }
-
+    let rows = rows_of(workgroup);
+    let bias0 = bias_of(own_weights0);
     // A few rows are finished in a trip, after which the other sums move up to take their names.
-    let bias = bias_of(thread);
-    for (var done = 0u; done < min(ROWS, p.rows - tile_start(workgroup)); done += 1u) {
+    for (var done = 0u; done < min(OWN_ROWS, rows - tile_start(workgroup)); done += 1u) {
         {
-            let own = done + 0u;
-            let row = thread.first_row + own;
-            if (thread.group < p.groups) & (row < p.rows) & (thread.part == own % SPLIT) {
-                let total = with_bias(sum0, bias);
-                finish(thread.matrix, row, p.first_group + thread.group, thread.weights, total);
+            let row = thread.first_row + done + 0u;
+            let group = thread.group + 0u * ACROSS;
+            if (group < p.groups) & (row < rows) {
+                let total = with_zeros(sum0_0) + bias0;
+                finish(thread.matrix, row, p.first_group + group, own_weights0, total);
             }
         }
-        sum0 = sum1;
-    }}
+        sum0_0 = sum1_0;
+    }
+}

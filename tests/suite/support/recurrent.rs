@@ -108,10 +108,12 @@ pub fn layer(seed: u64) -> (Model, [NamedTensors; 2]) {
     (model.unwrap(), inputs)
 }
 
-/// The state dict of one layer, with these endings of its names, such as `_l0`.
+/// The state dict of one layer or a one-way stack, with these endings of its names, such as `_l0`.
 pub fn weights(gates: usize, features: usize, hidden: usize, suffixes: &[&str]) -> Weights {
     let (mut rng, rows, mut all) = (Rng::with_seed(hidden as u64), gates * hidden, Vec::new());
     for suffix in suffixes {
+        let is_upper = suffix.starts_with("_l") && !suffix.starts_with("_l0");
+        let features = if is_upper { hidden } else { features };
         let parts: [(_, &[usize]); 4] = [
             ("weight_ih", &[rows, features]),
             ("weight_hh", &[rows, hidden]),

@@ -59,7 +59,7 @@ pub fn check_limits(adapter: &str, limits: &wgpu::Limits) -> Result<()> {
         (
             "bytes of workgroup memory",
             limits.max_compute_workgroup_storage_size.into(),
-            16_352,
+            16_384,
         ),
         (
             "storage buffers",

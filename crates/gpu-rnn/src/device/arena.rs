@@ -5,6 +5,7 @@ use std::sync::Arc;
 use unspool_ir::Result;
 use unspool_shaders::PARAMS_BYTES;
 
+use super::copying;
 use super::gpu::Gpu;
 use super::pool::{Allocation, Pool, Writer};
 
@@ -30,8 +31,7 @@ impl Arena {
     ) -> Result<(Arc<Allocation>, usize)> {
         if words.len() > BUFFER_WORDS / 4 {
             let memory = pool.take(gpu, 4 * words.len() as u64, Writer::Host)?;
-            gpu.queue
-                .write_buffer(&memory.buffer, 0, bytemuck::cast_slice(words));
+            copying::write(&gpu.queue, &memory.buffer, words);
             return Ok((memory, 0));
         }
         let mut start = (self.sent + self.unsent.len()).next_multiple_of(alignment);

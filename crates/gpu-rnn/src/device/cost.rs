@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use unspool_shaders::Tile;
+use unspool_shaders::{Residence, Tile};
 
 /// What one dispatch, or one submit, may take.
 pub(crate) const SLICE: Duration = Duration::from_millis(100);
@@ -77,12 +77,13 @@ impl Cost {
         }
     }
 
-    /// One step of one sequence in the persistent kernel, whose weights are in registers.
-    pub fn persistent_step(units: usize) -> Self {
+    /// One step of one sequence in the persistent kernel.
+    pub fn persistent_step(units: usize, residence: Residence) -> Self {
+        let reloaded_bytes = 16 * residence.split * residence.reloaded;
         Self {
             products: (4 * units * (units + OPERATOR_PRODUCTS)) as f64,
-            bytes: (20 * units) as f64,
-            serial_loads: 16.0,
+            bytes: ((20 + reloaded_bytes) * units) as f64,
+            serial_loads: (16 + residence.reloaded / 4) as f64,
         }
     }
 

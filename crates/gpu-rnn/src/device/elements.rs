@@ -5,6 +5,8 @@ use unspool_ir::internal::DTypeInternals;
 use unspool_ir::{DType, Stored, Tensor};
 use unspool_shaders::Class;
 
+use super::copying;
+
 pub fn class(dtype: DType) -> Class {
     if dtype.is_float() {
         Class::Float
@@ -39,10 +41,8 @@ pub fn words_of(tensor: &Tensor) -> std::borrow::Cow<'_, [u32]> {
 /// The inverse of [`words_of`].
 pub fn tensor_of(dtype: DType, shape: &[usize], bytes: &[u8]) -> Tensor {
     match class(dtype) {
-        Class::Int => i64::tensor(dtype, shape, bytemuck::pod_collect_to_vec(bytes)),
-        Class::Float => {
-            f32::tensor(DType::F32, shape, bytemuck::pod_collect_to_vec(bytes)).cast(dtype)
-        }
+        Class::Int => i64::tensor(dtype, shape, copying::read(bytes)),
+        Class::Float => f32::tensor(DType::F32, shape, copying::read(bytes)).cast(dtype),
         Class::Bool => bool::tensor(
             dtype,
             shape,

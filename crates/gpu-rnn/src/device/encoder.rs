@@ -141,6 +141,8 @@ pub struct Encoder {
     /// An earlier submit that the host must not run further ahead of.
     awaited: Option<Fence>,
     is_in_call: bool,
+    /// The commands at which to submit although there is room, so that an idle device gets work.
+    early_submit: usize,
     arena: Arena,
     bind_groups: BindGroups,
     /// Room in which parameters and tables are written, so that a dispatch allocates nothing.
@@ -151,6 +153,7 @@ impl Encoder {
     pub fn new(gpu: Arc<Gpu>, tuning: Arc<Tuning>, watch: Arc<Watch>) -> Result<Self> {
         let small = || Allocation::new(&gpu, STATUS_BYTES).map(Arc::new);
         Ok(Self {
+            early_submit: tuning.first_submit,
             status: small()?,
             zeros: small()?,
             unused: small()?,
@@ -183,7 +186,13 @@ impl Encoder {
         }
         self.counts = Counts::default();
         self.is_committed = false;
+        self.expect_idle_device();
         self.pool.begin_call();
+    }
+
+    /// Starts again with small submits.
+    pub(super) fn expect_idle_device(&mut self) {
+        self.early_submit = self.tuning.first_submit;
     }
 
     /// Submits what is pending if the call has succeeded, and drops it if not.
@@ -380,6 +389,9 @@ impl Encoder {
             if let Some(report) = &self.on_progress {
                 report(self.counts.dispatches);
             }
+        } else if self.pending.commands.len() >= self.early_submit {
+            self.early_submit *= 2;
+            self.submit_and_go_on()?;
         }
         self.pending.time += time;
         Ok(())

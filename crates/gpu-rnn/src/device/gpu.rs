@@ -1,6 +1,7 @@
 //! What all the sessions on one device share: the queue, its limits and the compiled kernels.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -9,14 +10,14 @@ use std::time::Duration;
 
 use unspool_ir::{Error, Result, error};
 use unspool_runtime::{block_on, give_way};
-use unspool_shaders::{Kernel, TALLY};
+use unspool_shaders::{Kernel, TALLY, Tile};
 use wgpu::{BufferUsages, DeviceType, Features};
 
 use super::adapter::check_limits;
 use super::cost::{Budget, SLICE};
 use super::pipeline::{Pipeline, compile};
 use super::platform::{self, Fence};
-use crate::tuning::{AdapterKind, Tuning};
+use crate::tuning::{AdapterKind, Tuning, saved};
 
 /// Restrictions that let tests reach the paths that other devices take.
 #[derive(Clone, Copy, Debug, Default)]
@@ -29,6 +30,8 @@ pub struct GpuOptions {
     pub slice: Option<Duration>,
     /// Leaves the commands out of the submit with this number, from 1, as a watchdog would.
     pub aborted_submit: Option<u64>,
+    /// Gives every product this tile.
+    pub only_tile: Option<Tile>,
 }
 
 /// An open device.
@@ -129,20 +132,30 @@ impl Gpu {
     }
 
     fn kind(&self) -> AdapterKind {
+        let is_tuned_as_hardware = std::env::var("UNSPOOL_TUNING").as_deref() == Ok("hardware");
         AdapterKind {
-            is_software: self.is_software(),
+            is_software: self.is_software() && !is_tuned_as_hardware,
             has_subgroups: self.subgroup().is_some(),
         }
     }
 
-    /// The table of kernels that suits this adapter.
-    pub fn default_tuning(&self) -> Tuning {
-        Tuning::default_for(self.kind())
+    /// The table of kernels that has been saved for this adapter, or else its default.
+    pub fn tuning(&self) -> Tuning {
+        saved::load(&self.info, self.tunings()).unwrap_or_else(|| self.tunings().remove(0))
     }
 
-    /// That table, and then the others that can run here.
+    /// Makes one of the [`tunings`](Self::tunings) the one of devices that are opened later. Gives its file.
+    pub fn save_tuning(&self, tuning: &Tuning) -> Result<PathBuf> {
+        saved::save(&self.info, tuning)
+    }
+
+    /// The default table, and then the others that can run here.
     pub fn tunings(&self) -> Vec<Tuning> {
-        Tuning::candidates(self.kind())
+        let mut all = Tuning::candidates(self.kind());
+        if let Some(tile) = self.options.only_tile {
+            all.iter_mut().for_each(|tuning| tuning.tiles = vec![tile]);
+        }
+        all
     }
 
     /// How many lanes every subgroup has at least, if kernels may use subgroups.

@@ -104,6 +104,7 @@ impl Reader {
             encoder.copy_bytes(status, Place::new(&staging, 0), STATUS_BYTES)?;
         }
         let read = encoder.submit_with(|submission| submission.submit_and_map(staging, end))?;
+        encoder.expect_idle_device();
         encoder.counts.readbacks += 1;
         encoder.counts.downloaded_bytes += payload;
         let tensors = views

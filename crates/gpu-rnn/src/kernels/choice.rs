@@ -8,7 +8,7 @@ use super::elementwise::{Iota, Map};
 use super::indexing::Indexer;
 use super::lanes::{LaneKernel, Walk};
 use super::product::{self, Product};
-use super::recurrent::{self, Recurrent};
+use super::recurrent::{self, Stack};
 use super::scan::Scan;
 use super::weights::UploadedWeights;
 use super::windows::{DirectConv, Pool};
@@ -21,7 +21,7 @@ use crate::tuning::Tuning;
 pub enum Kernel {
     Map(Map),
     Product(Box<Product>),
-    Recurrent(Box<Recurrent>),
+    Recurrent(Box<Stack>),
     Scan(Box<Scan>),
     Lanes {
         kernel: Box<LaneKernel>,
@@ -68,7 +68,7 @@ impl Kernel {
         let node = || Some(operator.node.clone());
         match operator.op() {
             Op::Recurrent(layer) => {
-                Self::Recurrent(Box::new(Recurrent::new(layer, operator, half_weights)))
+                Self::Recurrent(Box::new(Stack::new(layer, operator, half_weights)))
             }
             Op::Scan(scan) => Self::Scan(Box::new(Scan::new(scan, half_weights))),
             &Op::Lanes(axis, function) => Self::Lanes {
@@ -181,9 +181,7 @@ impl Kernel {
             }
             Self::Recurrent(layer) => {
                 let results = layer.run(encoder, weights, launch)?;
-                launch
-                    .results
-                    .extend(results.into_iter().take(launch.shapes.len()));
+                launch.results.extend(results);
                 return Ok(());
             }
             Self::Scan(scan) => {

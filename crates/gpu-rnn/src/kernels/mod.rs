@@ -8,6 +8,7 @@ pub mod elementwise;
 pub mod indexing;
 mod lanes;
 mod operands;
+mod persistent;
 mod pipelines;
 pub mod product;
 mod recurrent;

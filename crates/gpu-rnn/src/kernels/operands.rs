@@ -16,6 +16,8 @@ use crate::device::pool::{Allocation, View};
 pub const MAX_GROUPS: usize = 65_535;
 /// Threads in one dispatch.
 pub const MAX_THREADS: usize = 1 << 26;
+/// The trips of all a thread's loops in one dispatch: below one driver's cap.
+pub const MAX_TRIPS: usize = 60_000;
 
 /// Equally shaped operands, with an element for each thread.
 pub type Operands = SmallVec<[Operand; 12]>;

@@ -106,6 +106,8 @@ pub enum Role {
     RecurrentInput,
     RecurrentHidden,
     Projection,
+    /// The waves of a stack of layers.
+    RecurrentStack,
     /// The gates of a compiled recurrence.
     ScanGates,
 }
@@ -115,9 +117,11 @@ impl Role {
     fn is_gated(self) -> bool {
         match self {
             Self::MatMul { .. } | Self::Conv { .. } => false,
-            Self::RecurrentInput | Self::RecurrentHidden | Self::Projection | Self::ScanGates => {
-                true
-            }
+            Self::RecurrentInput
+            | Self::RecurrentHidden
+            | Self::Projection
+            | Self::RecurrentStack
+            | Self::ScanGates => true,
         }
     }
 }
@@ -364,6 +368,29 @@ impl UploadedWeights {
         );
         let pack = || arrangement.pack_on_host(encoder, sources, parts);
         self.packed.get(how, sources, pack)
+    }
+
+    /// The same for what `gather` makes of the `sources`: parts, each with its first row, that need no view.
+    pub(crate) fn gathered(
+        &self,
+        encoder: &mut Encoder,
+        arrangement: &Arrangement,
+        sources: &[&Tensor],
+        gather: impl FnOnce() -> Result<Vec<(usize, Tensor)>>,
+    ) -> Result<Arc<Weights>> {
+        let pack = || {
+            let gathered = gather()?;
+            let part = |(operand, &(first_row, _))| Part {
+                operand,
+                first_row,
+                view: &Layout::clone,
+            };
+            let parts: Vec<_> = gathered.iter().enumerate().map(part).collect();
+            let tensors: Vec<_> = gathered.iter().map(|(_, tensor)| tensor).collect();
+            arrangement.pack_on_host(encoder, &tensors, &parts)
+        };
+        self.packed
+            .get((arrangement.clone(), vec![]), sources, pack)
     }
 }
 

@@ -136,13 +136,39 @@ fn expect_shape(x: &TensorType, dtype: DType, shape: &[&Dim], role: &str) -> Res
 }
 
 pub(super) fn recurrent(layer: &Recurrent, inputs: &[&TensorType]) -> Result<Types> {
-    let count = 3 + layer.present.iter().filter(|&&has| has).count();
+    let count = layer.operand_count();
     ensure!(
         inputs.len() == count,
         Invalid,
         "expected {count} operands, found {}",
         inputs.len()
     );
+    let mut types = one_layer(layer, inputs)?;
+    if layer.layers == 1 {
+        return Ok(types);
+    }
+    ensure!(
+        layer.layers > 1 && layer.direction.count() == 1,
+        Invalid,
+        "expected a stack of one-way layers"
+    );
+    for mut operands in layer.operands_by_layer(inputs).into_iter().skip(1) {
+        let below = &types[0];
+        let x = TensorType::new(below.dtype, [0, 1, 3].map(|axis| below.shape[axis].clone()));
+        operands[0] = &x;
+        let own = one_layer(layer, &operands)?;
+        ensure!(
+            !own[0].shape[3].differs(&x.shape[2]),
+            Invalid,
+            "expected layers of one size, found {x} and {}",
+            own[0]
+        );
+        types.extend(own.into_iter().skip(1));
+    }
+    Ok(types)
+}
+
+fn one_layer(layer: &Recurrent, inputs: &[&TensorType]) -> Result<Types> {
     let functions = layer.cell.default_activations().len() * layer.direction.count();
     let found = layer.activations.len();
     ensure!(

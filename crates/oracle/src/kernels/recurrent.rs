@@ -114,6 +114,24 @@ pub(super) fn run(
     shape: &[usize],
     poll: Poll,
 ) -> Result<Outputs> {
+    let layers = layer.operands_by_layer(inputs);
+    let mut outputs = run_layer(layer, &layers[0], shape, poll)?;
+    for mut operands in layers.into_iter().skip(1) {
+        let x = outputs[0].reshape([shape[0], shape[1], shape[3]])?;
+        operands[0] = &x;
+        let own = run_layer(layer, &operands, shape, poll)?;
+        outputs[0] = own[0].clone();
+        outputs.extend(own.into_iter().skip(1));
+    }
+    Ok(outputs)
+}
+
+fn run_layer(
+    layer: &Recurrent,
+    inputs: &[&Tensor],
+    shape: &[usize],
+    poll: Poll,
+) -> Result<Outputs> {
     let (time_axis, batch_axis) = layer.time_and_batch_axes();
     let (directions, width) = (shape[2], shape[3]);
     let axes = [shape[time_axis], shape[batch_axis]];

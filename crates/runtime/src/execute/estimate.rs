@@ -78,8 +78,10 @@ impl<M> Costs<'_, M> {
                 results * self.size(&shape(0)[shape(0).len() - 1 - usize::from(*transpose_a)])
             }
             Op::Conv { .. } => results * self.count(&shape(1)[1..]),
-            Op::Recurrent(_) => {
-                self.count(&shape(0)[..2]) * (self.count(shape(1)) + self.count(shape(2)))
+            Op::Recurrent(layer) => {
+                let upper_matrices = 2.0 * (layer.layers - 1) as f64;
+                let weights = self.count(shape(1)) + (1.0 + upper_matrices) * self.count(shape(2));
+                self.count(&shape(0)[..2]) * weights
             }
             Op::Scan(scan) => {
                 let step = Costs {

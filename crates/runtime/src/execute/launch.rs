@@ -91,6 +91,7 @@ impl<B: Backend> Launcher<'_, '_, B> {
             Op::Check(message) => return self.check(node, message),
             Op::Gather(axis) => match self.machine.slots[node.inputs[1]].integer() {
                 Some(index) => return self.take_one(node, *axis, index),
+                None if self.takes_prefix(node, *axis) => return self.take_prefix(node, *axis),
                 None => self.add_operands(node, 0)?,
             },
             Op::Scatter(..) => self.add_scatter_operands(node)?,
@@ -130,6 +131,23 @@ impl<B: Backend> Launcher<'_, '_, B> {
         };
         let row = x.viewed(layout);
         self.machine.set(node.outputs[0], row);
+        Ok(())
+    }
+
+    /// Whether a gather's indices count from 0 and stay in range, as those of a compiled loop's rows do.
+    fn takes_prefix(&self, node: &Node, axis: usize) -> bool {
+        let indices = self.machine.graph.definition(node.inputs[1]);
+        indices.is_some_and(|it| it.op == Op::Iota)
+            && self.launch.shape()[axis] <= self.machine.slots[node.inputs[0]].shape()[axis]
+    }
+
+    /// Such a gather is a view too.
+    fn take_prefix(&mut self, node: &Node, axis: usize) -> Result<()> {
+        let rows =
+            self.machine
+                .device(node.inputs[0])?
+                .narrowed(axis, 0, self.launch.shape()[axis]);
+        self.machine.set(node.outputs[0], rows);
         Ok(())
     }
 

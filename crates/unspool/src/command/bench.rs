@@ -31,6 +31,9 @@ pub struct Arguments {
     /// Time each table of kernels on this adapter, and show the best beside the default
     #[arg(long)]
     tune: bool,
+    /// Keep the best table for this adapter and driver, so that later sessions use it
+    #[arg(long, requires = "tune")]
+    save: bool,
 }
 
 /// A warm session, and its median and least time in milliseconds.
@@ -74,8 +77,13 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
         .into_iter()
         .filter(|_| arguments.tune);
     let tuned = tunings
-        .map(|(name, device)| Ok((name, time(arguments, &model, &device, &inputs)?.1)))
+        .map(|(name, device)| Ok((name, time(arguments, &model, &device, &inputs)?.1, device)))
         .collect::<Result<Vec<_>>>()?;
+    let best = tuned.iter().min_by(|a, b| a.1.total_cmp(&b.1));
+    let saved = best
+        .filter(|_| arguments.save)
+        .map(|(.., device)| device.save_tuning())
+        .transpose()?;
     let milliseconds = |kernel: &crate::KernelTime| kernel.time.as_secs_f64() * 1e3;
 
     if arguments.json {
@@ -84,8 +92,9 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
             "device": device.to_string(), "runs": arguments.runs, "median_ms": median_ms, "min_ms": min_ms,
             "dispatches": counters.dispatches, "submits": counters.submits, "readbacks": counters.readbacks,
             "peak_bytes": counters.peak_bytes,
+            "tuning": device.tuning_name(), "saved": saved.as_ref().map(|path| path.display().to_string()),
             "kernels": Vec::from_iter(kernels.iter().map(|k| json!({"kernel": k.kernel, "dispatches": k.dispatches, "ms": milliseconds(k)}))),
-            "tunings": Vec::from_iter(tuned.iter().map(|(name, median_ms)| json!({"name": name, "median_ms": median_ms}))),
+            "tunings": Vec::from_iter(tuned.iter().map(|(name, median_ms, _)| json!({"name": name, "median_ms": median_ms}))),
         });
         return Ok(writeln!(out, "{report}")?);
     }
@@ -116,17 +125,16 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     }
     tuned
         .iter()
-        .try_for_each(|(name, median_ms)| writeln!(out, "{median_ms:10.3} ms  {name}"))?;
-    if let Some((best, default)) = tuned
-        .iter()
-        .min_by(|a, b| a.1.total_cmp(&b.1))
-        .zip(tuned.first())
-    {
+        .try_for_each(|(name, median_ms, _)| writeln!(out, "{median_ms:10.3} ms  {name}"))?;
+    if let Some((best, default)) = best.zip(tuned.first()) {
         writeln!(
             out,
             "best: {} ({:.3} ms); default: {} ({:.3} ms)",
             best.0, best.1, default.0, default.1
         )?;
+    }
+    if let Some(path) = saved {
+        writeln!(out, "saved in {}", path.display())?;
     }
     Ok(())
 }

@@ -41,3 +41,38 @@ fn writing_one_module_of_a_state_dict_names_the_others() {
         );
     }
 }
+
+#[test]
+fn a_saved_tuning_is_used_unless_it_is_stale_or_damaged() {
+    let folder = workplace();
+    let bench = |flags: &str| {
+        let line = format!(
+            "bench data/lstm.safetensors --device gpu --runs 1 --dim time=3 --json {flags}"
+        );
+        let (out, err) = unspool(&folder, &[("UNSPOOL_CACHE", "cache")], line.trim(), 0);
+        let report: serde_json::Value = serde_json::from_str(&out).unwrap();
+        (
+            report,
+            err.contains("warning: ignoring the tuning in cache"),
+        )
+    };
+    let (tuned, warned) = bench("--tune --save");
+    assert!(!warned);
+    let candidates = tuned["tunings"].as_array().unwrap();
+    let time = |candidate: &&serde_json::Value| candidate["median_ms"].as_f64().unwrap();
+    let best = candidates
+        .iter()
+        .min_by(|a, b| time(a).total_cmp(&time(b)))
+        .unwrap();
+    let (later, warned) = bench("");
+    assert_eq!((&later["tuning"], warned), (&best["name"], false));
+
+    let file = folder.path().join(tuned["saved"].as_str().unwrap());
+    let saved = std::fs::read_to_string(&file).unwrap();
+    let stale = saved.replacen('\n', "\nan older ", 1).into_bytes();
+    for content in [stale, saved[..saved.len() / 2].into(), vec![0xff, 0]] {
+        std::fs::write(&file, content).unwrap();
+        let (report, warned) = bench("");
+        assert_eq!((&report["tuning"], warned), (&candidates[0]["name"], true));
+    }
+}

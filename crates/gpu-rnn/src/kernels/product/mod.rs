@@ -104,9 +104,8 @@ impl Product {
             components: "xyzw",
             format: format_of(operator, weight_operands(operator), half_weights),
             tabled: matches!(form, Form::Conv { .. }),
-            cell: None,
-            scan: None,
             expression: wgsl::expression(&fused.expression),
+            ..Default::default()
         });
         Self {
             form,

@@ -8,9 +8,28 @@ use crate::device::encoder::Encoder;
 use crate::device::pool::View;
 use crate::kernels::elementwise::{copy, duplicate};
 use crate::kernels::operands::{MAX_GROUPS, Operand};
+use crate::kernels::tiled::depth_passes;
+use crate::kernels::weights::GROUPS_PER_PANEL;
 
 fn floats_in_binding(encoder: &Encoder) -> usize {
     (encoder.gpu.max_span() / 4) as usize
+}
+
+/// How many sequences of a batch may run at once, if the state of each has this many units.
+fn max_sequences(encoder: &Encoder, batch: &Batch, units: usize) -> usize {
+    // The state takes five floats for each unit, which is more than one step's sums do.
+    let floats_per_sequence = (5 * units).max(batch.x.shape()[2]);
+    (floats_in_binding(encoder) / floats_per_sequence).min(MAX_GROUPS)
+}
+
+/// Whether a stack of layers can run a batch on a diagonal, which is never cut.
+pub(super) fn stack_fits(encoder: &Encoder, batch: &Batch, layers: usize, units: usize) -> bool {
+    let units = units.next_multiple_of(GROUPS_PER_PANEL);
+    let rows: usize = batch.x.shape()[..2].iter().product();
+    batch.lengths.len() <= max_sequences(encoder, batch, layers * units)
+        && rows * units <= floats_in_binding(encoder)
+        && Operand::whole(&batch.x).fits(&encoder.gpu)
+        && depth_passes(&encoder.gpu, 2 * units).len() == 1
 }
 
 /// Fills `y`, which is `[time, batch, directions, width]` and all of its buffer, and gives the last
@@ -23,10 +42,8 @@ pub(super) fn run(
 ) -> Result<[View; 2]> {
     let sequences = batch.lengths.len();
     let directions = layer.direction.count();
-    // The state takes five floats for each unit, which is more than one step's sums do.
-    let state_floats = 5 * directions * layer.input.weights.padded_groups().max(layer.width);
-    let floats_per_sequence = state_floats.max(batch.x.shape()[2]);
-    let max_sequences = (floats_in_binding(encoder) / floats_per_sequence).min(MAX_GROUPS);
+    let units = directions * layer.input.weights.padded_groups().max(layer.width);
+    let max_sequences = max_sequences(encoder, batch, units);
     ensure!(
         max_sequences > 0,
         Limit,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use unspool_ir::{DType, Direction, Result, Tensor};
 use unspool_runtime::Packing;
 use unspool_shaders::{
-    Kernel, Layer, LeftRows, Params, PersistentParams, ProductParams, StepParams, Sums,
+    Layer, LeftRows, Params, PersistentParams, ProductParams, Residence, StepParams, Sums,
 };
 
 use super::state::{Region, StateLayout};
@@ -17,15 +17,14 @@ use crate::device::encoder::{Dispatch, Encoder};
 use crate::device::pool::View;
 use crate::device::progress::Portion;
 use crate::kernels::elementwise::copy;
-use crate::kernels::operands::{MAX_GROUPS, Operand};
-use crate::kernels::pipelines::LazyPipelines;
+use crate::kernels::operands::{MAX_GROUPS, MAX_TRIPS, Operand};
+use crate::kernels::persistent::Persistent;
 use crate::kernels::tiled::{Pass, ROW_WORDS, Tiled, depth_passes};
 use crate::kernels::weights::Weights;
+use crate::tuning::LayerSizes;
 
 /// Input sums held at once.
 const MAX_SUMS_BYTES: u64 = 64 << 20;
-/// Steps in one dispatch of the persistent kernel: far below one driver's cap on loops.
-const MAX_PERSISTENT_STEPS: usize = 4096;
 
 /// Packed weights with a matrix for each direction, and the kernel that multiplies by them.
 pub(super) struct Factor<'a> {
@@ -34,7 +33,12 @@ pub(super) struct Factor<'a> {
 }
 
 impl Factor<'_> {
-    fn pass<'a>(&'a self, rows: usize, depths: Range<usize>, bindings: &'a [Binding]) -> Pass<'a> {
+    pub fn pass<'a>(
+        &'a self,
+        rows: usize,
+        depths: Range<usize>,
+        bindings: &'a [Binding],
+    ) -> Pass<'a> {
         Pass {
             weights: &self.weights,
             matrices: 0..self.weights.matrices,
@@ -51,13 +55,25 @@ pub(super) struct PackedLayer<'a> {
     pub input: Factor<'a>,
     /// The products of one step.
     pub stages: Vec<Factor<'a>>,
-    pub persistent: &'a LazyPipelines<usize>,
-    /// The threads for each unit in the persistent kernel, if that can run this layer.
-    pub persistent_split: Option<usize>,
+    /// If that kernel can run this layer.
+    pub persistent: Option<(&'a Persistent, Residence)>,
+    /// More than one if the stage is a wave through a stack.
+    pub layers: usize,
     pub units: usize,
     /// Of the hidden state. It differs from `units` only with a projection.
     pub width: usize,
     pub has_cell: bool,
+}
+
+impl PackedLayer<'_> {
+    pub fn state_layout(&self, batch: &Batch) -> StateLayout {
+        StateLayout {
+            directions: self.direction.count(),
+            sequences: batch.lengths.len(),
+            width: self.layers * self.width,
+            units: self.layers * self.units,
+        }
+    }
 }
 
 /// Some sequences over some steps.
@@ -71,12 +87,11 @@ pub(super) struct Batch {
     pub state: [Option<View>; 2],
 }
 
-/// The persistent kernel for a layer whose one stage is `step`.
-pub(super) fn persistent_variant(step: &Tiled, units: usize, split: usize) -> Kernel {
-    Kernel::Persistent {
-        product: step.product.clone(),
-        hidden: units,
-        split,
+impl Batch {
+    /// `y` has the batch's time and batch axes.
+    pub fn packing(&self, y: &View) -> Result<Packing> {
+        let lengths = Tensor::from(self.lengths.clone());
+        Packing::new(Some(&lengths), [y.shape()[0], y.shape()[1]], self.joined)
     }
 }
 
@@ -87,28 +102,46 @@ pub(super) fn run(
     batch: &Batch,
     y: &View,
 ) -> Result<[View; 2]> {
-    let gpu = encoder.gpu.clone();
-    let sequences = batch.lengths.len();
-    let directions = layer.direction.count();
-    let packing = Packing::new(
-        Some(&Tensor::from(batch.lengths.clone())),
-        [y.shape()[0], y.shape()[1]],
-        batch.joined,
+    let packing = batch.packing(y)?;
+    let layout = layer.state_layout(batch);
+    let state = initial_state(encoder, layer, batch, layout)?;
+    let sizes = LayerSizes {
+        matrices: layout.directions,
+        units: layer.units,
+        residence: layer.persistent.map(|(_, residence)| residence),
+    };
+    let first_persistent_step = encoder
+        .tuning
+        .first_persistent_step(&packing.lengths, sizes);
+    for_each_stretch(
+        encoder,
+        layer,
+        batch,
+        &packing,
+        [&state, y],
+        |encoder, stretch| stretch.run_steps(encoder, first_persistent_step),
     )?;
-    let layout = StateLayout {
+    Ok([Region::Last, Region::Cell].map(|region| state.viewed(layout.region(region))))
+}
+
+/// Sums the inputs of as many steps as can be held at once, has `run_steps` take those, and so on.
+pub(super) fn for_each_stretch(
+    encoder: &mut Encoder,
+    layer: &PackedLayer,
+    batch: &Batch,
+    packing: &Packing,
+    [state, y]: [&View; 2],
+    run_steps: impl Fn(&mut Encoder, &Stretch) -> Result<()>,
+) -> Result<()> {
+    let gpu = encoder.gpu.clone();
+    let layout = layer.state_layout(batch);
+    let StateLayout {
         directions,
         sequences,
-        width: layer.width,
-        units: layer.units,
-    };
-    let state = initial_state(encoder, layer, batch, layout)?;
+        ..
+    } = layout;
     let mut x = Operand::whole(&batch.x);
     let x_binding = x.bind(&gpu).expect("a view has memory");
-    let first_persistent_step = layer.persistent_split.map_or(usize::MAX, |split| {
-        encoder
-            .tuning
-            .first_persistent_step(&packing.lengths, directions, layer.units, split)
-    });
 
     let groups = layer.input.weights.padded_groups();
     let row_bytes = (directions * groups * 16) as u64;
@@ -117,10 +150,13 @@ pub(super) fn run(
     let all_rows = packing.lengths.iter().sum();
     let mut rows_done = 0;
     for steps in packing.stretches(MAX_GROUPS.min(max_rows as usize)) {
-        let depths = layer.stages.iter().map(|stage| stage.weights.depth);
+        let depths = [layout.width, layout.units]
+            .into_iter()
+            .take(layer.stages.len());
         let tables = Tables::new(
-            &packing,
+            packing,
             steps.clone(),
+            layer.layers - 1,
             layer.direction,
             [&x.layout, &y.layout],
             depths,
@@ -130,9 +166,8 @@ pub(super) fn run(
         let sums = encoder.allocate(DType::F32, &[directions, rows, groups, 4])?;
         let stretch = Stretch {
             layer,
-            packing: &packing,
+            packing,
             steps,
-            first_persistent_step,
             state: layout,
             base: uploaded.start,
             sums: Sums {
@@ -162,13 +197,14 @@ pub(super) fn run(
         // The two products share the work as their depths do.
         let portion = whole.part(rows_done, rows, all_rows);
         let features = layer.input.weights.depth;
+        let later = (2 * layer.layers - 1) * layer.width;
         rows_done += rows;
-        encoder.portion = portion.part(0, features, features + layer.width);
+        encoder.portion = portion.part(0, features, features + later);
         stretch.sum_inputs(encoder, &x_binding, x.layout.strides[2] as usize)?;
-        encoder.portion = portion.part(features, layer.width, features + layer.width);
-        stretch.run_steps(encoder)?;
+        encoder.portion = portion.part(features, later, features + later);
+        run_steps(encoder, &stretch)?;
     }
-    Ok([Region::Last, Region::Cell].map(|region| state.viewed(layout.region(region))))
+    Ok(())
 }
 
 fn initial_state(
@@ -192,20 +228,18 @@ fn initial_state(
 }
 
 /// Some steps whose input sums are held at once, and what their dispatches share.
-struct Stretch<'a> {
-    layer: &'a PackedLayer<'a>,
-    packing: &'a Packing,
-    steps: Range<usize>,
-    /// Of the whole layer. The steps before it take a dispatch each.
-    first_persistent_step: usize,
-    state: StateLayout,
-    tables: Tables,
+pub(super) struct Stretch<'a> {
+    pub layer: &'a PackedLayer<'a>,
+    pub packing: &'a Packing,
+    pub steps: Range<usize>,
+    pub state: StateLayout,
+    pub tables: Tables,
     /// Where the tables start in their binding.
-    base: usize,
-    sums: Sums,
-    params: Layer,
+    pub base: usize,
+    pub sums: Sums,
+    pub params: Layer,
     /// The tables, the sums, the state and the output.
-    bindings: [Binding; 4],
+    pub bindings: [Binding; 4],
 }
 
 impl Stretch<'_> {
@@ -239,19 +273,17 @@ impl Stretch<'_> {
         Ok(())
     }
 
-    fn run_steps(&self, encoder: &mut Encoder) -> Result<()> {
+    /// The steps of the whole layer before `first_persistent_step` take a dispatch each.
+    fn run_steps(&self, encoder: &mut Encoder, first_persistent_step: usize) -> Result<()> {
         let Range { start, end } = self.steps;
-        let change = self.first_persistent_step.clamp(start, end);
+        let change = first_persistent_step.clamp(start, end);
         let whole = encoder.portion;
         self.run_step_by_step(encoder, start..change, whole)?;
-        match self.layer.persistent_split {
-            Some(split) if change < end => self.run_persistent(encoder, change..end, split, whole),
-            _ => Ok(()),
-        }
+        self.run_persistent(encoder, change..end, first_persistent_step, whole)
     }
 
     /// A step's first row among the sums.
-    fn first_sum(&self, step: usize) -> usize {
+    pub fn first_sum(&self, step: usize) -> usize {
         self.tables.words[self.tables.first_sums + step - self.steps.start] as usize
     }
 
@@ -260,7 +292,7 @@ impl Stretch<'_> {
         &self,
         encoder: &mut Encoder,
         steps: Range<usize>,
-        split: usize,
+        first_persistent_step: usize,
         whole: Portion,
     ) -> Result<()> {
         let Self {
@@ -269,24 +301,26 @@ impl Stretch<'_> {
             tables,
             ..
         } = self;
-        let Factor { tiled, weights } = &layer.stages[0];
-        let variant = || persistent_variant(tiled, layer.units, split);
-        let pipeline = layer.persistent.get(&encoder.gpu, split, variant)?;
+        let Some((kernel, residence)) = layer.persistent.filter(|_| !steps.is_empty()) else {
+            return Ok(());
+        };
+        let pipeline = kernel.pipeline(&encoder.gpu, layer.units, residence)?;
+        let weights = &layer.stages[0].weights;
         let mut bindings = Bindings::new();
         bindings.push(Binding::whole(&encoder.gpu, &weights.memory));
         bindings.extend(self.bindings.iter().cloned());
 
         let directions = self.state.directions;
-        let cost_of =
-            |step| Cost::persistent_step(layer.units).side_by_side(packing.live(step) * directions);
+        let cost = Cost::persistent_step(layer.units, residence);
+        let cost_of = |step| cost.side_by_side(packing.live(step) * directions);
         let mut first_step = steps.start;
         while first_step < steps.end {
             let within_budget = encoder.gpu.budget().most_repeats(cost_of(first_step));
-            let count = MAX_PERSISTENT_STEPS
+            let count = (MAX_TRIPS / residence.trips())
                 .min(within_budget)
                 .min(steps.end - first_step);
             encoder.portion = whole.part(self.first_sum(first_step), 0, tables.row_count);
-            let takes_over = first_step == self.first_persistent_step;
+            let takes_over = first_step == first_persistent_step;
             let previous = if takes_over {
                 Region::before(first_step)
             } else {
@@ -301,6 +335,7 @@ impl Stretch<'_> {
                 previous: self.state.start(previous),
                 row_table: self.base + tables.state_rows[0],
                 first_sums: self.base + tables.first_sums + first_step - self.steps.start,
+                reloaded: residence.reloaded,
             };
             let dispatch = Dispatch {
                 pipeline: &pipeline,

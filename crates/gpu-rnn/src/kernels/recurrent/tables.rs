@@ -25,10 +25,12 @@ pub(super) struct Tables {
 }
 
 impl Tables {
-    /// `x` and `y` start with `[time, batch]`, and `depths` are the sizes of each stage's rows.
+    /// `x` and `y` start with `[time, batch]`, and `depths` are the sizes of each stage's rows. The top
+    /// layer of a stack is `lag` steps behind.
     pub fn new(
         packing: &Packing,
         steps: Range<usize>,
+        lag: usize,
         direction: Direction,
         [x, y]: [&Layout; 2],
         depths: impl Iterator<Item = usize>,
@@ -46,7 +48,7 @@ impl Tables {
             }
         }
 
-        let ranks = ..packing.live(steps.start);
+        let ranks = ..packing.live(steps.start.saturating_sub(lag));
         let mut state_rows = Vec::new();
         for depth in depths {
             state_rows.push(words.len());

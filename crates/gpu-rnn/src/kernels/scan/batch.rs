@@ -15,14 +15,13 @@ use crate::device::encoder::Encoder;
 use crate::device::pool::View;
 use crate::device::progress::Portion;
 use crate::kernels::elementwise::copy;
-use crate::kernels::operands::{Operand, start_row};
+use crate::kernels::operands::{MAX_TRIPS, Operand, start_row};
 use crate::kernels::weights::UploadedWeights;
 
 /// The storage buffers that every adapter allows a kernel, less the tables, the state, the constants
 /// and what is collected.
 const SPARE_BINDINGS: usize = 8 - 4;
-/// The trips of all a thread's loops in one dispatch: below one driver's cap.
-pub(super) const MAX_TRIPS: usize = 60_000;
+
 /// Each sequence has two records that take turns, and its last.
 pub(super) const RECORDS: usize = 3;
 

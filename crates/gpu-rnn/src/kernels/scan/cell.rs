@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use unspool_ir::{DType, Layout, Result, Scan, Stored, Tensor};
 use unspool_shaders::{
-    Kernel, LeftRows, Params, PersistentScanParams, Product, ScanStepParams, Sums,
+    Kernel, LeftRows, Params, PersistentScanParams, Product, Residence, ScanStepParams, Sums,
 };
 
 use super::batch::{Batch, Left, Needs, Operands, Run};
@@ -19,12 +19,12 @@ use crate::device::encoder::{Dispatch, Encoder};
 use crate::device::gpu::Gpu;
 use crate::device::pool::View;
 use crate::kernels::operands::MAX_GROUPS;
-use crate::kernels::pipelines::LazyPipelines;
+use crate::kernels::persistent::Persistent;
 use crate::kernels::tiled::{Pass, Tiled};
 use crate::kernels::weights::{
     Arrangement, BIAS_ROW, MATRIX_ROW, Part, Role, UploadedWeights, Weights, float_format,
 };
-use crate::tuning::Tuning;
+use crate::tuning::{LayerSizes, Tuning};
 
 /// The weights and the sums.
 const OWN_BINDINGS: usize = 2;
@@ -52,8 +52,7 @@ pub(super) struct Cell {
     /// Where the multiplied state is in a record.
     offset: usize,
     weights: OnceLock<Arc<Weights>>,
-    /// By the threads for each unit.
-    persistent: LazyPipelines<usize>,
+    persistent: Persistent,
 }
 
 impl Cell {
@@ -96,13 +95,15 @@ impl Cell {
                 gate.columns.push(element % columns);
             }
         }
+        let product = Product {
+            components: &"xyzw"[..gates.len()],
+            format: float_format(half_weights),
+            scan: Some(code),
+            ..Product::default()
+        };
         Some(Self {
-            tiled: Tiled::new(Product {
-                components: &"xyzw"[..gates.len()],
-                format: float_format(half_weights),
-                scan: Some(code),
-                ..Product::default()
-            }),
+            persistent: Persistent::new(&product),
+            tiled: Tiled::new(product),
             operands: writer.operands,
             work: writer.work,
             gates,
@@ -110,7 +111,6 @@ impl Cell {
             units,
             offset: step.states[multiplied].offset,
             weights: OnceLock::new(),
-            persistent: LazyPipelines::new(),
         })
     }
 
@@ -118,18 +118,9 @@ impl Cell {
         &self.operands
     }
 
-    fn persistent_variant(&self, split: usize) -> Kernel {
-        Kernel::Persistent {
-            product: self.tiled.product.clone(),
-            hidden: self.units,
-            split,
-        }
-    }
-
     pub fn variants(&self, gpu: &Gpu, tuning: &Tuning) -> Vec<Kernel> {
         let mut all = self.tiled.variants(gpu, tuning);
-        let split = tuning.persistent_split(&gpu.limits, self.units);
-        all.extend(split.map(|split| self.persistent_variant(split)));
+        all.extend(self.persistent.variant(gpu, tuning, self.units));
         all
     }
 
@@ -203,18 +194,19 @@ impl Cell {
         let mut run = Run::new(encoder, uploaded, step, batch, batch.packing()?, needs)?;
 
         let tuning = &encoder.tuning;
-        let fits_binding = weights.memory.buffer.size() <= encoder.gpu.max_span();
-        let split = tuning.persistent_split(&encoder.gpu.limits, self.units);
-        let split = split.filter(|_| fits_binding && self.heads <= MAX_GROUPS);
-        let change = split.map_or(usize::MAX, |split| {
-            tuning.first_persistent_step(&run.packing.lengths, self.heads, self.units, split)
-        });
+        let residence = self.persistent.residence_of(&encoder.gpu, tuning, weights);
+        let sizes = LayerSizes {
+            matrices: self.heads,
+            units: self.units,
+            residence: residence.filter(|_| self.heads <= MAX_GROUPS),
+        };
+        let change = tuning.first_persistent_step(&run.packing.lengths, sizes);
         while run.params.end_step < change && run.advance(encoder, 1).is_some() {
             self.run_step(encoder, weights, &run)?;
             run.turn();
         }
-        if let Some(split) = split.filter(|_| run.unfinished() > 0) {
-            self.run_persistent(encoder, weights, &mut run, split)?;
+        if let Some(residence) = sizes.residence.filter(|_| run.unfinished() > 0) {
+            self.run_persistent(encoder, weights, &mut run, residence)?;
         }
         Ok(run.results)
     }
@@ -251,21 +243,23 @@ impl Cell {
         encoder: &mut Encoder,
         weights: &Weights,
         run: &mut Run,
-        split: usize,
+        residence: Residence,
     ) -> Result<()> {
-        let variant = || self.persistent_variant(split);
-        let pipeline = self.persistent.get(&encoder.gpu, split, variant)?;
+        let pipeline = self
+            .persistent
+            .pipeline(&encoder.gpu, self.units, residence)?;
         let mut bindings = Bindings::new();
         bindings.push(Binding::whole(&encoder.gpu, &weights.memory));
         bindings.extend(run.bindings.iter().cloned());
-        let cost = Cost::persistent_step(self.units).side_by_side(self.heads);
-        while let Some(steps) = run.advance(encoder, run.most_steps(encoder, cost, self.work.trips))
-        {
+        let cost = Cost::persistent_step(self.units, residence).side_by_side(self.heads);
+        let trips = self.work.trips + residence.trips();
+        while let Some(steps) = run.advance(encoder, run.most_steps(encoder, cost, trips)) {
             let live = run.packing.live(steps.start);
             let params = PersistentScanParams {
                 panels: weights.panels(),
                 sums: Sums::default(),
                 scan: run.params,
+                reloaded: residence.reloaded,
             };
             let dispatch = Dispatch {
                 pipeline: &pipeline,

@@ -4,14 +4,14 @@
 use unspool_ir::{Result, Scan};
 use unspool_shaders::{ChannelStep, ChannelsParams, Kernel, MAP_THREADS, Params, Sweep};
 
-use super::batch::{Batch, MAX_TRIPS, Needs, Operands, RECORDS, Run, floats_in_binding};
+use super::batch::{Batch, Needs, Operands, RECORDS, Run, floats_in_binding};
 use super::owners::Owners;
 use super::step::Step;
 use super::writer::{Work, Writer};
 use crate::device::cost::Cost;
 use crate::device::encoder::{Dispatch, Encoder};
 use crate::device::pool::View;
-use crate::kernels::operands::grid;
+use crate::kernels::operands::{MAX_TRIPS, grid};
 use crate::kernels::pipelines::LazyPipelines;
 use crate::kernels::weights::UploadedWeights;
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use unspool_ir::{DType, Layout, Result};
 use unspool_shaders::{Kernel, LeftRows, Params, Product, ProductParams, Sums, TeamStep};
 
-use super::batch::{Batch, Left, MAX_TRIPS, Needs, Operands, Run};
+use super::batch::{Batch, Left, Needs, Operands, Run};
 use super::phases::{self, Outside, Written};
 use super::step::{self, Step};
 use crate::device::bindings::Binding;
@@ -14,6 +14,7 @@ use crate::device::cost::Cost;
 use crate::device::encoder::{Dispatch, Encoder};
 use crate::device::gpu::Gpu;
 use crate::device::pool::View;
+use crate::kernels::operands::MAX_TRIPS;
 use crate::kernels::pipelines::LazyPipelines;
 use crate::kernels::tiled::{Pass, Tiled, depth_passes};
 use crate::kernels::weights::{
