@@ -170,7 +170,17 @@ fn even_and_skewed() -> [Vec<usize>; 2] {
 }
 
 #[track_caller]
-fn assert_skew_is_cheap(model: &Model, mut call: impl FnMut(&mut Session, &[usize])) {
+fn assert_skew_is_cheap(model: &Model, call: impl FnMut(&mut Session, &[usize])) {
+    assert_skew_costs_under(2, model, call);
+}
+
+/// Padding would take 34 times the memory of the even batch.
+#[track_caller]
+fn assert_skew_costs_under(
+    factor: u64,
+    model: &Model,
+    mut call: impl FnMut(&mut Session, &[usize]),
+) {
     for device in devices() {
         let [even, skewed] = even_and_skewed().map(|lengths| {
             let mut session = Session::new(model, &device).unwrap();
@@ -178,7 +188,7 @@ fn assert_skew_is_cheap(model: &Model, mut call: impl FnMut(&mut Session, &[usiz
             session.counters().peak_bytes
         });
         assert!(
-            even > 0 && skewed < 2 * even,
+            even > 0 && skewed < factor * even,
             "{device}: {skewed} bytes, and {even} if even"
         );
     }
@@ -224,8 +234,10 @@ fn one_long_example_costs_only_its_own_rows() {
 fn so_it_does_in_a_state_dict_and_in_a_file_that_the_first_release_batched() {
     let old = Model::load(path("tests/data/released/ragged.onnx")).unwrap();
     let lstm = Model::load(path("tests/data/lstm.safetensors")).unwrap();
-    for (model, features) in [(&old, &[][..]), (&lstm, &[4])] {
-        assert_skew_is_cheap(model, |session, lengths| {
+    // A step of the old file is one float, so the positions of a long example weigh more than it does.
+    const WITH_POSITIONS: u64 = 4;
+    for (model, features, factor) in [(&old, &[][..], WITH_POSITIONS), (&lstm, &[4], 2)] {
+        assert_skew_costs_under(factor, model, |session, lengths| {
             let sequence = |&length: &usize| {
                 Tensor::zeros(DType::F32, [&[length], features].concat()).unwrap()
             };
@@ -234,7 +246,7 @@ fn so_it_does_in_a_state_dict_and_in_a_file_that_the_first_release_batched() {
                 .unwrap();
         });
     }
-    assert_skew_is_cheap(&old, |session, lengths| {
+    assert_skew_costs_under(WITH_POSITIONS, &old, |session, lengths| {
         let [(_, x), lengths] = padded_tokens(lengths);
         session.run([("x", x), lengths]).unwrap();
     });

@@ -1,7 +1,7 @@
 //! Cancelling, progress and threads, on both devices. A call here ends only if it is cancelled, so
 //! nothing depends on how fast it runs.
 
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
 
 use fastrand::Rng;
 use unspool::{
@@ -119,10 +119,11 @@ fn a_loop_that_ends_on_its_data_reports_no_fraction() {
 fn a_cancelled_call_leaves_its_streams_as_they_were() {
     let model = counter();
     for device in devices() {
-        let canceller = Arc::new(OnceLock::<Canceller>::new());
+        // It cancels once, since a later call that is slow enough reports too.
+        let canceller = Arc::new(Mutex::new(None::<Canceller>));
         let options = unbounded().report_progress({
             let canceller = canceller.clone();
-            move |_| _ = canceller.get().map(Canceller::cancel)
+            move |_| _ = canceller.lock().unwrap().take().map(|it| it.cancel())
         });
         let options = StreamOptions::new().state("y", "x", None).session(options);
         let mut streams = Streams::new(&model, &device, &options).unwrap();
@@ -130,7 +131,7 @@ fn a_cancelled_call_leaves_its_streams_as_they_were() {
         let chunk = |count: i64| [(stream, [("count", Tensor::scalar(count))])];
         streams.advance(chunk(2), &[]).unwrap();
 
-        canceller.set(streams.canceller()).unwrap();
+        *canceller.lock().unwrap() = Some(streams.canceller());
         let error = streams.advance(chunk(ENDLESS), &[]).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Cancelled, "{device}");
         let other = streams.open().unwrap();

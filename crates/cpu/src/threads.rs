@@ -2,14 +2,22 @@
 //!
 //! The calling thread always works too, and pieces are claimed rather than dealt out. So a kernel
 //! makes progress however busy the other threads are, and a late helper costs little.
+//!
+//! Waking a thread takes as long as a small kernel, so a helper stays awake for a while after each.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use unspool_ir::{Result, error};
 
 /// Multiplications that are worth waking one more thread for.
 const WORK_PER_THREAD: usize = 1 << 20;
+/// The same for one that is awake.
+const WORK_PER_WAKEFUL_THREAD: usize = 1 << 18;
+/// How long a thread looks for more work, or for the end of the others', before it goes to sleep.
+const WAKEFUL_TIME: Duration = Duration::from_micros(300);
 /// Waits that spin before they start to give way to other threads.
 const SPINS: usize = 2000;
 
@@ -19,12 +27,88 @@ pub struct Threads(Choice);
 
 #[derive(Clone, Default)]
 enum Choice {
-    /// Rayon's current pool.
+    /// The pool of rayon's that the calling thread is in, or else [`SHARED`].
     #[default]
     Shared,
     Alone,
     /// The calling thread and these.
-    Helped(Arc<rayon::ThreadPool>),
+    Helped(Arc<Helpers>),
+}
+
+/// With a calling thread, as many as rayon's global pool has. That pool would have one too many, which
+/// every kernel would wake for nothing.
+static SHARED: LazyLock<Option<Helpers>> = LazyLock::new(|| {
+    let count = rayon::current_num_threads() - 1;
+    (count > 0).then(|| Helpers::new(count).ok())?
+});
+
+struct Helpers {
+    pool: rayon::ThreadPool,
+    /// How many of them are looking for work.
+    wakeful: Arc<AtomicUsize>,
+    /// How many no kernel has hired.
+    free: AtomicUsize,
+}
+
+/// Helpers that are one kernel's until this is dropped.
+struct Hired<'a> {
+    from: &'a Helpers,
+    count: usize,
+}
+
+impl Drop for Hired<'_> {
+    fn drop(&mut self) {
+        self.from.free.fetch_add(self.count, Ordering::Relaxed);
+    }
+}
+
+impl Helpers {
+    fn new(count: usize) -> Result<Self, rayon::ThreadPoolBuildError> {
+        let builder = rayon::ThreadPoolBuilder::new().num_threads(count);
+        Ok(Self {
+            pool: builder
+                .thread_name(|index| format!("unspool-{index}"))
+                .build()?,
+            wakeful: Arc::default(),
+            free: AtomicUsize::new(count),
+        })
+    }
+
+    /// As many of `wanted` as are free.
+    fn hire(&self, wanted: usize) -> Hired<'_> {
+        let order = Ordering::Relaxed;
+        let (Ok(free) | Err(free)) = self
+            .free
+            .fetch_update(order, order, |free| Some(free.saturating_sub(wanted)));
+        Hired {
+            from: self,
+            count: free.min(wanted),
+        }
+    }
+
+    /// Keeps the helper that calls this awake, once it has ended its present job.
+    fn stay_awake(&self) {
+        thread_local!(static IS_WAKEFUL: Cell<bool> = const { Cell::new(false) });
+        if IS_WAKEFUL.get() {
+            return;
+        }
+        let wakeful = self.wakeful.clone();
+        self.pool.spawn(move || {
+            if IS_WAKEFUL.replace(true) {
+                return;
+            }
+            wakeful.fetch_add(1, Ordering::Relaxed);
+            let mut worked = Instant::now();
+            wait_until(|| {
+                if rayon::yield_now() == Some(rayon::Yield::Executed) {
+                    worked = Instant::now();
+                }
+                worked.elapsed() > WAKEFUL_TIME
+            });
+            wakeful.fetch_sub(1, Ordering::Relaxed);
+            IS_WAKEFUL.set(false);
+        });
+    }
 }
 
 /// A panic leaves nothing that these locks guard half changed.
@@ -51,12 +135,19 @@ impl Threads {
         if count <= 1 {
             return Ok(Self(Choice::Alone));
         }
-        let builder = rayon::ThreadPoolBuilder::new().num_threads(count - 1);
-        let pool = builder
-            .thread_name(|index| format!("unspool-{index}"))
-            .build();
-        let pool = pool.map_err(|cause| error!(Limit, "cannot start {count} threads: {cause}"))?;
-        Ok(Self(Choice::Helped(Arc::new(pool))))
+        let helpers = Helpers::new(count - 1);
+        let helpers =
+            helpers.map_err(|cause| error!(Limit, "cannot start {count} threads: {cause}"))?;
+        Ok(Self(Choice::Helped(Arc::new(helpers))))
+    }
+
+    /// `None` if it has none, or the calling thread is in a pool of its user's.
+    fn helpers(&self) -> Option<&Helpers> {
+        match &self.0 {
+            Choice::Shared if rayon::current_thread_index().is_none() => SHARED.as_ref(),
+            Choice::Shared | Choice::Alone => None,
+            Choice::Helped(helpers) => Some(helpers),
+        }
     }
 
     /// How many there are.
@@ -64,17 +155,22 @@ impl Threads {
         match &self.0 {
             Choice::Shared => rayon::current_num_threads(),
             Choice::Alone => 1,
-            Choice::Helped(pool) => pool.current_num_threads() + 1,
+            Choice::Helped(helpers) => helpers.pool.current_num_threads() + 1,
         }
     }
 
     /// How many of them this many multiplications repay.
     pub(crate) fn worth(&self, work: usize) -> usize {
-        if work < 2 * WORK_PER_THREAD {
-            1
-        } else {
-            self.count().min(work / WORK_PER_THREAD)
+        if work < 2 * WORK_PER_WAKEFUL_THREAD {
+            return 1;
         }
+        let wakeful = self
+            .helpers()
+            .map_or(0, |helpers| helpers.wakeful.load(Ordering::Relaxed));
+        let without_waking = (work / WORK_PER_WAKEFUL_THREAD).min(1 + wakeful);
+        (work / WORK_PER_THREAD)
+            .max(without_waking)
+            .min(self.count())
     }
 
     /// Runs `work` once for each of `members`, with its number, each on a thread of its own if one is
@@ -91,23 +187,22 @@ impl Threads {
             return work(0, own);
         }
         let failure = Mutex::new(None);
-        let running = AtomicUsize::new(0);
+        let helpers = self.helpers();
+        // Members for which no helper is free stay with this thread, which would otherwise wait for
+        // another session's kernel.
+        let hired = helpers.map(|helpers| helpers.hire(others.len()));
+        let helped = hired.as_ref().map_or(others.len(), |hired| hired.count);
+        let (others, kept) = others.split_at_mut(helped);
+        let unfinished = AtomicUsize::new(helped);
         let attempt = |number, member: &mut M| {
             if let Err(error) = work(number, member) {
                 lock(&failure).get_or_insert(error);
             }
         };
         let help = |number, member: &mut M| {
-            // A panic must count as an end too, or the wait below would never end.
-            struct Running<'a>(&'a AtomicUsize);
-            impl Drop for Running<'_> {
-                fn drop(&mut self) {
-                    self.0.fetch_sub(1, Ordering::Release);
-                }
-            }
-            running.fetch_add(1, Ordering::Relaxed);
-            let _running = Running(&running);
+            helpers.inspect(|helpers| helpers.stay_awake());
             attempt(number, member);
+            unfinished.fetch_sub(1, Ordering::Release);
         };
         self.in_scope(|scope| {
             for (member, number) in others.iter_mut().zip(1..) {
@@ -115,16 +210,21 @@ impl Threads {
                 scope.spawn(move |_| help(number, member));
             }
             attempt(0, own);
-            // The scope would put this thread to sleep, and waking takes longer than the rest.
-            wait_until(|| running.load(Ordering::Acquire) == 0);
+            for (member, number) in kept.iter_mut().zip(1 + helped..) {
+                attempt(number, member);
+            }
+            // Unless this thread is a pool's, the scope puts it to sleep, and waking takes longer than the rest.
+            let began = Instant::now();
+            let has_ended = || unfinished.load(Ordering::Acquire) == 0;
+            wait_until(|| helpers.is_none() || has_ended() || began.elapsed() > WAKEFUL_TIME);
         });
         lock(&failure).take().map_or(Ok(()), Err)
     }
 
     fn in_scope<'scope>(&self, work: impl FnOnce(&rayon::Scope<'scope>)) {
-        match &self.0 {
-            Choice::Helped(pool) => pool.in_place_scope(work),
-            Choice::Shared | Choice::Alone => rayon::in_place_scope(work),
+        match self.helpers() {
+            Some(helpers) => helpers.pool.in_place_scope(work),
+            None => rayon::in_place_scope(work),
         }
     }
 

@@ -43,7 +43,7 @@ pub use narrow::{Thrift, narrow_loops};
 pub use packing::{cancel_packs, sink_packs};
 pub use projection::projections_to_loops;
 pub use ragged::{Footprint, Padding, one_example, packs_to_rows};
-pub use scan::{Accepts, Refusal, Verdict, compile_loops};
+pub use scan::{Accepts, Refusal, Verdict, collect_buffers, compile_loops};
 pub use simplify::{Rule, simplify};
 pub use stacks::stack_layers;
 pub use step_products::{BLOCK_ELEMENTS, multiply_steps_in_blocks};

@@ -92,7 +92,7 @@ impl Model {
             .iter()
             .partition(|(label, _)| has_label(&one, label) && !batching.ragged.contains(label));
         let one = with_sizes(one, &before)?;
-        let one = pipelines::simplify(&pipelines::lower(one)?, Some(Rule::FoldKeepingNames))?;
+        let one = pipelines::for_batching(one)?;
         for name in &batching.shared {
             ensure!(
                 one.inputs.iter().any(|input| input.name == *name),

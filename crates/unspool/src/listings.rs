@@ -8,7 +8,9 @@ use crate::engine::Engine;
 use crate::model::Model;
 use crate::options::SessionOptions;
 use crate::pipelines;
+use crate::port::Port;
 use crate::prepared::Variant;
+use crate::ragged::{Collation, Plan};
 use crate::runner::Attached;
 
 fn usual_variant(model: &Model) -> Result<Variant> {
@@ -22,6 +24,28 @@ fn usual_variant(model: &Model) -> Result<Variant> {
 /// Whether [`loops`] has anything to say.
 pub fn has_loops(model: &Model) -> bool {
     pipelines::has(&model.0.source, |op| *op == Op::Loop)
+}
+
+/// For a model that takes a ragged batch: how its examples run, and the model that they then go through.
+pub fn examples(model: &Model, device: &Device) -> Result<Option<(String, Model)>> {
+    let Some(collation) = Collation::new(model)
+        .ok()
+        .filter(|it| !it.lengths.is_empty())
+    else {
+        return Ok(None);
+    };
+    let processor = Engine::new(model, device, &SessionOptions::new())?.processor();
+    let is_given = |port: &Port| !port.optional || port.lengths_of.is_some();
+    let given: Vec<_> = model.inputs().iter().map(is_given).collect();
+    let plan = Plan::of(&collation, &given, processor)?;
+    Ok(Some(match &plan.joined {
+        Ok(joined) if plan.pads() => (
+            "joined, and padded for some operators".into(),
+            joined.model.clone(),
+        ),
+        Ok(joined) => ("joined".into(), joined.model.clone()),
+        Err(reason) => (format!("padded, because {reason}"), model.clone()),
+    }))
 }
 
 /// A line for each loop, which says whether it is compiled, and if not, why.

@@ -132,6 +132,17 @@ pub(crate) fn sharpened(graph: Graph) -> Result<Graph> {
     simplify(&passes::find_scalars(&graph)?, Some(Rule::Fold))
 }
 
+/// Only tensors, in the form that batches best, with the names of the weights kept.
+pub(crate) fn for_batching(graph: Graph) -> Result<Graph> {
+    let tidy = |graph: &Graph| simplify(graph, Some(Rule::FoldKeepingNames));
+    let graph = tidy(&lower(graph)?)?;
+    if !has(&graph, |op| *op == Op::Loop) || !has(&graph, |op| matches!(op, Op::Scatter(..))) {
+        return Ok(graph);
+    }
+    let collected = passes::collect_buffers(&tidy(&passes::find_scalars(&graph)?)?)?;
+    collected.map_or(Ok(graph), |collected| tidy(&collected))
+}
+
 /// A plain graph whose recurrences are compiled, and what became of each loop.
 pub(crate) fn with_scans(graph: Graph, processor: Processor) -> Result<(Graph, Vec<Verdict>)> {
     let graph = sharpened(plain(graph)?)?;

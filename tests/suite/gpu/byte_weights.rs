@@ -7,7 +7,13 @@ use super::check_variants;
 use crate::operators::quantised::{bytes, scales};
 use crate::operators::{Case, integers};
 use crate::support::onnx::load;
-use crate::support::{assert_close, gpu, named, random, run};
+use crate::support::{Tolerance, gpu, named, random, run};
+
+/// The CPU rounds a recurrent layer's rows to one part in 2^15, and a gate sums up to 64 such errors.
+const ROUNDED_ROWS: Tolerance = Tolerance {
+    relative: 8.0 / 32_768.0,
+    ..Tolerance::DEFAULT
+};
 
 /// An embedding, a bidirectional LSTM with peepholes and a head, as `quantize_dynamic` leaves them.
 fn tagger(features: usize, units: usize, words: usize) -> Model {
@@ -52,7 +58,7 @@ fn a_quantised_tagger_is_right_under_each_tuning_and_for_any_count_of_rows() {
     for inputs in [1, 2, 3, 8, 110].map(|batch| tokens(2, batch)) {
         let [got, expected] =
             [Device::cpu(), Device::reference()].map(|it| run(&model, &it, &inputs).unwrap());
-        assert_close(&got, &expected, "the CPU");
+        ROUNDED_ROWS.assert(&got, &expected, "the CPU");
         assert_eq!(got["y2"], expected["y2"], "sums of integers are exact");
     }
 }

@@ -2,45 +2,52 @@
 
 #![expect(clippy::needless_range_loop, reason = "an index serves several arrays")]
 
-use crate::codes::{QUAD, Quad, STRIP, place_in_quad};
+use crate::codes::{QUAD, Quad, place_in_quad};
 
 /// The part of a row that meets one quad.
 pub(super) type Steps = [i16; QUAD];
-/// For each of `R` rows and `S` strips, the sum for each column.
-pub(super) type Totals<const R: usize, const S: usize> = [[[i32; STRIP]; S]; R];
+/// For each of `R` rows and `S` strips, the sum for each of its `W` columns.
+pub(super) type Totals<const R: usize, const S: usize, const W: usize> = [[[i32; W]; S]; R];
 
 /// The rows and the strips are equally long.
 #[inline(always)]
-pub(super) fn dots<const R: usize, const S: usize>(
+pub(super) fn dots<const R: usize, const S: usize, const W: usize>(
     rows: [&[Steps]; R],
-    strips: [&[Quad]; S],
-) -> Totals<R, S> {
+    strips: [&[[Quad; W]]; S],
+) -> Totals<R, S, W> {
     #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
-        #[expect(
-            unsafe_code,
-            reason = "the compiler does not find the instruction that multiplies and adds pairs"
-        )]
-        // SAFETY: the function is safe apart from needing AVX2, which has just been found.
-        return unsafe { with_avx2(rows, strips) };
+    #[expect(
+        unsafe_code,
+        reason = "the compiler does not find the instructions that multiply and add pairs"
+    )]
+    // SAFETY: each function is safe apart from needing the instructions that have just been found.
+    unsafe {
+        if W == 16 && is_x86_feature_detected!("avx512bw") {
+            return match is_x86_feature_detected!("avx512vnni") {
+                true => x86::with_vnni(rows, strips),
+                false => x86::with_avx512(rows, strips),
+            };
+        }
+        if W == 8 && is_x86_feature_detected!("avx2") {
+            return x86::with_avx2(rows, strips);
+        }
     }
     portable(rows, strips)
 }
 
 #[inline(always)]
-fn portable<const R: usize, const S: usize>(
+fn portable<const R: usize, const S: usize, const W: usize>(
     rows: [&[Steps]; R],
-    strips: [&[Quad]; S],
-) -> Totals<R, S> {
-    let mut totals = [[[0_i32; STRIP]; S]; R];
+    strips: [&[[Quad; W]]; S],
+) -> Totals<R, S, W> {
+    let mut totals = [[[0_i32; W]; S]; R];
     for s in 0..S {
-        for (at, quad) in strips[s].iter().enumerate() {
+        for (at, quads) in strips[s].iter().enumerate() {
             for r in 0..R {
                 for (step, &x) in rows[r][at].iter().enumerate() {
-                    for (column, total) in totals[r][s].iter_mut().enumerate() {
-                        *total = total.wrapping_add(
-                            i32::from(x) * i32::from(quad[place_in_quad(column, step)]),
-                        );
+                    for (total, quad) in totals[r][s].iter_mut().zip(quads) {
+                        let product = i32::from(x) * i32::from(quad[place_in_quad(step)]);
+                        *total = total.wrapping_add(product);
                     }
                 }
             }
@@ -50,55 +57,106 @@ fn portable<const R: usize, const S: usize>(
 }
 
 #[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2")]
-fn with_avx2<const R: usize, const S: usize>(
-    mut rows: [&[Steps]; R],
-    mut strips: [&[Quad]; S],
-) -> Totals<R, S> {
-    use std::arch::x86_64::{
-        __m256i, _mm256_add_epi32, _mm256_and_si256, _mm256_madd_epi16, _mm256_set1_epi16,
-        _mm256_set1_epi32, _mm256_setzero_si256, _mm256_srli_epi16,
-    };
+mod x86 {
+    use std::arch::x86_64::*;
 
-    // Slices of one length let one bounds check serve them all.
-    let count = strips[0].len();
-    for r in 0..R {
-        rows[r] = &rows[r][..count];
+    use super::{Quad, Steps, Totals};
+
+    #[inline]
+    #[target_feature(enable = "avx512f")]
+    fn load_512<const W: usize>(quads: [Quad; W]) -> __m512i {
+        let [low, high] = bytemuck::cast::<_, [__m256i; 2]>(quads);
+        _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high)
     }
-    for s in 0..S {
-        strips[s] = &strips[s][..count];
+
+    #[inline]
+    #[target_feature(enable = "avx512f")]
+    fn store_512<const W: usize>(sums: __m512i) -> [i32; W] {
+        bytemuck::cast([
+            _mm512_castsi512_si256(sums),
+            _mm512_extracti64x4_epi64::<1>(sums),
+        ])
     }
-    let low_bytes = _mm256_set1_epi16(0xff);
-    let mut sums = [[_mm256_setzero_si256(); S]; R];
-    for at in 0..count {
-        for half in 0..2 {
-            let mut weights = [_mm256_setzero_si256(); S];
-            for s in 0..S {
-                let both: __m256i = bytemuck::cast(strips[s][at]);
-                weights[s] = if half == 0 {
-                    _mm256_and_si256(both, low_bytes)
-                } else {
-                    _mm256_srli_epi16::<8>(both)
-                };
-            }
-            for r in 0..R {
-                let pair = _mm256_set1_epi32(bytemuck::cast(rows[r][at].as_chunks::<2>().0[half]));
-                for s in 0..S {
-                    sums[r][s] = _mm256_add_epi32(sums[r][s], _mm256_madd_epi16(pair, weights[s]));
+
+    /// Defines [`dots`](super::dots) for strips that are one vector wide.
+    macro_rules! dots_with {
+        (
+            $name:ident, $features:literal, splat: $splat:ident, and: $and:ident, shift: $shift:ident,
+            load: $load:path, store: $store:path, add_pairs: $add_pairs:expr
+        ) => {
+            #[target_feature(enable = $features)]
+            pub fn $name<const R: usize, const S: usize, const W: usize>(
+                mut rows: [&[Steps]; R],
+                mut strips: [&[[Quad; W]]; S],
+            ) -> Totals<R, S, W> {
+                // Slices of one length let one bounds check serve them all.
+                let count = strips[0].len();
+                for r in 0..R {
+                    rows[r] = &rows[r][..count];
                 }
+                for s in 0..S {
+                    strips[s] = &strips[s][..count];
+                }
+                let low_bytes = $splat(0x00ff_00ff);
+                let mut sums = [[$splat(0); S]; R];
+                for at in 0..count {
+                    for half in 0..2 {
+                        let mut weights = [low_bytes; S];
+                        for s in 0..S {
+                            let both = $load(strips[s][at]);
+                            weights[s] = match half {
+                                0 => $and(both, low_bytes),
+                                _ => $shift::<8>(both),
+                            };
+                        }
+                        for r in 0..R {
+                            let pair = $splat(bytemuck::cast(rows[r][at].as_chunks::<2>().0[half]));
+                            for s in 0..S {
+                                sums[r][s] = $add_pairs(sums[r][s], pair, weights[s]);
+                            }
+                        }
+                    }
+                }
+                let mut totals = [[[0; W]; S]; R];
+                for r in 0..R {
+                    for s in 0..S {
+                        totals[r][s] = $store(sums[r][s]);
+                    }
+                }
+                totals
             }
-        }
+        };
     }
-    sums.map(|row| row.map(bytemuck::cast))
+
+    dots_with!(
+        with_avx2, "avx2", splat: _mm256_set1_epi32, and: _mm256_and_si256, shift: _mm256_srli_epi16,
+        load: bytemuck::cast, store: bytemuck::cast,
+        add_pairs: |sum, a, b| _mm256_add_epi32(sum, _mm256_madd_epi16(a, b))
+    );
+    dots_with!(
+        with_avx512, "avx512bw", splat: _mm512_set1_epi32, and: _mm512_and_si512, shift: _mm512_srli_epi16,
+        load: load_512, store: store_512,
+        add_pairs: |sum, a, b| _mm512_add_epi32(sum, _mm512_madd_epi16(a, b))
+    );
+    dots_with!(
+        with_vnni, "avx512bw,avx512vnni", splat: _mm512_set1_epi32, and: _mm512_and_si512, shift: _mm512_srli_epi16,
+        load: load_512, store: store_512,
+        add_pairs: _mm512_dpwssd_epi32
+    );
 }
 
 #[test]
 fn every_form_gives_the_same_sums() {
-    let mut rng = fastrand::Rng::with_seed(0);
-    let rows = [(); 3].map(|()| Vec::from_iter((0..64).map(|_| [(); QUAD].map(|()| rng.i16(..)))));
-    let strips =
-        [(); 2].map(|()| Vec::from_iter((0..64).map(|_| [(); STRIP * QUAD].map(|()| rng.u8(..)))));
-    let rows = rows.each_ref().map(Vec::as_slice);
-    let strips = strips.each_ref().map(Vec::as_slice);
-    assert_eq!(dots(rows, strips), portable(rows, strips));
+    fn check<const W: usize>() {
+        let mut rng = fastrand::Rng::with_seed(0);
+        let mut row = |_| [(); QUAD].map(|()| rng.i16(..));
+        let rows = [(); 3].map(|()| Vec::from_iter((0..64).map(&mut row)));
+        let mut quads = |_| [(); W].map(|()| rng.u32(..).to_le_bytes());
+        let strips = [(); 2].map(|()| Vec::from_iter((0..64).map(&mut quads)));
+        let rows = rows.each_ref().map(Vec::as_slice);
+        let strips = strips.each_ref().map(Vec::as_slice);
+        assert_eq!(dots(rows, strips), portable(rows, strips));
+    }
+    check::<8>();
+    check::<16>();
 }

@@ -1,5 +1,6 @@
 //! One line of an expression, over one strip.
 
+use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 use unspool_ir::internal::DTypeInternals;
 use unspool_ir::{Binary, Class, DType, Result, Storage, Stored, Unary, ensure, with_stored};
@@ -75,6 +76,30 @@ impl<'a> Strip<'a> {
         }
     }
 
+    /// With explicit vectors, since the compiler makes a choice between two loads a gather.
+    #[inline(always)]
+    fn select_floats<I: Isa>(self, isa: I) {
+        let ops = isa.f32();
+        let (flags, yes, no) = (
+            self.operand::<bool>(0),
+            self.operand::<f32>(1),
+            self.operand::<f32>(2),
+        );
+        let results = self.result::<f32>();
+        for (result, &flag) in results.iter_mut().zip(flags) {
+            *result = u8::from(flag).into();
+        }
+        let whole = results.len() / ops.len() * ops.len();
+        for at in (0..whole).step_by(ops.len()) {
+            let holds = ops.gt(ops.load(&results[at..]), ops.zero());
+            let chosen = ops.select(ops.load(&yes[at..]), ops.load(&no[at..]), holds);
+            ops.store(chosen, &mut results[at..]);
+        }
+        for at in whole..results.len() {
+            results[at] = if flags[at] { yes[at] } else { no[at] };
+        }
+    }
+
     fn unary<T: Stored>(self, function: Unary) {
         match function {
             Unary::IsNan => self.map(|x: T| x.convert::<f64>().is_nan()),
@@ -143,7 +168,7 @@ impl SimdOp for Strip<'_> {
                 unary_floats(isa, function, self.operand(0), self.result())
             }
             Function::Binary(function) => self.binary::<f32>(function),
-            Function::Select => self.select::<f32>(),
+            Function::Select => self.select_floats(isa),
             Function::Cast => self.cast::<f32>(),
         }
     }

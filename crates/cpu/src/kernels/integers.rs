@@ -6,14 +6,14 @@
 
 use std::ops::Range;
 
-use rten_simd::{Isa, SimdOp};
+use rten_simd::ops::{BitOps, NumOps, ToFloat};
+use rten_simd::{Isa, Simd, SimdOp};
 
 use super::dots::{Steps, Totals, dots};
-use crate::codes::{Codes, QUAD, STRIP};
+use crate::codes::{Codes, QUAD};
 
 /// The quads of the longest sum that fits 32 bits: 256 products of 16 bits and 8.
 const QUADS_PER_SUM: usize = 64;
-const TILE_ROWS: usize = 4;
 /// Adding this leaves a small float's nearest whole number in its low bits.
 const ROUNDER: f32 = 12_582_912.0;
 
@@ -108,17 +108,13 @@ impl SimdOp for IntegerBlock<'_> {
     type Output = ();
 
     #[inline(always)]
-    fn eval<I: Isa>(mut self, _: I) {
-        // Few rows take more strips at once, so that enough sums are in flight.
-        let end = self.strips.end.min(self.columns.div_ceil(STRIP));
-        let mut strip = self.strips.start;
-        while strip < end {
-            strip += match (self.left.units.len(), end - strip) {
-                (1, 4..) => self.tile::<1, 4>(0, strip),
-                (2, 4..) => self.tile::<2, 4>(0, strip),
-                (_, 1) => self.column_of_tiles::<1>(strip),
-                _ => self.column_of_tiles::<2>(strip),
-            };
+    fn eval<I: Isa>(self, isa: I) {
+        // AVX-512, which has the widest vectors, also has twice the registers.
+        match isa.f32().len() {
+            16 => self.run::<I, 16, 4, 8>(isa),
+            8 => self.run::<I, 8, 2, 4>(isa),
+            4 => self.run::<I, 4, 2, 4>(isa),
+            lanes => unreachable!("no instruction set has {lanes} lanes"),
         }
     }
 }
@@ -128,28 +124,63 @@ impl SimdOp for IntegerBlock<'_> {
     reason = "closures would not inherit the instruction set"
 )]
 impl IntegerBlock<'_> {
+    /// For strips of `W` columns. A tile has `S` of them, or `MANY` if it has only one row, so that
+    /// enough sums are in flight.
+    #[inline(always)]
+    fn run<I: Isa, const W: usize, const S: usize, const MANY: usize>(mut self, isa: I) {
+        let end = self.strips.end.min(self.columns.div_ceil(W));
+        let mut strip = self.strips.start;
+        while strip < end {
+            strip += if self.left.units.len() == 1 && end - strip >= MANY {
+                self.tile::<I, 1, MANY, W>(isa, 0, strip)
+            } else if end - strip >= S {
+                self.column_of_tiles::<I, S, W>(isa, strip)
+            } else {
+                self.column_of_tiles::<I, 1, W>(isa, strip)
+            };
+        }
+    }
+
     /// Multiplies all the rows by `S` strips, and gives `S`.
     #[inline(always)]
-    fn column_of_tiles<const S: usize>(&mut self, strip: usize) -> usize {
+    fn column_of_tiles<I: Isa, const S: usize, const W: usize>(
+        &mut self,
+        isa: I,
+        strip: usize,
+    ) -> usize {
         let count = self.left.units.len();
-        for row in (0..count).step_by(TILE_ROWS) {
-            match count - row {
-                1 => self.tile::<1, S>(row, strip),
-                2 => self.tile::<2, S>(row, strip),
-                3 => self.tile::<3, S>(row, strip),
-                _ => self.tile::<TILE_ROWS, S>(row, strip),
+        let mut row = 0;
+        while row < count {
+            let rows = match count - row {
+                6 | 10.. if W == 16 => 6,
+                left => left.min(4),
             };
+            match rows {
+                1 => self.tile::<I, 1, S, W>(isa, row, strip),
+                2 => self.tile::<I, 2, S, W>(isa, row, strip),
+                3 => self.tile::<I, 3, S, W>(isa, row, strip),
+                4 => self.tile::<I, 4, S, W>(isa, row, strip),
+                _ => self.tile::<I, 6, S, W>(isa, row, strip),
+            };
+            row += rows;
         }
         S
     }
 
     /// Multiplies `R` rows by `S` strips, and gives `S`.
     #[inline(always)]
-    fn tile<const R: usize, const S: usize>(&mut self, row: usize, strip: usize) -> usize {
+    fn tile<I: Isa, const R: usize, const S: usize, const W: usize>(
+        &mut self,
+        isa: I,
+        row: usize,
+        strip: usize,
+    ) -> usize {
         let Self { left, codes, .. } = *self;
         let quads = codes.quad_count;
         let stretches = quads.div_ceil(QUADS_PER_SUM);
-        let mut sums = [[[0.0_f32; STRIP]; S]; R];
+        let (floats, integers) = (isa.f32(), isa.i32());
+        let zero_points = &codes.zero_points.as_chunks::<W>().0[strip..][..S];
+        let mut sums = [[floats.zero(); S]; R];
         for stretch in 0..stretches {
             let first = stretch * QUADS_PER_SUM;
             let count = QUADS_PER_SUM.min(quads - first);
@@ -161,38 +192,33 @@ impl IntegerBlock<'_> {
             for s in 0..S {
                 strips[s] = &codes.strip(strip + s)[first..][..count];
             }
-            let totals: Totals<R, S> = dots(rows, strips);
+            let totals: Totals<R, S, W> = dots(rows, strips);
             for r in 0..R {
-                let row_total = left.totals[(row + r) * stretches + stretch];
+                let row_total = integers.splat(left.totals[(row + r) * stretches + stretch]);
                 for s in 0..S {
-                    let zero_points = &codes.zero_points[strip + s];
-                    for lane in 0..STRIP {
-                        let of_zeros = row_total.wrapping_mul(zero_points[lane]);
-                        sums[r][s][lane] += totals[r][s][lane].wrapping_sub(of_zeros) as f32;
-                    }
+                    let of_zeros = integers.mul(row_total, integers.load(&zero_points[s]));
+                    let centred = integers.sub(integers.load(&totals[r][s]), of_zeros);
+                    sums[r][s] = floats.add(sums[r][s], integers.to_float(centred));
                 }
             }
         }
         for s in 0..S {
-            let scales = &codes.scales[strip + s];
-            let column = (strip + s) * STRIP;
-            let count = STRIP.min(self.columns - column);
+            let column = (strip + s) * W;
+            let scales = floats.load(&codes.scales[column..]);
+            let count = W.min(self.columns - column);
             for r in 0..R {
-                let target = &mut self.sums
-                    [(row + r) * self.stride + column - self.strips.start * STRIP..][..count];
-                let mut results = [0.0; STRIP];
-                match self.biases {
-                    Some(biases) => results.copy_from_slice(&biases[column..][..STRIP]),
-                    None => results[..count].copy_from_slice(target),
-                }
-                let unit = left.units[row + r];
-                for lane in 0..STRIP {
-                    results[lane] += sums[r][s][lane] * unit * scales[lane];
-                }
-                // A copy of a known length is one store.
-                match target.first_chunk_mut() {
-                    Some(whole) => *whole = results,
-                    None => target.copy_from_slice(&results[..count]),
+                let start = (row + r) * self.stride + column - self.strips.start * W;
+                let target = &mut self.sums[start..][..count];
+                let before = match self.biases {
+                    Some(biases) => floats.load(&biases[column..]),
+                    None => floats.load_pad(target).0,
+                };
+                let sums = floats.mul(sums[r][s], floats.splat(left.units[row + r]));
+                let results = floats.mul_add(sums, scales, before);
+                if count == W {
+                    floats.store(results, target);
+                } else {
+                    target.copy_from_slice(&results.to_array().as_ref()[..count]);
                 }
             }
         }

@@ -1,10 +1,11 @@
-//! Softmax, normalisation and reductions on float32.
+//! Softmax, normalisation, reductions and the place of the best, on float32.
 //!
 //! Several lanes are read into the cache at a time. The result has their axis last in memory.
 
-use rten_simd::{Isa, SimdOp};
-use unspool_ir::{Binary, Lanes, Reduction, Result, Shape, Storage};
-use unspool_oracle::Number;
+use rten_simd::ops::{BitOps, NumOps};
+use rten_simd::{Isa, Simd, SimdOp};
+use unspool_ir::{Lanes, Reduction, Result, Shape, Storage, Stored};
+
 use unspool_runtime::Launch;
 
 use super::copy::{ELEMENT_WORK, PIECE, Reader};
@@ -14,41 +15,113 @@ use crate::memory::{elements, filled_mut};
 
 /// The elements that are in the nearest cache together, if a lane is no longer.
 const BLOCK: usize = 2048;
-/// Partial results that are kept apart, so that a fold vectorises.
-const WAYS: usize = 8;
+/// Partial results that are kept apart, so that a sum vectorises.
+const WAYS: usize = 16;
 
 pub(super) fn is_tuned(function: Lanes) -> bool {
     match function {
-        Lanes::Softmax { .. } | Lanes::Normalize { .. } => true,
+        Lanes::Softmax { .. } | Lanes::Normalize { .. } | Lanes::ArgBest { .. } => true,
         Lanes::Reduce(reduction) => reduction != Reduction::Product,
-        Lanes::ArgBest { .. } | Lanes::TopK { .. } | Lanes::CumSum => false,
+        Lanes::TopK { .. } | Lanes::CumSum => false,
     }
-}
-
-#[inline(always)]
-fn fold<T: Copy>(
-    lane: &[f32],
-    identity: T,
-    term: impl Fn(f32) -> T,
-    join: impl Fn(T, T) -> T,
-) -> T {
-    let (whole, rest) = lane.as_chunks::<WAYS>();
-    let mut totals = [identity; WAYS];
-    for chunk in whole {
-        for (total, &x) in totals.iter_mut().zip(chunk) {
-            *total = join(*total, term(x));
-        }
-    }
-    totals
-        .into_iter()
-        .chain(rest.iter().map(|&x| term(x)))
-        .fold(identity, join)
 }
 
 /// In float64, so that a long lane loses nothing.
 #[inline(always)]
 fn sum(lane: &[f32], term: impl Fn(f64) -> f64) -> f64 {
-    fold(lane, 0.0, |x| term(x.into()), |a, b| a + b)
+    let (whole, rest) = lane.as_chunks::<WAYS>();
+    let mut totals = [0.0; WAYS];
+    for chunk in whole {
+        for (total, &x) in totals.iter_mut().zip(chunk) {
+            *total += term(x.into());
+        }
+    }
+    let rest = rest.iter().map(|&x| term(x.into()));
+    totals.into_iter().chain(rest).fold(0.0, |sum, x| sum + x)
+}
+
+/// The largest or the smallest of a lane that is not empty, or NaN if it has one.
+#[inline(always)]
+fn extreme<I: Isa, const LARGEST: bool>(isa: I, lane: &[f32]) -> f32 {
+    let ops = isa.f32();
+    let beats = |new: f32, old: f32| new.is_nan() || if LARGEST { new > old } else { new < old };
+    let vectors = lane.chunks_exact(ops.len());
+    let mut best = lane[0];
+    for &x in vectors.remainder() {
+        best = if beats(x, best) { x } else { best };
+    }
+    if lane.len() < ops.len() {
+        return best;
+    }
+    // A vector's maximum promises nothing about NaN, so the last one is kept apart.
+    let mut bests = ops.splat(best);
+    let mut nans = bests;
+    for vector in vectors {
+        let x = ops.load(vector);
+        bests = if LARGEST {
+            ops.max(bests, x)
+        } else {
+            ops.min(bests, x)
+        };
+        nans = ops.select(nans, x, ops.eq(x, x));
+    }
+    for &x in ops
+        .select(bests, nans, ops.eq(nans, nans))
+        .to_array()
+        .as_ref()
+    {
+        best = if beats(x, best) { x } else { best };
+    }
+    best
+}
+
+/// Where the first or the last element of a lane is that equals `wanted`, which may be NaN.
+#[inline(always)]
+fn position_of(wanted: f32, lane: &[f32], last: bool) -> usize {
+    const STRETCH: usize = 64;
+    let is_wanted = |x: &f32| (*x == wanted) | x.is_nan();
+    let count = lane.len().div_ceil(STRETCH);
+    for number in 0..count {
+        let first = STRETCH * if last { count - 1 - number } else { number };
+        let stretch = &lane[first..lane.len().min(first + STRETCH)];
+        // A search with no early exit is vectorised.
+        if stretch.iter().fold(false, |found, x| found | is_wanted(x)) {
+            let mut values = stretch.iter();
+            let found = if last {
+                values.rposition(is_wanted)
+            } else {
+                values.position(is_wanted)
+            };
+            return first + found.unwrap_or(0);
+        }
+    }
+    0
+}
+
+/// Whole lanes, and the place of the best in each.
+struct Places<'a> {
+    largest: bool,
+    last: bool,
+    values: &'a [f32],
+    results: &'a mut [i64],
+}
+
+impl SimdOp for Places<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn eval<I: Isa>(self, isa: I) {
+        let lanes = self
+            .values
+            .chunks_exact(self.values.len() / self.results.len());
+        for (result, lane) in self.results.iter_mut().zip(lanes) {
+            let best = match self.largest {
+                true => extreme::<I, true>(isa, lane),
+                false => extreme::<I, false>(isa, lane),
+            };
+            *result = position_of(best, lane, self.last) as i64;
+        }
+    }
 }
 
 /// Whole lanes, and their results.
@@ -64,13 +137,7 @@ impl Block<'_> {
     #[inline(always)]
     fn softmax<I: Isa>(self, isa: I, log: bool) {
         for lane in self.values.chunks_exact_mut(self.size) {
-            // A NaN is passed over here, and reaches all of its lane through the sum.
-            let largest = fold(
-                lane,
-                f32::NEG_INFINITY,
-                |x| x,
-                |a, b| if b > a { b } else { a },
-            );
+            let largest = extreme::<I, true>(isa, lane);
             lane.iter_mut().for_each(|x| *x -= largest);
         }
         vector::apply(isa, rten_vecmath::Exp::default(), self.values, self.results);
@@ -110,9 +177,7 @@ impl Block<'_> {
     }
 
     #[inline(always)]
-    fn reduce(self, reduction: Reduction) {
-        let largest = |a, b| f32::arithmetic(Binary::Max, a, b);
-        let smallest = |a, b| f32::arithmetic(Binary::Min, a, b);
+    fn reduce<I: Isa>(self, isa: I, reduction: Reduction) {
         for (result, lane) in self
             .results
             .iter_mut()
@@ -120,8 +185,8 @@ impl Block<'_> {
         {
             *result = match reduction {
                 Reduction::Sum => sum(lane, |x| x) as f32,
-                Reduction::Max => fold(lane, f32::NEG_INFINITY, |x| x, largest),
-                Reduction::Min => fold(lane, f32::INFINITY, |x| x, smallest),
+                Reduction::Max => extreme::<I, true>(isa, lane),
+                Reduction::Min => extreme::<I, false>(isa, lane),
                 Reduction::Product => unreachable!("it is not tuned"),
             };
         }
@@ -136,12 +201,54 @@ impl SimdOp for Block<'_> {
         match self.function {
             Lanes::Softmax { log } => self.softmax(isa, log),
             Lanes::Normalize { epsilon } => self.normalize(epsilon.0.into()),
-            Lanes::Reduce(reduction) => self.reduce(reduction),
+            Lanes::Reduce(reduction) => self.reduce(isa, reduction),
             Lanes::ArgBest { .. } | Lanes::TopK { .. } | Lanes::CumSum => {
-                unreachable!("they are not tuned")
+                unreachable!("they have other kernels, or none")
             }
         }
     }
+}
+
+/// Gives `work` blocks of whole lanes, each with its results.
+fn in_blocks<T: Stored>(
+    context: &mut Context,
+    axis: usize,
+    launch: &mut Launch<Storage>,
+    work: impl Fn(&mut [f32], &mut [T]) + Sync,
+) -> Result<()> {
+    let (x, shape) = (launch.view(0), launch.shape());
+    let mut order = x.layout.memory_order();
+    order.retain(|other| *other != axis);
+    order.push(axis);
+    let stored: Shape = order.iter().map(|&axis| shape[axis]).collect();
+    let mut result = context.pool.allocate(launch.shapes[0].0, &stored)?;
+    let reader = Reader::new(x.layout.permuted(order.iter().copied()));
+
+    let (size, kept) = (x.shape()[axis], shape[axis]);
+    let count = x.layout.count() / size;
+    let block = (BLOCK / size).max(1);
+    let share = (PIECE / size).max(1);
+    let threads = context.threads.worth(count * size * 2 * ELEMENT_WORK);
+    let pieces = filled_mut(&mut result)
+        .chunks_mut(share * kept)
+        .zip((0..).step_by(share));
+    context.share(
+        threads,
+        count.div_ceil(share),
+        pieces,
+        |(results, first), scratch| {
+            let blocks = results.chunks_mut(block * kept);
+            for (results, lane) in blocks.zip((first..).step_by(block)) {
+                let values = room(&mut scratch.floats, results.len() / kept * size);
+                reader.read(elements(x), lane * size, values);
+                work(values, results);
+            }
+            Ok(())
+        },
+    )?;
+    let layout = result.layout.unpermuted(&order);
+    launch.results.push(result.with_layout(layout));
+    Ok(())
 }
 
 pub(super) fn run(
@@ -150,45 +257,25 @@ pub(super) fn run(
     function: Lanes,
     launch: &mut Launch<Storage>,
 ) -> Result<()> {
-    let (x, shape) = (launch.view(0), launch.shape());
-    let mut order = x.layout.memory_order();
-    order.retain(|other| *other != axis);
-    order.push(axis);
-    let stored: Shape = order.iter().map(|&axis| shape[axis]).collect();
-    let mut result = context.pool.allocate(x.dtype, &stored)?;
-    let reader = Reader::new(x.layout.permuted(order.iter().copied()));
-
-    let (size, kept) = (x.shape()[axis], shape[axis]);
-    let count = x.layout.count() / size;
-    let block = (BLOCK / size).max(1);
-    let share = (PIECE / size).max(1);
-    let threads = context.threads.worth(count * size * 2 * ELEMENT_WORK);
-    let pieces = filled_mut::<f32>(&mut result)
-        .chunks_mut(share * kept)
-        .zip((0..).step_by(share));
-    context.share(
-        threads,
-        count.div_ceil(share),
-        pieces,
-        |(results, first), scratch| {
-            for (results, lane) in results
-                .chunks_mut(block * kept)
-                .zip((first..).step_by(block))
-            {
-                let values = room(&mut scratch.floats, results.len() / kept * size);
-                reader.read(elements(x), lane * size, values);
-                Block {
-                    function,
-                    size,
-                    values,
-                    results,
-                }
-                .dispatch();
+    if let Lanes::ArgBest { largest, last } = function {
+        return in_blocks(context, axis, launch, |values, results| {
+            Places {
+                largest,
+                last,
+                values,
+                results,
             }
-            Ok(())
-        },
-    )?;
-    let layout = result.layout.unpermuted(&order);
-    launch.results.push(result.with_layout(layout));
-    Ok(())
+            .dispatch();
+        });
+    }
+    let size = launch.view(0).shape()[axis];
+    in_blocks(context, axis, launch, |values, results| {
+        Block {
+            function,
+            size,
+            values,
+            results,
+        }
+        .dispatch();
+    })
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use rten_simd::{Isa, SimdOp};
 
 use super::integers::{IntegerBlock, Rounded};
-use crate::codes::{Codes, STRIP};
+use crate::codes::{Codes, strip_width};
 use crate::panels::{Panels, panel_width};
 
 /// How much of each row counts.
@@ -102,7 +102,7 @@ impl IntegerRows {
         sums: &mut [f32],
         stride: usize,
     ) {
-        let strips_per_panel = panel_width() / STRIP;
+        let strips_per_panel = panel_width() / strip_width();
         let parts = [
             (&self.0.rounded, Some(weights.biases())),
             (&self.0.rest, None),

@@ -19,6 +19,7 @@ use unspool_ir::{DType, Graph, Node, Op, Pass, Result, Rewriter, Scan, ValueId, 
 
 use crate::batch::for_all_trips;
 use crate::remove_dead;
+pub use rows::collect_buffers;
 use split::Split;
 
 /// Why a loop is not compiled, as the end of a sentence about it.

@@ -11,14 +11,19 @@ const MAX_PRODUCERS: usize = 8;
 /// Collects the buffers that loops fill a row at a time, and computes within a loop each row of a
 /// tensor that is much larger than what it is made from.
 pub(super) fn normalise(graph: &Graph) -> Result<Graph> {
-    rewrite(
-        graph,
-        &mut Rows {
-            graph,
-            uses: graph.use_counts(),
-            trips: vec![],
-        },
-    )
+    rewrite(graph, &mut Rows::new(graph))
+}
+
+/// The graph with the buffers that loops fill collected instead, if it has any. That must come before
+/// batching, whose masks would copy the whole buffer on every trip.
+pub fn collect_buffers(graph: &Graph) -> Result<Option<Graph>> {
+    let mut rows = Rows::new(graph);
+    let nodes = graph.body.all_nodes();
+    let loops = nodes.iter().filter(|node| node.op == Op::Loop);
+    let fills =
+        |parts: LoopParts| (0..parts.params.len()).any(|at| rows.filled(parts, at).is_some());
+    let has_any = loops.map(|node| node.loop_parts()).any(fills);
+    has_any.then(|| rewrite(graph, &mut rows)).transpose()
 }
 
 struct Rows<'a> {
@@ -37,7 +42,15 @@ struct Filled {
     is_backwards: bool,
 }
 
-impl Rows<'_> {
+impl<'a> Rows<'a> {
+    fn new(graph: &'a Graph) -> Self {
+        Self {
+            graph,
+            uses: graph.use_counts(),
+            trips: vec![],
+        }
+    }
+
     fn content(&self, value: ValueId) -> Option<&Dim> {
         Some(&self.graph.ty(value).tensor()?.value)
     }

@@ -107,8 +107,21 @@ fn run(command: Command, out: &mut impl Write) -> Result<u8> {
             if graph {
                 write!(out, "\n{model}")?;
             }
-            if schedule || kernels || crate::listings::has_loops(&model) {
+            if schedule
+                || kernels
+                || crate::listings::has_loops(&model)
+                || model.0.metadata.is_batched
+            {
                 let device = device.open()?;
+                let examples = match model.0.metadata.is_batched {
+                    true => crate::listings::examples(&model, &device)?,
+                    false => None,
+                };
+                // What follows is about the program that really runs.
+                let model = match examples {
+                    Some((how, running)) => writeln!(out, "examples: {how}").map(|()| running)?,
+                    None => model,
+                };
                 let loops = crate::listings::loops(&model, &device)?;
                 if !loops.is_empty() {
                     writeln!(out, "loops:\n  {}", loops.join("\n  "))?;

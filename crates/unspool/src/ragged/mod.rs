@@ -11,6 +11,8 @@ mod padded;
 mod plan;
 mod run;
 
+#[cfg(feature = "cli")]
+pub(crate) use examples::Collation;
 pub(crate) use lists::{List, Window};
 pub(crate) use padded::run_without_padding;
 pub(crate) use plan::Plan;

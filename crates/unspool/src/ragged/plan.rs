@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use unspool_ir::{Graph, Labels, Op, Result};
+use unspool_ir::{Graph, Labels, Op, Result, bail, ensure};
 use unspool_passes::{self as passes, Footprint, Form, Padding};
 
 use super::examples::Collation;
@@ -20,21 +20,34 @@ pub(crate) struct Joined {
 }
 
 pub(crate) struct Plan {
-    /// `None` if examples are padded, and go through the model as it is.
-    pub joined: Option<Joined>,
+    /// Or else why examples are padded, and go through the model as it is.
+    pub joined: Result<Joined>,
     footprint: Footprint,
 }
 
 /// The program for one example that takes the inputs that are `given`, ready to be joined.
-fn one_example(
-    collation: &Collation,
-    given: &[bool],
-    processor: Processor,
-) -> Result<Option<Graph>> {
+fn one_example(collation: &Collation, given: &[bool], processor: Processor) -> Result<Graph> {
+    // The reference checks all of this, so it runs the padded model.
+    ensure!(
+        processor != Processor::Reference,
+        Unsupported,
+        "this device never joins them"
+    );
+    ensure!(
+        !collation.lengths.is_empty(),
+        Unsupported,
+        "no input gives lengths"
+    );
+    // Seeds are numbered along the padded model's batch axis.
+    ensure!(
+        !collation.model.draws(),
+        Unsupported,
+        "the model draws random numbers"
+    );
     let model = &collation.model;
     if let Some(one) = &model.0.one_example {
         let one = pipelines::with_defaults(one, given, Labels::Trusted)?;
-        return pipelines::with_scans(one, processor).map(|(graph, _)| Some(graph));
+        return pipelines::with_scans(one, processor).map(|(graph, _)| graph);
     }
     let padded = pipelines::plain(model.with_inputs(given, Labels::Trusted)?)?;
     let lengths = collation
@@ -47,9 +60,18 @@ fn one_example(
         outputs: collation.outputs()?,
     };
     let one = pipelines::sharpened(passes::one_example(&padded, &padding)?)?;
-    let (one, _) = pipelines::with_scans(one, processor)?;
+    let (one, verdicts) = pipelines::with_scans(one, processor)?;
     // A loop that is left has masks of its own, and batching it again would only add more.
-    Ok(Some(one).filter(|one| !pipelines::has(one, |op| *op == Op::Loop)))
+    let mut refusals = verdicts
+        .into_iter()
+        .filter_map(|it| Some((it.name, it.refusal?)));
+    match refusals
+        .next()
+        .filter(|_| pipelines::has(&one, |op| *op == Op::Loop))
+    {
+        Some((name, reason)) => bail!(Unsupported, "{name} is not compiled: {reason}"),
+        None => Ok(one),
+    }
 }
 
 fn join(collation: &Collation, one: &Graph) -> Result<Joined> {
@@ -78,21 +100,13 @@ impl Plan {
     /// The plan for the inputs that are `given`, which the model keeps.
     pub fn of(collation: &Collation, given: &[bool], processor: Processor) -> Result<Arc<Self>> {
         let make = || {
-            // The reference checks all of this, so it runs the padded model. Seeds are numbered
-            // along the padded model's batch axis.
-            let joins = processor != Processor::Reference
-                && !collation.lengths.is_empty()
-                && !collation.model.draws();
             // Whatever cannot be joined may still run padded, and is told what is wrong there.
-            let one = joins
-                .then(|| one_example(collation, given, processor).ok())
-                .flatten()
-                .flatten();
-            let joined = one.as_ref().and_then(|one| join(collation, one).ok());
+            let one = one_example(collation, given, processor);
             let footprint = match &one {
-                Some(one) => Footprint::new(one, None),
-                None => Footprint::new(&collation.model.0.source, Some(&collation.label)),
+                Ok(one) => Footprint::new(one, None),
+                Err(_) => Footprint::new(&collation.model.0.source, Some(&collation.label)),
             };
+            let joined = one.and_then(|one| join(collation, &one));
             Ok(Self { joined, footprint })
         };
         collation
@@ -105,7 +119,7 @@ impl Plan {
 
     /// Whether each example of a batch costs as much as its longest, in some of the work.
     pub fn pads(&self) -> bool {
-        self.joined.as_ref().is_none_or(|joined| joined.pads)
+        self.joined.as_ref().map_or(true, |joined| joined.pads)
     }
 
     /// An estimate of the memory that an example takes while it runs.

@@ -113,7 +113,7 @@ impl<'a> Job<'a> {
         call: &mut Call<'_>,
         examples: &[&Example],
     ) -> Result<Vec<Vec<Tensor>>> {
-        if let Some(joined) = &self.plan.joined {
+        if let Ok(joined) = &self.plan.joined {
             let inputs = self.join(joined, examples)?;
             let shapes = inputs.iter().map(|input| input.as_ref().map(Tensor::shape));
             // The padded model knows whether its labels may disagree, and else says how they do.
