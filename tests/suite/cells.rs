@@ -76,6 +76,33 @@ fn a_loop_over_a_batch_of_any_size_is_compiled_with_its_masks() {
 }
 
 #[test]
+fn a_loop_that_fills_a_buffer_is_still_compiled_in_its_batched_file() {
+    let one = Model::build(|g| {
+        let x = g.input("x", DType::F32, axes!["time", 3]);
+        let start = (g.zeros(DType::F32, [3]), g.zeros(DType::F32, x.sizes()));
+        let ((_, buffer), ()) = g.for_loop(x.size(0), start, |(h, buffer), trip| {
+            let h = (h + x.gather(0, trip)).tanh();
+            (
+                (h, buffer.scatter(0, trip.expand([1, 3]), h.unsqueeze(0))),
+                (),
+            )
+        });
+        g.output("y", buffer);
+    })
+    .unwrap();
+    let batched = reloaded(&one.batch(Batching::new().ragged("time")).unwrap());
+    let (how, _) = for_bindings::examples(&batched, &Device::cpu())
+        .unwrap()
+        .unwrap();
+    assert_eq!(how, "joined");
+    let x = random(&mut Rng::with_seed(0), &[3, 5, 3]);
+    check_devices(
+        &batched,
+        &named([("x", x), ("time_lengths", ints(&[5, 0, 2]))]),
+    );
+}
+
+#[test]
 fn a_wide_input_of_a_recurrence_is_never_stored() {
     const TIME: usize = 200;
     const CHANNELS: usize = 64;

@@ -7,12 +7,9 @@ use unspool_ir::{DType, Layout, Result, Storage, Tensor};
 use unspool_runtime::{Backend, Download, KernelSpec, Launch, Request, Target, Watch};
 
 use crate::context::{Context, PackedWeights};
-use crate::kernels::{self, Kernel};
+use crate::kernels::{self, Kernel, MAX_TENSORS};
 use crate::memory::{Pool, View, view_of};
 use crate::threads::Threads;
-
-/// The tensors of one expression. More would push its strips out of the nearest cache.
-const MAX_TENSORS: usize = 16;
 
 /// The CPU, with the working memory of one caller.
 pub struct Cpu(Context);

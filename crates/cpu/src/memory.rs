@@ -12,7 +12,8 @@ pub(crate) type View = unspool_runtime::View<Storage>;
 
 /// Free allocations that are kept. Each request looks at all of them.
 const MAX_FREE: usize = 48;
-/// When fresh memory is needed, what is free is cut down to this, so that it adds little to the peak.
+/// When fresh memory is needed, what is free is cut down to this, or to twice what the previous call
+/// needed, so that it adds little to the peak.
 const MAX_SPARE_BYTES: u64 = 16 << 20;
 /// Elements that a reused allocation may have too many, however small the request.
 const SLACK: usize = 64;
@@ -59,6 +60,8 @@ pub(crate) struct Pool {
     free: Vec<Free>,
     pub live_bytes: u64,
     pub peak_bytes: u64,
+    /// The previous call's peak. The next is likely to want that memory again.
+    last_peak_bytes: u64,
 }
 
 impl Pool {
@@ -92,7 +95,7 @@ impl Pool {
 
     fn fresh<T: Stored + bytemuck::Zeroable>(&mut self, len: usize) -> Result<Arc<Storage>> {
         let mut spare: u64 = self.free.iter().map(|free| bytes(&free.memory)).sum();
-        while spare > MAX_SPARE_BYTES && len > SLACK {
+        while spare > MAX_SPARE_BYTES.max(2 * self.last_peak_bytes) && len > SLACK {
             spare -= bytes(&self.free.remove(0).memory);
         }
         Ok(Arc::new(T::storage(allocate::zeroed(len)?)))
@@ -117,7 +120,9 @@ impl Pool {
         if view.is_unique() {
             self.disown(&view);
             if self.free.len() == MAX_FREE {
-                self.free.remove(0);
+                // The system's allocator replaces a small one without page faults.
+                let smallest = (0..MAX_FREE).min_by_key(|&at| bytes(&self.free[at].memory));
+                self.free.remove(smallest.unwrap_or(0));
             }
             self.free.push(Free {
                 memory: view.memory,
@@ -131,7 +136,7 @@ impl Pool {
         self.free
             .retain_mut(|free| std::mem::take(&mut free.is_recent));
         self.live_bytes = 0;
-        self.peak_bytes = 0;
+        self.last_peak_bytes = std::mem::take(&mut self.peak_bytes);
     }
 }
 

@@ -197,6 +197,24 @@ fn convolution_and_pooling_take_any_window() {
 }
 
 #[test]
+fn the_best_of_a_lane_is_found_among_ties_and_nans() {
+    check(24, |operands| {
+        let shape = [9, operands.size(&[1, 7, 16, 70, 200])];
+        let x = operands.input(&shape, 5.0).floor();
+        let nans = operands.input(&shape, 1.0).gt(0.98);
+        let x = nans.select(f32::NAN, x);
+        let apply = |function| operands.draft.apply(Op::Lanes(1, function), &[x]);
+        let mut outputs = Vec::new();
+        for (largest, reduction) in [(true, Reduction::Max), (false, Reduction::Min)] {
+            outputs.extend([true, false].map(|last| apply(Lanes::ArgBest { largest, last })));
+            let best = apply(Lanes::Reduce(reduction));
+            outputs.push(best.equal(best).select(best, 99.0));
+        }
+        outputs
+    });
+}
+
+#[test]
 fn lanes_and_gathers_work_on_any_axis() {
     check(24, |operands| {
         let shape = [

@@ -311,6 +311,28 @@ mod tests {
     }
 
     #[test]
+    fn a_kernel_does_not_wait_for_the_helper_that_another_has() {
+        let threads = &Threads::exactly(2).unwrap();
+        let meeting = &std::sync::Barrier::new(2);
+        let hold_the_helper = |number, _: &mut ()| {
+            for _ in 0..2 * number {
+                meeting.wait();
+            }
+            Ok(())
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(|| threads.each(&mut [(); 2], hold_the_helper));
+            meeting.wait();
+            let mut numbers = [9; 3];
+            threads
+                .each(&mut numbers, |number, own| Ok(*own = number))
+                .unwrap();
+            meeting.wait();
+            assert_eq!(numbers, [0, 1, 2]);
+        });
+    }
+
+    #[test]
     fn rounds_keep_their_order_with_fewer_threads_than_parts() {
         let parts: Vec<_> = (0..5).map(|_| Mutex::new(0)).collect();
         let calls = AtomicUsize::new(0);

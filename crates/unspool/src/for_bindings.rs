@@ -8,7 +8,7 @@ use crate::{Device, Model, NamedTensors, Session, SessionOptions};
 #[cfg(feature = "cli")]
 pub use crate::{
     command::{check::report as check, main as command},
-    listings::loops,
+    listings::{examples, loops},
 };
 
 /// The elements of a tensor that holds them as `T`, with no copy unless something else shares them.

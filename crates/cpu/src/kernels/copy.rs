@@ -1,5 +1,7 @@
 //! Copies between strided views.
 
+use std::ops::Range;
+
 use unspool_ir::{Layout, Result, Storage, Stored, Tensor, coalesce, with_stored};
 
 use crate::context::Context;
@@ -31,6 +33,17 @@ impl Reader {
             run,
             stride,
         }
+    }
+
+    /// Where `len` elements from number `first` on lie, if they are neighbours.
+    #[inline]
+    pub fn stretch(&self, first: usize, len: usize) -> Option<Range<usize>> {
+        let skipped = first % self.run;
+        if self.stride != 1 || skipped + len > self.run {
+            return None;
+        }
+        let start = self.starts.positions_from(first / self.run).next()? + skipped;
+        Some(start..start + len)
     }
 
     /// Fills `target` with the elements from number `first` on.

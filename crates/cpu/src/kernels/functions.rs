@@ -3,33 +3,33 @@
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 use unspool_ir::internal::DTypeInternals;
-use unspool_ir::{Binary, Class, DType, Result, Storage, Stored, Unary, ensure, with_stored};
+use unspool_ir::{Binary, Class, DType, Result, Unary, ensure, with_stored};
 use unspool_oracle::{Number, integer_unary, real_function};
 use unspool_runtime::{Function, Line};
 
+use super::slices::{Part, Slice, Typed};
 use super::vector::{self, Erf, Sigmoid, Tanh};
 
-/// A line with the registers that it reads, and the one that it writes.
+/// A line with what it reads and what it writes, which are equally long.
 pub(super) struct Strip<'a> {
     pub line: &'a Line,
-    pub operands: [&'a Storage; 3],
-    pub result: &'a mut Storage,
-    pub len: usize,
+    pub operands: [Slice<'a>; 3],
+    pub result: Part<'a>,
 }
 
 impl<'a> Strip<'a> {
     #[inline(always)]
-    fn operand<T: Stored>(&self, position: usize) -> &'a [T] {
-        &T::elements(self.operands[position])[..self.len]
+    fn operand<T: Typed>(&self, position: usize) -> &'a [T] {
+        T::slice(self.operands[position])
     }
 
     #[inline(always)]
-    fn result<T: Stored>(self) -> &'a mut [T] {
-        &mut T::elements_mut(self.result)[..self.len]
+    fn result<T: Typed>(self) -> &'a mut [T] {
+        T::part(self.result)
     }
 
     #[inline(always)]
-    fn map<T: Stored, U: Stored>(self, function: impl Fn(T) -> U) {
+    fn map<T: Typed, U: Typed>(self, function: impl Fn(T) -> U) {
         let x = self.operand(0);
         for (result, &x) in self.result().iter_mut().zip(x) {
             *result = function(x);
@@ -37,7 +37,7 @@ impl<'a> Strip<'a> {
     }
 
     #[inline(always)]
-    fn zip<T: Stored, U: Stored>(self, function: impl Fn(T, T) -> U) {
+    fn zip<T: Typed, U: Typed>(self, function: impl Fn(T, T) -> U) {
         let (a, b) = (self.operand(0), self.operand(1));
         for (result, (&a, &b)) in self.result().iter_mut().zip(a.iter().zip(b)) {
             *result = function(a, b);
@@ -45,7 +45,7 @@ impl<'a> Strip<'a> {
     }
 
     #[inline(always)]
-    fn binary<T: Number>(self, function: Binary) {
+    fn binary<T: Number + Typed>(self, function: Binary) {
         let dtype = self.line.dtype;
         // A loop for each function, so that the compiler can vectorise it.
         macro_rules! arithmetic {
@@ -64,7 +64,7 @@ impl<'a> Strip<'a> {
     }
 
     #[inline(always)]
-    fn select<T: Stored>(self) {
+    fn select<T: Typed>(self) {
         let (flags, yes, no) = (
             self.operand::<bool>(0),
             self.operand::<T>(1),
@@ -100,14 +100,14 @@ impl<'a> Strip<'a> {
         }
     }
 
-    fn unary<T: Stored>(self, function: Unary) {
+    fn unary<T: Typed>(self, function: Unary) {
         match function {
             Unary::IsNan => self.map(|x: T| x.convert::<f64>().is_nan()),
             _ => self.map(|x: T| T::from_f64(real_function(function, x.convert()))),
         }
     }
 
-    fn cast<From: Stored>(self) {
+    fn cast<From: Typed>(self) {
         let dtype = self.line.dtype;
         match dtype.storage_class() {
             _ if dtype == DType::F16 => {
@@ -174,6 +174,14 @@ impl SimdOp for Strip<'_> {
     }
 }
 
+#[inline(always)]
+fn are_small_angles(angles: &[f32]) -> bool {
+    // With no early exit, so that it is vectorised.
+    angles
+        .iter()
+        .fold(true, |all, angle| all & (angle.abs() <= vector::MAX_ANGLE))
+}
+
 /// Writes a function that gives floats, of each element of `source`, to `target`, which is as long.
 #[inline(always)]
 pub(super) fn unary_floats<I: Isa>(isa: I, function: Unary, source: &[f32], target: &mut [f32]) {
@@ -191,6 +199,8 @@ pub(super) fn unary_floats<I: Isa>(isa: I, function: Unary, source: &[f32], targ
         Unary::Erf => vector::apply(isa, Erf, source, target),
         Unary::Log => vector::apply(isa, rten_vecmath::Ln::default(), source, target),
         Unary::Softplus => vector::apply(isa, rten_vecmath::Softplus {}, source, target),
+        Unary::Sin if are_small_angles(source) => vector::sines::<0>(source, target),
+        Unary::Cos if are_small_angles(source) => vector::sines::<1>(source, target),
         Unary::Relu => each!(|x: f32| if x < 0.0 { 0.0 } else { x }),
         Unary::Sqrt => each!(f32::sqrt),
         Unary::Round => each!(f32::round_ties_even),

@@ -3,23 +3,18 @@
 
 use smallvec::SmallVec;
 use unspool_ir::internal::DTypeInternals;
-use unspool_ir::{Class, DType, Layout, Result, Storage, Stored, with_stored};
+use unspool_ir::{DType, Layout, Result, Storage, Stored, with_stored};
 use unspool_runtime::{Fused, Launch, Scalar, Term};
 
 use super::copy::{ELEMENT_WORK, PIECE, Reader};
 use super::functions::Strip;
+use super::slices::{Part, Slice};
 use crate::context::Context;
-use crate::memory::{View, filled_mut};
+use crate::memory::{View, storage_mut};
 
 const STRIP: usize = 512;
-
-/// A stretch of one result.
-enum Part<'a> {
-    Single(&'a mut [f32]),
-    Double(&'a mut [f64]),
-    Integer(&'a mut [i64]),
-    Boolean(&'a mut [bool]),
-}
+/// The tensors of one expression. More would push its strips out of the nearest cache.
+pub(crate) const MAX_TENSORS: usize = 16;
 
 /// The same stretch of each result of an expression.
 pub(super) struct Stretch<'a> {
@@ -33,14 +28,10 @@ impl<'a> Stretch<'a> {
     /// All of the results.
     pub fn new(results: &'a mut [View]) -> Self {
         let len = results[0].layout.count();
-        let parts = results
-            .iter_mut()
-            .map(|view| match view.dtype.storage_class() {
-                Class::Single => Part::Single(filled_mut(view)),
-                Class::Double => Part::Double(filled_mut(view)),
-                Class::Integer => Part::Integer(filled_mut(view)),
-                Class::Boolean => Part::Boolean(filled_mut(view)),
-            });
+        let parts = results.iter_mut().map(|view| {
+            let first = view.layout.offset;
+            Part::new(storage_mut(&mut view.memory), first..first + len)
+        });
         Self {
             first: 0,
             len,
@@ -50,19 +41,9 @@ impl<'a> Stretch<'a> {
 
     /// Cuts it into stretches of `size`, and the rest.
     pub fn pieces(mut self, size: usize) -> impl Iterator<Item = Self> {
-        fn front<'a, T>(slice: &mut &'a mut [T], len: usize) -> &'a mut [T] {
-            slice
-                .split_off_mut(..len)
-                .expect("all parts have the stretch's length")
-        }
         std::iter::from_fn(move || {
             let len = Some(size.min(self.len)).filter(|&len| len > 0)?;
-            let parts = self.parts.iter_mut().map(|part| match part {
-                Part::Single(slice) => Part::Single(front(slice, len)),
-                Part::Double(slice) => Part::Double(front(slice, len)),
-                Part::Integer(slice) => Part::Integer(front(slice, len)),
-                Part::Boolean(slice) => Part::Boolean(front(slice, len)),
-            });
+            let parts = self.parts.iter_mut().map(|part| part.front(len));
             let piece = Self {
                 first: self.first,
                 len,
@@ -83,10 +64,19 @@ impl<'a> Stretch<'a> {
     }
 }
 
+/// What a strip reads where it lies.
+#[derive(Default)]
+struct Given<'a> {
+    len: usize,
+    products: &'a [f32],
+    /// `None` for one that is in its register.
+    loads: [Option<Slice<'a>>; MAX_TENSORS],
+}
+
 /// An expression with its operands.
 pub(super) struct Evaluator<'a> {
     fused: &'a Fused,
-    loads: SmallVec<[(&'a Storage, Reader); 16]>,
+    loads: SmallVec<[(&'a Storage, Reader); MAX_TENSORS]>,
     scalars: &'a [Scalar],
 }
 
@@ -154,54 +144,94 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    fn load_tensors(&self, registers: &mut Vec<Storage>, first: usize, len: usize) {
+    /// Finds the strip of each tensor, which is copied to its register unless it lies in one piece.
+    fn load_tensors<'s>(
+        &'s self,
+        registers: &mut Vec<Storage>,
+        strip: &Stretch,
+        given: &mut Given<'s>,
+    ) {
         let dtypes = &self.fused.expression.loads;
+
         for (index, ((source, reader), &dtype)) in self.loads.iter().zip(dtypes).enumerate() {
-            let register = self.target(registers, Term::Load(index), dtype);
-            with_stored!(dtype, T => {
-                reader.read(T::elements(source), first, &mut T::elements_mut(register)[..len]);
-            });
+            let in_place = reader.stretch(strip.first, strip.len);
+            if in_place.is_none() {
+                let register = self.target(registers, Term::Load(index), dtype);
+                with_stored!(dtype, T => {
+                    let target = &mut T::elements_mut(register)[..strip.len];
+                    reader.read(T::elements(source), strip.first, target);
+                });
+            }
+            given.loads[index] =
+                in_place.map(|range| Slice::new(source, dtype.storage_class(), range));
         }
     }
 
-    fn compute(&self, registers: &mut Vec<Storage>, len: usize) -> Result<()> {
+    /// The strip of a term that has been loaded or computed.
+    #[inline]
+    fn read<'r>(
+        &self,
+        registers: &'r [Storage],
+        given: &Given<'r>,
+        term: Term,
+        dtype: DType,
+    ) -> Slice<'r> {
+        let in_place = match term {
+            Term::Product => Some(Slice::Single(given.products)),
+            Term::Load(index) => given.loads[index],
+            Term::Scalar(_) | Term::Line(_) => None,
+        };
+        in_place.unwrap_or_else(|| {
+            Slice::new(
+                &registers[self.register(term, dtype)],
+                dtype.storage_class(),
+                0..given.len,
+            )
+        })
+    }
+
+    fn compute(
+        &self,
+        registers: &mut Vec<Storage>,
+        given: &Given,
+        mut strip: Stretch,
+    ) -> Result<()> {
         let Fused {
             expression,
             origins,
         } = self.fused;
         for (index, line) in expression.lines.iter().enumerate() {
+            let is_only_result = index + 1 == expression.lines.len()
+                && expression.stores[..] == [(Term::Line(index), line.dtype)];
             self.target(registers, Term::Line(index), line.dtype);
             // A line reads only earlier registers.
             let (earlier, own) =
                 registers.split_at_mut(self.register(Term::Line(index), line.dtype));
             let operands = std::array::from_fn(|position| {
                 let position = position.min(line.operands.len() - 1);
-                &earlier[self.register(line.operands[position], line.dtype_of(position))]
+                self.read(
+                    earlier,
+                    given,
+                    line.operands[position],
+                    line.dtype_of(position),
+                )
             });
-            let strip = Strip {
+            let result = match is_only_result {
+                true => strip.parts.remove(0),
+                false => Part::new(&mut own[0], 0..given.len),
+            };
+            let outcome = Strip {
                 line,
                 operands,
-                result: &mut own[0],
-                len,
-            };
-            strip.run().map_err(|error| error.within(&origins[index]))?;
+                result,
+            }
+            .run();
+            outcome.map_err(|error| error.within(&origins[index]))?;
+        }
+        for (part, &(term, dtype)) in strip.parts.into_iter().zip(&expression.stores) {
+            part.copy_from(self.read(registers, given, term, dtype));
         }
         Ok(())
-    }
-
-    fn store(&self, registers: &[Storage], strip: Stretch) {
-        fn write<T: Stored>(target: &mut [T], register: &Storage) {
-            target.copy_from_slice(&T::elements(register)[..target.len()]);
-        }
-        for (part, &(term, dtype)) in strip.parts.into_iter().zip(&self.fused.expression.stores) {
-            let register = &registers[self.register(term, dtype)];
-            match part {
-                Part::Single(target) => write(target, register),
-                Part::Double(target) => write(target, register),
-                Part::Integer(target) => write(target, register),
-                Part::Boolean(target) => write(target, register),
-            }
-        }
     }
 
     /// Computes a stretch of the results. `products` has the sums for it, if this ends a product.
@@ -213,14 +243,12 @@ impl<'a> Evaluator<'a> {
     ) -> Result<()> {
         self.load_scalars(registers, stretch.len.min(STRIP));
         let mut products = products.chunks(STRIP);
+        let mut given = Given::default();
         for strip in stretch.pieces(STRIP) {
-            if let Some(sums) = products.next() {
-                let register = self.target(registers, Term::Product, DType::F32);
-                f32::elements_mut(register)[..strip.len].copy_from_slice(sums);
-            }
-            self.load_tensors(registers, strip.first, strip.len);
-            self.compute(registers, strip.len)?;
-            self.store(registers, strip);
+            given.len = strip.len;
+            given.products = products.next().unwrap_or_default();
+            self.load_tensors(registers, &strip, &mut given);
+            self.compute(registers, &given, strip)?;
         }
         Ok(())
     }

@@ -15,6 +15,7 @@ mod recurrent;
 mod rounding;
 mod scan;
 mod shares;
+mod slices;
 mod tiles;
 mod vector;
 mod weights;
@@ -27,6 +28,7 @@ use unspool_ir::{Class, Op, Result, Storage};
 use unspool_runtime::{KernelSpec, Launch, Operator};
 
 pub(crate) use copy::{ELEMENT_WORK, copy, tensor_of};
+pub(crate) use map::MAX_TENSORS;
 
 use crate::context::Context;
 use weights::Packed;

@@ -93,6 +93,35 @@ impl SimdUnaryOp<f32> for Erf {
     }
 }
 
+/// Up to this angle, [`sines`] loses nothing in taking whole half turns away.
+pub(super) const MAX_ANGLE: f32 = 1e5;
+
+/// Writes the sine of each angle plus `QUARTERS` quarter turns, which are 0 or 1. It is plain
+/// arithmetic in float64, which the compiler vectorises.
+#[inline(always)]
+pub(super) fn sines<const QUARTERS: u8>(angles: &[f32], target: &mut [f32]) {
+    // Adding 1.5 * 2^52 rounds to an integer, which is then the low bits.
+    const SHIFTER: f64 = 6_755_399_441_055_744.0;
+    // Pi in two parts, the first of which any count of half turns multiplies exactly.
+    const PI_HIGH: f64 = 3_373_259_426.0 / 1_073_741_824.0;
+    const PI_LOW: f64 = 1.215_420_101_301_238_4e-10;
+    let shift = f64::from(QUARTERS) / 2.0;
+    for (result, &angle) in target.iter_mut().zip(angles) {
+        let angle = f64::from(angle);
+        let shifted = angle * std::f64::consts::FRAC_1_PI + shift + SHIFTER;
+        let half_turns = shifted - SHIFTER - shift;
+        let reduced = angle - half_turns * PI_HIGH - half_turns * PI_LOW;
+        // Taylor's series of sin(r) / r, whose next term is below 1e-9.
+        let square = reduced * reduced;
+        let mut series = 1.0;
+        for divisor in [156.0, 110.0, 72.0, 42.0, 20.0, 6.0] {
+            series = 1.0 - series * square * (1.0 / divisor);
+        }
+        let sign = shifted.to_bits() << 63;
+        *result = f64::from_bits((reduced * series).to_bits() ^ sign) as f32;
+    }
+}
+
 /// Writes `function` of each element of `source` to `target`, which is as long.
 #[inline(always)]
 pub(super) fn apply<I: Isa>(
@@ -135,6 +164,26 @@ mod tests {
             );
         }
         assert!(function.scalar_eval(f32::NAN).is_nan());
+    }
+
+    #[test]
+    fn sines_and_cosines_are_accurate_next_to_their_zeros() {
+        let zeros =
+            (-60_000..60_000).map(|quarters| f64::from(quarters) * std::f64::consts::FRAC_PI_2);
+        let ramp = (-700..700).map(|step| f64::from(step) * 0.01);
+        let angles: Vec<_> = zeros.chain(ramp).map(|angle| angle as f32).collect();
+        let [mut sin, mut cos] = [angles.clone(), angles.clone()];
+        sines::<0>(&angles, &mut sin);
+        sines::<1>(&angles, &mut cos);
+        for (at, &angle) in angles.iter().enumerate() {
+            let wanted = f64::from(angle).sin_cos();
+            for (got, wanted) in [(sin[at], wanted.0), (cos[at], wanted.1)] {
+                assert!(
+                    (f64::from(got) - wanted).abs() <= 1e-7 * wanted.abs(),
+                    "{angle}: {got}, not {wanted}"
+                );
+            }
+        }
     }
 
     #[test]

@@ -32,7 +32,7 @@ pub enum Rule {
     Products,
     /// Drops an `Expand` that its consumer's broadcasting covers.
     Expands,
-    /// Squares by multiplying, and lets convolutions pad for themselves. For running only.
+    /// Such as squaring by multiplying, and letting convolutions pad for themselves. For running only.
     Cheaper,
 }
 
