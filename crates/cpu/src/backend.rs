@@ -36,6 +36,17 @@ impl Cpu {
         })
     }
 
+    /// Its threads.
+    pub fn threads(&self) -> &Threads {
+        &self.0.threads
+    }
+
+    /// A back end for the same programs, with one thread and working memory of its own.
+    #[must_use]
+    pub fn single_threaded(&self) -> Self {
+        Self::new(Threads::ALONE, self.0.weights.clone(), self.0.watch.clone())
+    }
+
     /// Starts to count memory afresh, and frees what has been idle.
     pub fn begin_call(&mut self) {
         self.0.pool.begin_call();

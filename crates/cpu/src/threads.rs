@@ -130,10 +130,13 @@ fn wait_until(mut has_happened: impl FnMut() -> bool) {
 }
 
 impl Threads {
+    /// Only the calling thread.
+    pub(crate) const ALONE: Self = Self(Choice::Alone);
+
     /// This many, the calling thread among them, which are not shared with other sessions.
     pub fn exactly(count: usize) -> Result<Self> {
         if count <= 1 {
-            return Ok(Self(Choice::Alone));
+            return Ok(Self::ALONE);
         }
         let helpers = Helpers::new(count - 1);
         let helpers =

@@ -38,7 +38,7 @@ pub use lower::lower;
 pub use packing::Packing;
 pub use program::Program;
 pub use schedule::Schedule;
-pub use turns::{block_on, give_way};
+pub use turns::{block_on, give_way, is_blocking};
 pub use unspool_oracle::Bounds;
 pub use value::{Scalar, Value, View};
 pub use watch::{Progress, Reporter, Watch};

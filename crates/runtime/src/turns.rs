@@ -40,9 +40,14 @@ pub fn block_on<T>(call: impl Future<Output = Result<T>>) -> Result<T> {
     }
 }
 
+/// Whether the call in progress may keep its thread for as long as it likes.
+pub fn is_blocking() -> bool {
+    IS_BLOCKING.get()
+}
+
 /// Lets the thread's other tasks run, if this call is async and has had its turn.
 pub async fn give_way() {
-    if !IS_BLOCKING.get() && TURN_BEGAN.get().elapsed() >= TURN {
+    if !is_blocking() && TURN_BEGAN.get().elapsed() >= TURN {
         other_tasks().await;
         TURN_BEGAN.set(Instant::now());
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use unspool_cpu::{Cpu, Threads};
 use unspool_gpu_rnn::{GpuBackend, Value};
 use unspool_ir::{Labels, Layout, Result, Tensor, ensure};
-use unspool_runtime::{Bounds, Watch};
+use unspool_runtime::{Bounds, Watch, is_blocking};
 
 use crate::device::{Device, Kind, rounded};
 use crate::model::Model;
@@ -22,6 +22,19 @@ enum Worker {
 }
 
 impl Worker {
+    fn begin_on_cpu(&mut self) {
+        if let Self::Cpu(runner) = self {
+            runner.backend.begin_call();
+        }
+    }
+
+    fn cpu(&self) -> Option<&Cpu> {
+        match self {
+            Self::Cpu(runner) => Some(&runner.backend),
+            Self::Reference { .. } | Self::Gpu(_) => None,
+        }
+    }
+
     fn gpu(&mut self) -> Option<&mut GpuBackend> {
         match self {
             Self::Gpu(runner) => Some(&mut runner.backend),
@@ -37,6 +50,8 @@ pub(crate) struct Engine {
     pub watch: Arc<Watch>,
     pub seeds: Seeds,
     worker: Worker,
+    /// One for each thread of the CPU path, if the last call gave each its own work.
+    crew: Vec<Worker>,
 }
 
 impl Engine {
@@ -82,6 +97,7 @@ impl Engine {
             watch,
             seeds: Seeds::new(options.seed),
             worker,
+            crew: Vec::new(),
         })
     }
 
@@ -104,9 +120,8 @@ impl Engine {
 
     /// Makes one call, in which `work` can run programs and move their results.
     pub async fn call<T>(&mut self, work: impl AsyncFnOnce(&mut Call) -> Result<T>) -> Result<T> {
-        if let Worker::Cpu(runner) = &mut self.worker {
-            runner.backend.begin_call();
-        }
+        self.crew.clear();
+        self.worker.begin_on_cpu();
         let gpu = self.gpu().map(|backend| {
             backend.begin_call();
             backend.gpu().clone()
@@ -126,6 +141,41 @@ impl Engine {
             Some(backend) => backend.end_call(result),
             None => result,
         }
+    }
+
+    /// How many pieces [`call_in_parallel`](Self::call_in_parallel) would work on at once. An async call
+    /// keeps to one, so that it can give way.
+    pub fn parallel_pieces(&self) -> usize {
+        let cpu = self.worker.cpu().filter(|_| is_blocking());
+        cpu.map_or(1, |cpu| cpu.threads().count())
+    }
+
+    /// Makes one call on the CPU path, in which each thread takes whole pieces. None may draw numbers.
+    #[cfg(not(target_family = "wasm"))]
+    pub fn call_in_parallel<Piece>(
+        &mut self,
+        pieces: impl Iterator<Item = Piece> + Send,
+        work: impl Fn(Piece, &mut Call) -> Result<()> + Sync,
+    ) -> Result<()> {
+        self.worker.begin_on_cpu();
+        let cpu = self.worker.cpu().expect("only the CPU path has threads");
+        let (bounds, watch, seeds) = (self.options.bounds, &*self.watch, self.seeds);
+        let member = || Worker::Cpu(Runner::new(cpu.single_threaded(), bounds));
+        self.crew.resize_with(cpu.threads().count(), member);
+        self.crew.iter_mut().for_each(Worker::begin_on_cpu);
+        cpu.threads()
+            .share(&mut self.crew, pieces, |piece, worker| {
+                let seeds = &mut seeds.clone();
+                work(
+                    piece,
+                    &mut Call {
+                        bounds,
+                        watch,
+                        seeds,
+                        worker,
+                    },
+                )
+            })
     }
 
     /// The steps of a model's program on this device.
@@ -156,7 +206,10 @@ impl Engine {
         };
         match &self.worker {
             Worker::Reference { peak_bytes } => on_host(*peak_bytes),
-            Worker::Cpu(runner) => on_host(runner.backend.peak_bytes()),
+            Worker::Cpu(runner) => {
+                let crew = self.crew.iter().filter_map(Worker::cpu);
+                on_host(crew.chain([&runner.backend]).map(Cpu::peak_bytes).sum())
+            }
             Worker::Gpu(runner) => {
                 let counts = runner.backend.counts();
                 Counters {

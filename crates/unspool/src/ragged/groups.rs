@@ -65,6 +65,24 @@ pub(super) fn groups(lengths: &[usize], limits: &Limits) -> Vec<Vec<usize>> {
     groups
 }
 
+/// Groups of which `threads` fit the budget at once, if they keep those about equally busy.
+pub(super) fn groups_for_threads(
+    lengths: &[usize],
+    limits: &Limits,
+    threads: usize,
+) -> Option<Vec<Vec<usize>>> {
+    /// With fewer rows for each thread, waking it would take longer than they do.
+    const MIN_ROWS: usize = 64;
+    let bytes = |at: usize| (limits.bytes)(lengths[at]);
+    let total = (0..lengths.len()).map(bytes).fold(0, u64::saturating_add);
+    let share = |bytes: u64, parts: usize| bytes / parts as u64;
+    // Several groups for each thread even out their ends.
+    let budget = share(limits.budget, threads).min(share(total, 2 * threads));
+    let fits = (0..lengths.len()).all(|at| bytes(at) <= budget);
+    let is_large = lengths.iter().sum::<usize>() >= threads * MIN_ROWS;
+    (fits && is_large && budget > 0).then(|| groups(lengths, &Limits { budget, ..*limits }))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -86,6 +104,21 @@ mod tests {
         assert_eq!(cut(&[10; 6], 50, None), [[0, 1, 2], [3, 4, 5]]);
         assert_eq!(cut(&[1, 99, 1], 50, None), [vec![1], vec![0, 2]]);
         assert_eq!(cut(&[0, 0], 50, None).concat(), [0, 1]);
+    }
+
+    #[test]
+    fn threads_get_whole_groups_only_if_no_example_outweighs_a_share() {
+        let limits = Limits {
+            budget: 9999,
+            bytes: &|length| length as u64,
+            waste: None,
+            keeps_order: false,
+        };
+        let cut = |lengths: &[usize]| groups_for_threads(lengths, &limits, 2).map(|all| all.len());
+        assert_eq!(
+            [cut(&[50; 8]), cut(&[900, 50, 50, 50]), cut(&[5; 8])],
+            [Some(4), None, None]
+        );
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use unspool_ir::{Graph, Labels, Op, Result, bail, ensure};
-use unspool_passes::{self as passes, Footprint, Form, Padding};
+use unspool_passes::{self as passes, Footprint, Form, Padding, Verdict};
 
 use super::examples::Collation;
 use crate::model::{Inner, Model};
@@ -25,8 +25,13 @@ pub(crate) struct Plan {
     footprint: Footprint,
 }
 
-/// The program for one example that takes the inputs that are `given`, ready to be joined.
-fn one_example(collation: &Collation, given: &[bool], processor: Processor) -> Result<Graph> {
+/// The program for one example that takes the inputs that are `given`, and the loops that keep it from
+/// being joined.
+fn one_example(
+    collation: &Collation,
+    given: &[bool],
+    processor: Processor,
+) -> Result<(Graph, Vec<Verdict>)> {
     // The reference checks all of this, so it runs the padded model.
     ensure!(
         processor != Processor::Reference,
@@ -47,7 +52,7 @@ fn one_example(collation: &Collation, given: &[bool], processor: Processor) -> R
     let model = &collation.model;
     if let Some(one) = &model.0.one_example {
         let one = pipelines::with_defaults(one, given, Labels::Trusted)?;
-        return pipelines::with_scans(one, processor).map(|(graph, _)| graph);
+        return pipelines::with_scans(one, processor).map(|(graph, _)| (graph, vec![]));
     }
     let padded = pipelines::plain(model.with_inputs(given, Labels::Trusted)?)?;
     let lengths = collation
@@ -60,18 +65,11 @@ fn one_example(collation: &Collation, given: &[bool], processor: Processor) -> R
         outputs: collation.outputs()?,
     };
     let one = pipelines::sharpened(passes::one_example(&padded, &padding)?)?;
-    let (one, verdicts) = pipelines::with_scans(one, processor)?;
+    let (one, mut loops) = pipelines::with_scans(one, processor)?;
     // A loop that is left has masks of its own, and batching it again would only add more.
-    let mut refusals = verdicts
-        .into_iter()
-        .filter_map(|it| Some((it.name, it.refusal?)));
-    match refusals
-        .next()
-        .filter(|_| pipelines::has(&one, |op| *op == Op::Loop))
-    {
-        Some((name, reason)) => bail!(Unsupported, "{name} is not compiled: {reason}"),
-        None => Ok(one),
-    }
+    let has_loops = pipelines::has(&one, |op| *op == Op::Loop);
+    loops.retain(|verdict| has_loops && verdict.refusal.is_some());
+    Ok((one, loops))
 }
 
 fn join(collation: &Collation, one: &Graph) -> Result<Joined> {
@@ -103,10 +101,16 @@ impl Plan {
             // Whatever cannot be joined may still run padded, and is told what is wrong there.
             let one = one_example(collation, given, processor);
             let footprint = match &one {
-                Ok(one) => Footprint::new(one, None),
+                Ok((one, _)) => Footprint::new(one, None),
                 Err(_) => Footprint::new(&collation.model.0.source, Some(&collation.label)),
             };
-            let joined = one.and_then(|one| join(collation, &one));
+            let joined = one.and_then(|(one, loops)| match loops.first() {
+                Some(Verdict {
+                    name,
+                    refusal: Some(reason),
+                }) => bail!(Unsupported, "{name} is not compiled: {reason}"),
+                _ => join(collation, &one),
+            });
             Ok(Self { joined, footprint })
         };
         collation

@@ -1,5 +1,6 @@
 //! Runs a list of examples, a group at a time.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use unspool_gpu_rnn::Value;
@@ -7,7 +8,7 @@ use unspool_ir::{Labels, Op, Result, Tensor};
 use unspool_passes::Form;
 
 use super::examples::{Collation, Example};
-use super::groups::{Limits, Waste, groups};
+use super::groups::{Limits, Waste, groups, groups_for_threads};
 use super::plan::{Joined, Plan};
 use crate::collate::{example, stack};
 use crate::engine::{Call, Engine};
@@ -33,6 +34,8 @@ pub(super) struct Job<'a> {
     shared: &'a [Option<Tensor>],
     pub plan: Arc<Plan>,
     pub groups: Vec<Vec<usize>>,
+    /// Whether each thread takes whole groups.
+    is_parallel: bool,
 }
 
 async fn run_on_host(
@@ -75,16 +78,22 @@ impl<'a> Job<'a> {
             waste: plan.pads().then_some(waste),
             keeps_order: collation.model.draws(),
         };
-        let groups = groups(
-            &Vec::from_iter(examples.iter().map(Example::length)),
-            &limits,
-        );
+        let lengths = Vec::from_iter(examples.iter().map(Example::length));
+        // A model that pads has small groups and often small kernels, which threads share badly.
+        let threads = engine.parallel_pieces();
+        let may_be_parallel = threads > 1 && plan.pads() && !limits.keeps_order;
+        let parallel = may_be_parallel
+            .then(|| groups_for_threads(&lengths, &limits, threads))
+            .flatten();
+        let is_parallel = parallel.is_some();
+        let groups = parallel.unwrap_or_else(|| groups(&lengths, &limits));
         Ok(Self {
             collation,
             examples,
             shared,
             plan,
             groups,
+            is_parallel,
         })
     }
 
@@ -132,30 +141,52 @@ impl<'a> Job<'a> {
         self.collation.unpad(examples, &outputs)
     }
 
+    /// Each group's examples, and the part of the work that they are.
+    fn pieces(&self) -> impl Iterator<Item = (Vec<&Example>, Range<f64>)> {
+        let cost = |example: &Example| 1 + example.length();
+        let total = self.examples.iter().map(cost).sum::<usize>() as f64;
+        self.groups.iter().scan(0, move |done, group| {
+            let examples: Vec<_> = group.iter().map(|&at| &self.examples[at]).collect();
+            let before = *done;
+            *done += examples.iter().copied().map(cost).sum::<usize>();
+            Some((examples, before as f64 / total..*done as f64 / total))
+        })
+    }
+
     /// For each example, its outputs.
     pub async fn run(&self, engine: &mut Engine) -> Result<Vec<Vec<Tensor>>> {
-        let cost = |&at: &usize| 1 + self.examples[at].length();
-        let total = (0..self.examples.len()).map(|at| cost(&at)).sum::<usize>() as f64;
         let watch = engine.watch.clone();
-        engine
-            .call(async |call| {
-                let mut results = vec![Vec::new(); self.examples.len()];
-                let mut done = 0;
-                for group in &self.groups {
-                    let before = done as f64 / total;
-                    done += group.iter().map(cost).sum::<usize>();
-                    watch.enter_run(Some(before..done as f64 / total));
-                    let examples: Vec<_> = group.iter().map(|&at| &self.examples[at]).collect();
-                    for column in self.run_group(call, &examples).await? {
-                        group
-                            .iter()
-                            .zip(column)
-                            .for_each(|(&at, tensor)| results[at].push(tensor));
-                    }
+        let mut by_group = vec![Vec::new(); self.groups.len()];
+        let pieces = self.pieces().zip(&mut by_group);
+        if self.is_parallel {
+            // Nothing in a browser may move between threads, and it has only one.
+            #[cfg(not(target_family = "wasm"))]
+            engine.call_in_parallel(pieces, |((examples, part), columns), call| {
+                watch.enter_run(Some(part));
+                *columns = unspool_runtime::block_on(self.run_group(call, &examples))?;
+                Ok(())
+            })?;
+        } else {
+            let pieces = Vec::from_iter(pieces);
+            let in_turn = async |call: &mut Call| {
+                for ((examples, part), columns) in pieces {
+                    watch.enter_run(Some(part));
+                    *columns = self.run_group(call, &examples).await?;
                 }
-                Ok(results)
-            })
-            .await
+                Ok(())
+            };
+            engine.call(in_turn).await?;
+        }
+        let mut results = vec![Vec::new(); self.examples.len()];
+        for (group, columns) in self.groups.iter().zip(by_group) {
+            for (&at, tensor) in columns
+                .into_iter()
+                .flat_map(|column| group.iter().zip(column))
+            {
+                results[at].push(tensor);
+            }
+        }
+        Ok(results)
     }
 }
 
