@@ -94,10 +94,4 @@ impl Inputs {
     fn new(values: &Bound<PyDict>, convert: &Bound<PyAny>) -> PyResult<Self> {
         named_tensors(values, convert).map(Self)
     }
-
-    /// The number of elements in all.
-    #[getter]
-    fn size(&self) -> usize {
-        self.0.iter().map(|(_, tensor)| tensor.len()).sum()
-    }
 }

@@ -72,6 +72,7 @@ fn native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<model::Model>()?;
     module.add_class::<session::Device>()?;
     module.add_class::<session::Session>()?;
+    module.add_class::<session::Window>()?;
     module.add_class::<streams::Stream>()?;
     module.add_class::<streams::Streams>()?;
     module.add_function(wrap_pyfunction!(adapters, module)?)?;

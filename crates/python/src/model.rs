@@ -13,25 +13,36 @@ use unspool::{
 
 use crate::arrays::{Inputs, to_dict};
 use crate::errors::{detached, invalid};
+use crate::session::Device;
 
 /// A size, or else a label if there is one.
 type AxisFields = (Option<usize>, Option<String>);
-/// The name, the element type, the axes, and whether it is optional.
-pub type PortFields = (String, String, Option<Vec<AxisFields>>, bool);
+
+/// What the package makes its `Port` of.
+#[derive(IntoPyObject)]
+pub struct PortFields {
+    name: String,
+    dtype: String,
+    axes: Option<Vec<AxisFields>>,
+    optional: bool,
+    ragged_axes: Vec<usize>,
+    lengths_of: Option<String>,
+    shape_of: Option<String>,
+}
 
 pub fn fields(ports: &[Port]) -> Vec<PortFields> {
     let axis = |axis: &unspool::Axis| (axis.size(), axis.label().map(String::from));
-    let of = |port: &Port| {
-        let axes = port
+    let of = |port: &Port| PortFields {
+        name: port.name.clone(),
+        dtype: port.dtype.to_string(),
+        axes: port
             .axes
             .as_ref()
-            .map(|axes| axes.iter().map(axis).collect());
-        (
-            port.name.clone(),
-            port.dtype.to_string(),
-            axes,
-            port.optional,
-        )
+            .map(|axes| axes.iter().map(axis).collect()),
+        optional: port.optional,
+        ragged_axes: port.ragged_axes.clone(),
+        lengths_of: port.lengths_of.clone(),
+        shape_of: port.shape_of.clone(),
     };
     ports.iter().map(of).collect()
 }
@@ -150,6 +161,14 @@ impl Model {
 
     fn ports(&self) -> [Vec<PortFields>; 2] {
         [self.0.inputs(), self.0.outputs()].map(fields)
+    }
+
+    fn batch_label(&self) -> Option<&str> {
+        for_bindings::batch_label(&self.0)
+    }
+
+    fn loops(&self, py: Python, device: &Device) -> PyResult<Vec<String>> {
+        detached(py, || for_bindings::loops(&self.0, &device.0))
     }
 
     fn parameters<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {

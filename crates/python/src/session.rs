@@ -5,7 +5,7 @@ use pyo3::types::PyDict;
 use unspool::{SessionOptions, for_bindings};
 
 use crate::arrays::{Inputs, named_tensors, to_dict};
-use crate::errors::{detached, invalid};
+use crate::errors::{caught, detached, invalid, to_python, within};
 use crate::interrupt::{Interruptible, polling};
 use crate::model::Model;
 
@@ -48,6 +48,7 @@ pub struct Options {
     threads: usize,
     half_weights: bool,
     max_trips: Option<u64>,
+    memory_budget: Option<u64>,
     seed: Option<u64>,
 }
 
@@ -56,8 +57,41 @@ impl From<Options> for SessionOptions {
         let options = Self::new()
             .threads(given.threads)
             .half_weights(given.half_weights);
+        let options = given
+            .memory_budget
+            .into_iter()
+            .fold(options, Self::memory_budget);
         let options = given.seed.into_iter().fold(options, Self::seed);
         polling(given.max_trips.into_iter().fold(options, Self::max_trips))
+    }
+}
+
+/// The examples of a `map` that have been read, and have not run yet.
+#[pyclass(module = "unspool._native")]
+pub struct Window(for_bindings::Window);
+
+#[pymethods]
+impl Window {
+    /// Copies an example, so that its source may reuse its arrays. An error names it.
+    fn add(&mut self, example: &Bound<PyDict>, convert: &Bound<PyAny>) -> PyResult<()> {
+        let py = example.py();
+        let tensors = named_tensors(example, convert).or_else(|error| {
+            let place = format!("example {}", self.0.next_number());
+            Err(within(py, error, &place)?)
+        })?;
+        // Only the first may take long. Giving up the GIL for each would mean waiting for it again.
+        match self.0.is_empty() {
+            true => detached(py, || self.0.add(tensors)),
+            false => caught(|| self.0.add(tensors)),
+        }
+    }
+
+    fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    fn is_full(&self) -> bool {
+        self.0.is_full()
     }
 }
 
@@ -84,33 +118,24 @@ impl Session {
         to_dict(inputs.py(), outputs)
     }
 
-    /// Runs the examples as one batch, or else one after the other. Gives the number of elements in
-    /// the results too.
-    fn run_examples<'py>(
+    fn window(&self, py: Python, shared: &Inputs) -> PyResult<Window> {
+        let shared = Vec::from_iter(shared.0.iter().map(|(name, tensor)| (name, tensor.clone())));
+        self.0
+            .call(py, |session| for_bindings::window(session, &shared))
+            .map(Window)
+    }
+
+    /// Gives the results up to the first example that fails, and its error.
+    fn run_window<'py>(
         &self,
         py: Python<'py>,
-        examples: Vec<Py<Inputs>>,
-        shared: &Inputs,
-        as_batch: bool,
-    ) -> PyResult<(Vec<Bound<'py, PyDict>>, usize)> {
-        let results = self.0.call(py, |session| {
-            let examples = examples.iter().map(|example| example.get().0.iter());
-            if !as_batch {
-                return examples
-                    .map(|own| session.run(own.chain(shared.0.iter())))
-                    .collect();
-            }
-            let shared =
-                Vec::from_iter(shared.0.iter().map(|(name, tensor)| (name, tensor.clone())));
-            session.run_examples(examples, &shared)
+        window: &mut Window,
+    ) -> PyResult<(Vec<Bound<'py, PyDict>>, Option<PyErr>)> {
+        let (results, fault) = self.0.call(py, |session| {
+            for_bindings::run_window(session, &mut window.0)
         })?;
-        let size = results
-            .iter()
-            .flatten()
-            .map(|(_, tensor)| tensor.len())
-            .sum();
         let dicts = results.into_iter().map(|result| to_dict(py, result));
-        Ok((dicts.collect::<PyResult<_>>()?, size))
+        Ok((dicts.collect::<PyResult<_>>()?, fault.map(to_python)))
     }
 
     fn cancel(&self) {

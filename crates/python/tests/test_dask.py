@@ -39,7 +39,10 @@ def row(index):
 
 def parquet(folder, rows):
     for first in range(0, len(rows), 10):
-        part = {"id": range(first, first + 10), "frames": pa.array(rows[first : first + 10], pa.list_(pa.list_(pa.float32())))}
+        part = {
+            "id": range(first, first + 10),
+            "frames": pa.array(rows[first : first + 10], pa.list_(pa.list_(pa.float32()))),
+        }
         pq.write_table(pa.table(part), folder / f"{first:03}.parquet")
     return dd.read_parquet(folder, dtype_backend="pyarrow")
 

@@ -25,7 +25,9 @@ STATE_DICT = CHECKOUT / "tests/data/lstm.safetensors"
 
 
 def parsed(graph):
-    return unspool.load(onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> g {graph}').SerializeToString())
+    return unspool.load(
+        onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> g {graph}').SerializeToString()
+    )
 
 
 def sums():
@@ -44,7 +46,10 @@ def sequence(index):
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "uint8", "int8", "int16", "int32", "int64", "bool"])
 def test_each_element_type_goes_in_and_comes_out(dtype):
     name = {"float32": "float", "float64": "double"}.get(dtype, dtype)
-    session, x = unspool.Session(parsed(f"({name}[n] x) => (y) {{ y = Identity(x) }}"), "cpu"), np.array([1, 0, 1], dtype)
+    session, x = (
+        unspool.Session(parsed(f"({name}[n] x) => (y) {{ y = Identity(x) }}"), "cpu"),
+        np.array([1, 0, 1], dtype),
+    )
     y = session.run(x)["y"]
     np.testing.assert_array_equal(y, x, strict=True)
     y[0] = 0
@@ -100,7 +105,44 @@ def test_map_reads_a_bounded_way_ahead_and_keeps_the_order(batched):
     results = unspool.Session(sums().batch("time") if batched else sums(), "cpu").map(map(sequence, counter))
     for index, result in enumerate(itertools.islice(results, 600)):
         np.testing.assert_array_equal(result["y"], sequence(index).cumsum(0))
-    assert next(counter) <= 600 + 4096
+    assert next(counter) <= 256 + 1024
+
+
+def test_map_reads_ahead_no_more_than_its_memory_budget_holds():
+    counter = itertools.count()
+    examples = (np.ones((1000, 2), "float32") for _ in counter)
+    next(unspool.Session(sums().batch("time"), "cpu", memory_budget=80_000).map(examples))
+    assert 1 < next(counter) <= 10
+
+
+def test_the_source_of_map_may_use_its_session_and_may_fail():
+    def failing():
+        yield from (one["y"] for one in session.map(map(sequence, range(3))))
+        raise OSError("unplugged")
+
+    session = unspool.Session(sums().batch("time"), "cpu")
+    results = session.map(failing())
+    for index in range(3):
+        np.testing.assert_array_equal(next(results)["y"], sequence(index).cumsum(0).cumsum(0))
+    with pytest.raises(OSError, match="unplugged"):
+        next(results)
+
+
+def test_examples_that_differ_on_an_axis_that_is_not_ragged_run_apart():
+    examples = [sequence(index) for index in (1, 1, 2, 3)]
+    results = unspool.Session(sums().batch(), "cpu").map(examples)
+    np.testing.assert_equal([one["y"] for one in results], [x.cumsum(0) for x in examples])
+
+
+def test_ports_say_what_is_ragged():
+    batched = sums().batch("time")
+    marks = [(port.name, port.ragged_axes, port.lengths_of, port.shape_of) for port in batched.inputs + batched.outputs]
+    assert marks == [
+        ("x", (1,), None, None),
+        ("time_lengths", (), "time", None),
+        ("y", (1,), None, None),
+        ("y_shape", (), None, "y"),
+    ]
 
 
 def test_map_copies_what_a_generator_reuses_and_shows_its_progress(capsys):
@@ -135,7 +177,12 @@ def test_map_names_the_example_at_fault_after_the_results_before_it(bad, message
 def test_each_kind_of_model_survives_pickling():
     x, state_dict = np.ones((3, 4), "float32"), unspool.load(STATE_DICT, batch_first=True)
     captured = unspool.from_torch(torch.nn.GRU(4, 2), torch.ones(2, 4), dynamic_axes={"input": {0: "time"}})
-    for model, example in (state_dict, x), (state_dict.batch("time"), x), (captured, x), (sums().batch("time"), x[:, :2]):
+    for model, example in (
+        (state_dict, x),
+        (state_dict.batch("time"), x),
+        (captured, x),
+        (sums().batch("time"), x[:, :2]),
+    ):
         session = unspool.Session(model, "cpu", threads=1)
         copy = pickle.loads(pickle.dumps(session))
         assert (copy.model.inputs, copy.model.outputs) == (model.inputs, model.outputs)
@@ -244,5 +291,7 @@ def test_the_package_needs_only_numpy_and_has_the_command():
     assert not {"torch", "onnx", "onnxruntime", "pyarrow", "dask"} & set(loaded)
     folders = os.pathsep.join([sysconfig.get_path("scripts"), os.path.join(unspool.__path__[0], "../bin")])
     for words, code, text in (["inspect", STATE_DICT], 0, "h_n"), (["inspect", "gone"], 1, "gone"), (["x"], 2, "Usage"):
-        done = subprocess.run(["unspool", *words], env={**os.environ, "PATH": folders}, capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            ["unspool", *words], env={**os.environ, "PATH": folders}, capture_output=True, text=True, check=False
+        )
         assert done.returncode == code and text in done.stdout + done.stderr

@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
-use unspool_ir::{Result, Storage, Stored, Tensor};
+use unspool_ir::{Error, Result, Storage, Stored, Tensor};
 
+use crate::ragged::List;
+pub use crate::ragged::Window;
 use crate::{Device, Model, NamedTensors, Session, SessionOptions};
 #[cfg(feature = "cli")]
 pub use crate::{
     command::{check::report as check, main as command},
     listings::{examples, loops},
 };
+use unspool_runtime::block_on;
 
 /// The elements of a tensor that holds them as `T`, with no copy unless something else shares them.
 pub fn into_elements<T: Stored>(tensor: Tensor) -> Vec<T> {
@@ -67,4 +70,19 @@ pub fn arrays_in(bytes: &[u8]) -> Result<NamedTensors> {
 /// The label of the axis along which a model takes its examples, if it has one.
 pub fn batch_label(model: &Model) -> Option<&str> {
     model.0.batch_label.as_deref()
+}
+
+/// What [`Session::map_examples`] is made of, for a source that may itself use the session.
+pub fn window(session: &Session, shared: &[(&str, Tensor)]) -> Result<Window> {
+    let list = List::new(&session.model, shared)?;
+    Ok(Window::new(list, &session.engine, 0))
+}
+
+/// Runs the examples that wait. Gives the results up to the first that fails, and its error.
+pub fn run_window(
+    session: &mut Session,
+    window: &mut Window,
+) -> Result<(Vec<NamedTensors>, Option<Error>)> {
+    session.engine.watch.begin();
+    block_on(async { Ok(window.run(&mut session.engine).await) })
 }

@@ -29,8 +29,8 @@ use crate::{Argument, Device, DeviceTensor, Model, NamedTensors, inputs};
 /// # Ok::<(), unspool::Error>(())
 /// ```
 pub struct Session {
-    model: Model,
-    engine: Engine,
+    pub(crate) model: Model,
+    pub(crate) engine: Engine,
 }
 
 impl Session {
@@ -201,11 +201,19 @@ impl Session {
         examples: I,
         shared: &[(&str, Tensor)],
     ) -> Result<impl Iterator<Item = Result<NamedTensors>> + use<'s, N, T, E, I>> {
-        let mut window = Window::new(List::new(&self.model, shared)?, 0);
+        let mut window = Window::new(List::new(&self.model, shared)?, &self.engine, 0);
         let mut source = examples.into_iter().fuse();
-        Ok(std::iter::from_fn(move || {
-            block_on(window.next(&mut self.engine, &mut source)).transpose()
-        }))
+        let mut has_failed = false;
+        let windows = std::iter::from_fn(move || {
+            if has_failed {
+                return None;
+            }
+            let advance = async { Ok(window.advance(&mut self.engine, &mut source).await) };
+            let results = block_on(advance).unwrap_or_else(|error| vec![Err(error)]);
+            has_failed = results.last()?.is_err();
+            Some(results)
+        });
+        Ok(windows.flatten())
     }
 
     /// One stretch of what [`map_examples`](Self::map_examples) gives, from the example numbered `first`.
@@ -216,12 +224,17 @@ impl Session {
         shared: &[(&str, Tensor)],
         results: &mut Vec<NamedTensors>,
     ) -> Result<()> {
-        let mut window = Window::new(List::new(&self.model, shared)?, first);
+        let mut window = Window::new(List::new(&self.model, shared)?, &self.engine, first);
         let mut source = examples.iter().map(NamedTensors::iter);
-        while let Some(result) = window.next(&mut self.engine, &mut source).await? {
-            results.push(result);
+        loop {
+            let more = window.advance(&mut self.engine, &mut source).await;
+            if more.is_empty() {
+                return Ok(());
+            }
+            for result in more {
+                results.push(result?);
+            }
         }
-        Ok(())
     }
 
     /// [`run_examples`](Self::run_examples) for a model whose examples are only its first input.

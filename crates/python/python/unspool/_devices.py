@@ -22,6 +22,7 @@ class Options:
     half_weights: bool
     max_trips: int | None
     seed: int | None
+    memory_budget: int | None = None
 
     def for_this_process(self) -> "Options":
         # The threads that sessions share do not survive a fork.

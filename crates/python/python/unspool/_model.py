@@ -9,6 +9,7 @@ import numpy as np
 
 from . import _native, _picture
 from ._arrays import Arrays, Shape
+from ._devices import open_device
 from ._errors import Error, checking_arguments
 
 Path = str | os.PathLike[str]
@@ -23,23 +24,40 @@ def _printable(text: object) -> str:
 
 @dataclass(frozen=True)
 class Port:
-    """An input or an output. Each axis is a size, a label or None, and an output of varying rank has no shape."""
+    """An input or an output. Each axis is a size, a label or None, and an output of varying rank has no shape.
+
+    The examples of a batch can differ in size on the `ragged_axes`. An input that gives those sizes has their label
+    as `lengths_of`, and an output that gives each example's shape of another has that one's name as `shape_of`.
+    """
 
     name: str
     dtype: np.dtype[Any]
     shape: Shape | None
     optional: bool
+    ragged_axes: tuple[int, ...] = ()
+    lengths_of: str | None = None
+    shape_of: str | None = None
 
     def __str__(self) -> str:
         axes = "..." if self.shape is None else ", ".join("?" if axis is None else str(axis) for axis in self.shape)
         return _printable(f"{self.name}: {self.dtype}[{axes}]{' (optional)' if self.optional else ''}")
 
 
-def ports(fields: Iterable["_native._Port"]) -> tuple[Port, ...]:
-    def shape(axes: list[tuple[int | None, str | None]] | None) -> Shape | None:
-        return None if axes is None else tuple(label if size is None else size for size, label in axes)
+def _port(fields: "_native._Port") -> Port:
+    axes = fields["axes"]
+    return Port(
+        name=fields["name"],
+        dtype=np.dtype(fields["dtype"]),
+        shape=None if axes is None else tuple(label if size is None else size for size, label in axes),
+        optional=fields["optional"],
+        ragged_axes=tuple(fields["ragged_axes"]),
+        lengths_of=fields["lengths_of"],
+        shape_of=fields["shape_of"],
+    )
 
-    return tuple(Port(name, np.dtype(dtype), shape(axes), optional) for name, dtype, axes, optional in fields)
+
+def ports(fields: Iterable["_native._Port"]) -> tuple[Port, ...]:
+    return tuple(map(_port, fields))
 
 
 class ExportOptions(TypedDict, total=False):
@@ -85,8 +103,10 @@ class Model:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
 
-    def __init__(self, native: _native.Model, recipe: Recipe | None, batch_label: str = "batch") -> None:
-        self._native, self._recipe, self._batch_label = native, recipe, batch_label
+    def __init__(self, native: _native.Model, recipe: Recipe | None) -> None:
+        self._native = native
+        self._recipe = recipe
+        self._batch_label = native.batch_label()
         self.inputs, self.outputs = map(ports, native.ports())
 
     def batch(
@@ -100,9 +120,7 @@ class Model:
         with checking_arguments("batch"):
             ragged, shared, dims = _names(ragged), _names(shared), dict(dims or {})
             native = self._native.batch(ragged, shared, list(dims.items()))
-        own = (port.shape for port in ports(native.ports()[0]) if port.name not in shared and not port.optional)
-        label = next((str(shape[0]) for shape in own if shape), "batch")
-        return Model(native, (Model.batch, (self, ragged, shared, dims)), label)
+        return Model(native, (Model.batch, (self, ragged, shared, dims)))
 
     def export(self, path: Path, **options: Unpack[ExportOptions]) -> None:
         """Writes an ONNX file. An existing one is replaced only by a whole one."""
@@ -127,6 +145,10 @@ class Model:
         """The `metadata_props` of the file that it came from."""
         return dict(self._native.metadata()[1])
 
+    def loops(self, device: str = "cpu") -> list[str]:
+        """A line for each loop, which says whether it is compiled for a device, and if not, why."""
+        return self._native.loops(open_device(device))
+
     def graph(self) -> str:
         """The program as text, one line for each node."""
         return self._native.graph()
@@ -136,12 +158,14 @@ class Model:
         with checking_arguments("draw"):
             self._native.draw(path)
 
-    def _for_one_example(self, port: Port) -> Shape | None:
-        """A port's shape without the batch axis, or None if it has none."""
-        if port.shape is None or self._batch_label not in port.shape:
-            return None
-        at = port.shape.index(self._batch_label)
-        return port.shape[:at] + port.shape[at + 1 :]
+    def _inputs_of_an_example(self) -> dict[str, Shape]:
+        """The inputs that have a batch axis and are not lengths, each with its shape without that axis."""
+        own = {}
+        for port in self.inputs:
+            if self._batch_label and port.shape and self._batch_label in port.shape and not port.lengths_of:
+                at = port.shape.index(self._batch_label)
+                own[port.name] = port.shape[:at] + port.shape[at + 1 :]
+        return own
 
     def __reduce__(self) -> Recipe:
         return self._recipe or (_from_export, (self.to_onnx(fold_constants=False),))

@@ -11,7 +11,8 @@ def svg(columns: Sequence[tuple[str, Sequence[str]]]) -> str:
     """Titled boxes of text, with an arrow from each to the next."""
     texts = [[title, *lines[:MOST_LINES], *(["..."] if len(lines) > MOST_LINES else [])] for title, lines in columns]
     height = LINE * max(map(len, texts)) + 2 * MARGIN
-    parts, left = [], 1.0
+    parts: list[str] = []
+    left = 1.0
     for lines in texts:
         width, own_height = LETTER * max(map(len, lines)) + 2 * MARGIN, LINE * len(lines) + MARGIN
         top = (height - own_height) / 2
@@ -24,4 +25,6 @@ def svg(columns: Sequence[tuple[str, Sequence[str]]]) -> str:
             parts.append(f"<text {place}>{html.escape(line)}</text>")
         left += width + GAP
     size = f'width="{left - GAP + 1}" height="{height}"'
-    return f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="monospace" font-size="12">{"".join(parts)}</svg>'
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="monospace" font-size="12">{"".join(parts)}</svg>'
+    )

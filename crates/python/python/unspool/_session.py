@@ -1,6 +1,6 @@
 """Running a model on a device."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import closing
 from typing import Any
 
@@ -11,17 +11,17 @@ from ._errors import Error, checking_arguments
 from ._model import Model
 from ._progress import Bar
 
-# `map` holds one chunk at a time. The first is small, because the size of its results is not known yet.
-FIRST_CHUNK, LARGEST_CHUNK = 256, 4096
-CHUNK_ELEMENTS = 1 << 24
+# A source of unknown length may be slow, so its first results come after this many examples. Then it grows fourfold.
+FIRST_WINDOW = 256
 
 
 class Session:
     """Runs one model on one device.
 
     `device` is "auto" (a hardware GPU, or else the CPU), "cpu", "gpu", or one of `devices()`. `threads` gives the
-    CPU path its own threads, `half_weights` holds a GPU's weights as float16, `max_trips` bounds each loop, and
-    `seed` fixes the draws of a model that samples.
+    CPU path its own threads, `half_weights` holds a GPU's weights as float16, and `max_trips` bounds each loop.
+    `memory_budget` is the bytes that examples which run together may take, 256 MiB by default. `seed` decides the
+    draws of a model that samples.
 
     Calls release the GIL. Threads that share a session take turns, so give each its own.
     """
@@ -36,11 +36,14 @@ class Session:
         threads: int = 0,
         half_weights: bool = False,
         max_trips: int | None = None,
+        memory_budget: int | None = None,
         seed: int | None = None,
     ) -> None:
         if not isinstance(model, Model):
             raise Error(f"expected a model from unspool.load or unspool.from_torch, found {type(model).__name__}")
-        self.model, self._device_name, self._options = model, device, Options(threads, half_weights, max_trips, seed)
+        self.model = model
+        self._device_name = device
+        self._options = Options(threads, half_weights, max_trips, seed, memory_budget)
         self._names = [port.name for port in model.inputs]
         self._convert = Converter({port.name: port.shape or () for port in model.inputs})
         self._native: _native.Session | None = None
@@ -52,6 +55,10 @@ class Session:
         with checking_arguments("Session"):
             self._native = _native.Session(self.model._native, self._device, self._options.for_this_process())
         return self._native
+
+    def _live(self) -> _native.Session:
+        """After `fork` the session is made again."""
+        return self._native or self._start()
 
     def _forget(self) -> object:
         native, self._native = self._native, None
@@ -74,7 +81,7 @@ class Session:
     def map(
         self, examples: Iterable[Any], *, shared: Mapping[str, Any] | None = None, progress: bool | None = None
     ) -> Iterator[Arrays]:
-        """Each example's outputs, in order. It reads `examples` a bounded chunk at a time, so they may be endless.
+        """Each example's outputs, in order. It reads ahead one memory budget's worth, so `examples` may be endless.
 
         An example is a mapping of inputs, or the first input alone; an Arrow column or table has one in each row.
         If the model has a batch axis, examples leave it out and run together. Otherwise they run one by one.
@@ -83,23 +90,57 @@ class Session:
         with checking_arguments("map"):
             total = len(examples) if isinstance(examples, Sized) else None
             rows = _arrow.rows(examples)
-        return self._map(rows, dict(shared or {}), Bar(total, progress), "example {}".format)
+            common = dict(shared or {})
+            bar = Bar(total, progress)
+        if self.model._batch_label is None:
+            return self._one_by_one(rows, common, bar)
+        return self._together(rows, common, bar, total or FIRST_WINDOW)
 
-    def _map(
-        self, examples: Iterator[Any], shared: dict[str, Any], bar: Bar, describe: Callable[[int], str]
-    ) -> Iterator[Arrays]:
-        job = _Job(self, shared, describe)
+    def _one_by_one(self, examples: Iterator[Any], shared: dict[str, Any], bar: Bar) -> Iterator[Arrays]:
+        shared = {name: self._convert(name, value) for name, value in shared.items()}
+        names = [name for name in self._names if name not in shared]
         with closing(bar):
-            limit = FIRST_CHUNK
-            while True:
-                chunk, stop = job.take(examples, limit)
-                yield from job.run(chunk)
-                bar.advance(len(chunk))
-                if isinstance(stop, StopIteration):
-                    return
-                if stop:
-                    raise stop
-                limit = min(LARGEST_CHUNK, max(1, CHUNK_ELEMENTS * job.done // max(job.result_elements, 1)))
+            for number, example in enumerate(examples):
+                try:
+                    own = by_name(example, names)
+                    if twice := own.keys() & shared.keys():
+                        raise Error(f"input '{min(twice)}' is given twice")
+                    result = self.run(own | shared)
+                except Error as error:
+                    raise error.within(f"example {number}") from None
+                bar.advance(1)
+                yield result
+
+    def _together(self, examples: Iterator[Any], shared: dict[str, Any], bar: Bar, limit: int) -> Iterator[Arrays]:
+        own = self.model._inputs_of_an_example()
+        names = [name for name in own if name not in shared]
+        convert = Converter(own)
+        window = self._live().window(_native.Inputs(shared, to_array))
+
+        def fill() -> Exception | None:
+            """Gives what ended the examples, if anything did."""
+            try:
+                for _ in range(limit):
+                    if window.is_full():
+                        break
+                    window.add(by_name(next(examples), names), convert)
+            except Exception as stop:  # noqa: BLE001 (it is raised after the results before it)
+                return stop
+            return None
+
+        with closing(bar):
+            stop = None
+            while stop is None or not window.is_empty():
+                stop = stop or fill()
+                results, fault = self._live().run_window(window)
+                bar.advance(len(results))
+                yield from results
+                del results
+                if fault:
+                    raise fault
+                limit *= 4
+            if not isinstance(stop, StopIteration):
+                raise stop
 
     def cancel(self) -> None:
         """From another thread, makes the call in progress raise an error of the kind "cancelled"."""
@@ -108,7 +149,7 @@ class Session:
 
     def counters(self) -> dict[str, int]:
         """What the latest call did: dispatches, readbacks, bytes moved and peak memory."""
-        return dict((self._native or self._start()).counters())
+        return dict(self._live().counters())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickled, (self.model, self._device_name, self._options)
@@ -119,51 +160,3 @@ class Session:
 
 def _unpickled(model: Model, device: str, options: Options) -> Session:
     return Session(model, device, **vars(options))
-
-
-class _Job:
-    """The state of one `map`."""
-
-    def __init__(self, session: Session, shared: dict[str, Any], describe: Callable[[int], str]) -> None:
-        model = session.model
-        batched = {port.name: shape for port in model.inputs if (shape := model._for_one_example(port)) is not None}
-        self.session, self.describe, self.shared = session, describe, _native.Inputs(shared, to_array)
-        self.as_batch = bool(batched)
-        self.convert = Converter(batched) if batched else session._convert
-        self.names = [name for name in batched or session._names if name not in shared]
-        self.done = self.result_elements = 0
-
-    def take(self, examples: Iterator[Any], limit: int) -> tuple[list[_native.Inputs], Exception | None]:
-        """The next chunk, and what ended the examples if anything did."""
-        chunk: list[_native.Inputs] = []
-        elements = 0
-        while len(chunk) < limit and elements < CHUNK_ELEMENTS:
-            try:
-                example = next(examples)
-            except Exception as stop:  # noqa: BLE001 (it is raised after the results before it)
-                return chunk, stop
-            try:
-                chunk.append(_native.Inputs(by_name(example, self.names), self.convert))
-            except Error as error:
-                return chunk, error.within(self.describe(self.done + len(chunk)))
-            elements += chunk[-1].size
-        return chunk, None
-
-    def run(self, chunk: list[_native.Inputs]) -> Iterator[Arrays]:
-        """A batch fails as a whole, so one that does is halved until the example at fault is alone."""
-        native = self.session._native or self.session._start()
-        try:
-            results, elements = native.run_examples(chunk, self.shared, self.as_batch)
-        except Error as error:
-            if error.kind in ("cancelled", "bug") or not chunk:
-                raise
-            if len(chunk) == 1:
-                alone = Error(str(error).removeprefix("example 0: "), error.kind)
-                raise alone.within(self.describe(self.done)) from None
-        else:
-            self.done += len(results)
-            self.result_elements += elements
-            yield from results
-            return
-        yield from self.run(chunk[: len(chunk) // 2])
-        yield from self.run(chunk[len(chunk) // 2 :])

@@ -14,7 +14,7 @@ from ._native import Stream
 class Streams:
     """Runs one model over many sequences that arrive in chunks, and keeps their state on the device.
 
-    The state is that of the model's recurrent layers, unless `state` names it: each entry is `(output, input)`, or
+    The state is found in the model, unless `state` names it: each entry is `(output, input)`, or
     `(output, input, batch_axis)`. `shared` gives inputs one value for all calls. The rest is as for `Session`.
     """
 

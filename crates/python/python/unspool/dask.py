@@ -12,7 +12,6 @@ from typing import Any
 from . import _arrow, _native
 from ._errors import Error, checking_arguments, require
 from ._model import Model, Port
-from ._progress import Bar
 from ._session import Session
 
 require("dask.dataframe", "unspool.dask", "unspool[dask]")
@@ -31,6 +30,8 @@ class _Job:
     key: str
     device: str
     threads: int | None
+    # The other options of each session.
+    options: dict[str, Any]
     # The column of each input, and the column, element type and rank of each output.
     inputs: dict[str, str]
     outputs: dict[str, tuple[str, Any, int]]
@@ -43,6 +44,9 @@ def predict(
     *,
     device: str = "auto",
     threads: int | None = None,
+    half_weights: bool = False,
+    max_trips: int | None = None,
+    memory_budget: int | None = None,
     columns: Mapping[str, str] | None = None,
     shared: Mapping[str, Any] | None = None,
 ) -> Any:
@@ -50,6 +54,7 @@ def predict(
 
     A column has the name of its input or output, unless `columns` gives that another. Each worker has one session,
     with as many `threads` as the worker by default. With "auto" or "gpu", the workers of a host take its GPUs in turn.
+    The other options are those of a `Session`.
     """
     import dask
 
@@ -58,35 +63,25 @@ def predict(
         if unknown := names.keys() - {port.name for port in (*model.inputs, *model.outputs)}:
             raise Error(f"there is no input or output '{min(unknown)}'")
         inputs = _input_columns(model, names, fixed, list(frame.columns))
-        outputs = {port.name: _output_column(model, port, names, list(frame.columns)) for port in _own_outputs(model)}
-        job = _Job(uuid.uuid4().hex, device, threads, inputs, outputs, fixed)
+        own = [port for port in model.outputs if not port.shape_of]
+        outputs = {port.name: _output_column(model, port, names, list(frame.columns)) for port in own}
+        options = {"half_weights": half_weights, "max_trips": max_trips, "memory_budget": memory_budget}
+        job = _Job(uuid.uuid4().hex, device, threads, options, inputs, outputs, fixed)
     # As one task's result, the weights travel to each worker once.
     pickled = dask.delayed(pickle.dumps(model), name=f"unspool-model-{job.key}", traverse=False)
     return frame.map_partitions(_predict_partition, pickled, job, meta=_with_results(frame._meta, job, []))
-
-
-def _is_lengths(model: Model, port: Port) -> bool:
-    labels = {axis for other in model.inputs for axis in other.shape or ()}
-    is_named_so = port.name == "lengths" or port.name.removesuffix("_lengths") in labels - {port.name}
-    return is_named_so and model._for_one_example(port) == ()
 
 
 def _input_columns(model: Model, names: dict[str, str], shared: dict[str, Any], present: list[str]) -> dict[str, str]:
     inputs = {}
     for port in model.inputs:
         column = names.get(port.name, port.name)
-        if port.name in shared or _is_lengths(model, port) or port.optional and column not in present:
+        if port.name in shared or port.lengths_of or port.optional and column not in present:
             continue
         if column not in present:
             raise Error(f"there is no column '{column}' for the input {port}; found {', '.join(map(str, present))}")
         inputs[port.name] = column
     return inputs
-
-
-def _own_outputs(model: Model) -> list[Port]:
-    """Without those that only say which part of a batch is each example's."""
-    shapes = {f"{port.name}_shape": (len(port.shape) - 1,) for port in model.outputs if port.shape}
-    return [port for port in model.outputs if model._for_one_example(port) != shapes.get(port.name, ...)]
 
 
 def _output_column(model: Model, port: Port, names: dict[str, str], present: list[str]) -> tuple[str, Any, int]:
@@ -95,7 +90,7 @@ def _output_column(model: Model, port: Port, names: dict[str, str], present: lis
         raise Error(f"the frame has a column '{column}' already; give the output another with `columns`")
     if port.shape is None:
         raise Error(f"the output {port} has no fixed rank, so it fits no column", "unsupported")
-    is_batched = any(model._for_one_example(own) is not None for own in model.inputs)
+    is_batched = model._batch_label is not None
     return column, port.dtype, len(port.shape) - is_batched
 
 
@@ -109,14 +104,19 @@ def _with_results(partition: Any, job: _Job, results: list[dict[str, Any]]) -> A
 
 
 def _predict_partition(partition: Any, pickled: bytes, job: _Job, partition_info: Any = None) -> Any:
-    def describe(position: int) -> str:
-        number = f" of partition {partition_info['number']}" if partition_info else ""
-        return f"row {position}{number} (index {partition.index[position]})"
-
     rows = zip(*(_arrow.rows(partition[column]) for column in job.inputs.values()), strict=True)
-    examples = (dict(zip(job.inputs, row, strict=True)) for row in rows)
-    results = _session(pickled, job)._map(examples, job.shared, Bar(None, False), describe)
-    return _with_results(partition, job, list(results))
+    examples = [dict(zip(job.inputs, row, strict=True)) for row in rows]
+    results: list[dict[str, Any]] = []
+    try:
+        results.extend(_session(pickled, job).map(examples, shared=job.shared, progress=False))
+    except Error as error:
+        position = len(results)
+        before, is_rows_own, reason = str(error).partition(f"example {position}: ")
+        if before or not is_rows_own:
+            raise
+        number = f" of partition {partition_info['number']}" if partition_info else ""
+        raise Error(f"row {position}{number} (index {partition.index[position]}): {reason}", error.kind) from None
+    return _with_results(partition, job, results)
 
 
 def _session(pickled: bytes, job: _Job) -> Session:
@@ -126,7 +126,9 @@ def _session(pickled: bytes, job: _Job) -> Session:
             device, threads = _share_of_host(job.device)
             # With one seed, the workers of a model that samples would all draw the same numbers.
             seed = secrets.randbits(64)
-            _sessions[job.key] = Session(pickle.loads(pickled), device, threads=job.threads or threads, seed=seed)
+            _sessions[job.key] = Session(
+                pickle.loads(pickled), device, threads=job.threads or threads, seed=seed, **job.options
+            )
             if len(_sessions) > KEPT_SESSIONS:
                 _sessions.popitem(last=False)
         _sessions.move_to_end(job.key)

@@ -1,9 +1,7 @@
-//! Runs the examples of a list or an iterator, and says which one is at fault.
+//! Runs the examples of a list, and says which one is at fault.
 
 use std::borrow::Borrow;
-use std::collections::VecDeque;
 
-use unspool_ir::internal::TensorInternals;
 use unspool_ir::{Error, ErrorKind, Result, Tensor, ensure};
 
 use super::examples::{Collation, Example};
@@ -13,14 +11,11 @@ use crate::inputs;
 use crate::model::Model;
 use crate::named::NamedTensors;
 
-/// An iterator is read ahead by at most this many examples.
-const MAX_WINDOW: usize = 1 << 14;
-
 /// What is the same for all the examples of a call.
 pub(crate) struct List {
-    collation: Collation,
+    pub(super) collation: Collation,
     /// For each input of the model.
-    shared: Vec<Option<Tensor>>,
+    pub(super) shared: Vec<Option<Tensor>>,
 }
 
 fn of_example(error: Error, number: usize) -> Error {
@@ -48,7 +43,7 @@ impl List {
     }
 
     /// An example, with its part of each shared input that has a batch axis after all.
-    fn read<N: AsRef<str>, T: Borrow<Tensor>>(
+    pub(super) fn read<N: AsRef<str>, T: Borrow<Tensor>>(
         &self,
         number: usize,
         given: impl IntoIterator<Item = (N, T)>,
@@ -104,7 +99,7 @@ impl List {
     }
 
     /// The results up to the first example that fails, and its error. `first` is the first's number.
-    async fn run_until_fault(
+    pub(super) async fn run_until_fault(
         &self,
         engine: &mut Engine,
         examples: &[Example],
@@ -159,92 +154,5 @@ impl List {
             (results, None) => Ok(results),
             (_, Some(error)) => Err(error),
         }
-    }
-}
-
-/// The state of a lazy run.
-pub(crate) struct Window {
-    list: List,
-    /// How many examples have been taken from the iterator.
-    taken: usize,
-    /// One that was taken, but is unlike those before it.
-    held: Option<Example>,
-    ready: VecDeque<Result<NamedTensors>>,
-    has_failed: bool,
-}
-
-impl Window {
-    /// `first` is the number of the first example.
-    pub fn new(list: List, first: usize) -> Self {
-        Self {
-            list,
-            taken: first,
-            held: None,
-            ready: VecDeque::new(),
-            has_failed: false,
-        }
-    }
-
-    /// Takes examples until they fill the budget. Also gives the error of one that is bad.
-    fn take<N: AsRef<str>, T: Borrow<Tensor>>(
-        &mut self,
-        engine: &Engine,
-        source: &mut impl Iterator<Item = impl IntoIterator<Item = (N, T)>>,
-    ) -> (Vec<Example>, Option<Error>) {
-        let List { collation, shared } = &self.list;
-        let mut examples = Vec::from_iter(self.held.take());
-        let mut plan = None;
-        let mut bytes = 0;
-        while examples.len() < MAX_WINDOW && bytes < engine.options.budget() {
-            let Some(given) = source.next() else { break };
-            let example = match self.list.read(self.taken, given) {
-                Ok(example) => example,
-                Err(error) => return (examples, Some(error)),
-            };
-            self.taken += 1;
-            if examples
-                .first()
-                .is_some_and(|first| collation.check_alike(first, &example).is_err())
-            {
-                self.held = Some(example);
-                break;
-            }
-            let plan = plan.get_or_insert_with(|| {
-                Job::new(engine, collation, std::slice::from_ref(&example), shared)
-                    .map(|job| job.plan)
-            });
-            let own: u64 = example
-                .tensors
-                .iter()
-                .flatten()
-                .map(Tensor::host_bytes)
-                .sum();
-            bytes += plan
-                .as_ref()
-                .map_or(u64::MAX / 2, |plan| {
-                    plan.bytes(example.length()).min(u64::MAX / 2)
-                })
-                .max(own);
-            examples.push(example);
-        }
-        (examples, None)
-    }
-
-    pub async fn next<N: AsRef<str>, T: Borrow<Tensor>>(
-        &mut self,
-        engine: &mut Engine,
-        source: &mut impl Iterator<Item = impl IntoIterator<Item = (N, T)>>,
-    ) -> Result<Option<NamedTensors>> {
-        if self.ready.is_empty() && !self.has_failed {
-            engine.watch.begin();
-            let first = self.taken - usize::from(self.held.is_some());
-            let (examples, unread) = self.take(engine, source);
-            let (results, fault) = self.list.run_until_fault(engine, &examples, first).await;
-            let error = fault.or(unread);
-            self.has_failed = error.is_some();
-            self.ready
-                .extend(results.into_iter().map(Ok).chain(error.map(Err)));
-        }
-        self.ready.pop_front().transpose()
     }
 }

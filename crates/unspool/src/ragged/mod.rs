@@ -10,9 +10,11 @@ mod lists;
 mod padded;
 mod plan;
 mod run;
+mod window;
 
 #[cfg(feature = "cli")]
 pub(crate) use examples::Collation;
-pub(crate) use lists::{List, Window};
+pub(crate) use lists::List;
 pub(crate) use padded::run_without_padding;
 pub(crate) use plan::Plan;
+pub use window::Window;

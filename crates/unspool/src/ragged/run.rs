@@ -49,6 +49,22 @@ async fn run_on_host(
     call.read(&outputs).await
 }
 
+/// The plan for examples that give the inputs that this one gives.
+pub(super) fn plan_for(
+    collation: &Collation,
+    example: &Example,
+    shared: &[Option<Tensor>],
+    processor: Processor,
+) -> Result<Arc<Plan>> {
+    let ports = collation.model.inputs();
+    let is_given = |at: usize| {
+        shared[at].is_some() || example.tensors[at].is_some() || ports[at].lengths_of.is_some()
+    };
+    let given: Vec<_> = (0..ports.len()).map(is_given).collect();
+    inputs::check_given(ports, &given)?;
+    Plan::of(collation, &given, processor)
+}
+
 impl<'a> Job<'a> {
     /// There must be an example.
     pub fn new(
@@ -57,16 +73,8 @@ impl<'a> Job<'a> {
         examples: &'a [Example],
         shared: &'a [Option<Tensor>],
     ) -> Result<Self> {
-        let ports = collation.model.inputs();
-        let is_given = |at: usize| {
-            shared[at].is_some()
-                || examples[0].tensors[at].is_some()
-                || ports[at].lengths_of.is_some()
-        };
-        let given: Vec<_> = (0..ports.len()).map(is_given).collect();
-        inputs::check_given(ports, &given)?;
         let processor = engine.processor();
-        let plan = Plan::of(collation, &given, processor)?;
+        let plan = plan_for(collation, &examples[0], shared, processor)?;
         let waste = if processor == Processor::Gpu {
             GPU_WASTE
         } else {
