@@ -77,8 +77,8 @@ class OnnxRuntime:
         expected = one_at_a_time()
         ways: dict[str, Call] = {"one at a time": one_at_a_time}
         for size in BUCKETS:
-            ways[f"buckets of {size}"] = call = partial(in_buckets, padded, size, examples, expected)
-            for name, output in call().items():
+            ways[f"buckets of {size}"] = bucketed = partial(in_buckets, padded, size, examples, expected)
+            for name, output in bucketed().items():
                 np.testing.assert_allclose(output, expected[name], rtol=1e-3, atol=1e-3)
         times: dict[str, list[float]] = {way: [] for way in ways}
         for _ in range(TRIALS):

@@ -17,11 +17,16 @@ os.environ.update(PYTHAINLP_OFFLINE="1", PYTHAINLP_READ_ONLY="1")
 
 
 def hum() -> np.ndarray:
-    """Something like a vowel, between two silences."""
+    """Something like vowels, between two silences."""
     time = np.arange(512 * 48) / 16_000
-    phase = 2 * np.pi * 140 * time + 6 * np.sin(2 * np.pi * 4 * time)
-    voice = sum(np.sin(phase * harmonic) / harmonic for harmonic in range(1, 9)) * 0.2
-    return (voice * (abs(time - 0.75) < 0.45) + np.random.default_rng(0).normal(0, 0.003, len(time))).astype("float32")
+    pitch = 120 + 18 * np.sin(2 * np.pi * 1.3 * time)
+    phase, sway = 2 * np.pi * pitch.cumsum() / 16_000, np.sin(2 * np.pi * 4 * time)
+    voice = np.zeros_like(time)
+    for harmonic in range(1, 30):
+        for formant in 550 + 250 * sway, 1500 - 500 * sway, 2600:
+            voice += np.sin(harmonic * phase) / harmonic / (1 + ((harmonic * pitch - formant) / 80) ** 2)
+    noise = np.random.default_rng(0).normal(0, 0.003, len(time))
+    return (0.5 * voice * (abs(time - 0.75) < 0.45) + noise).astype("float32")
 
 
 def silero() -> dict[str, object]:
@@ -36,7 +41,10 @@ def silero() -> dict[str, object]:
 def whisper() -> dict[str, object]:
     from faster_whisper import vad
 
-    return {"whisper": vad.get_vad_model()(hum()).ravel().tolist(), "whisper spans": str(vad.get_speech_timestamps(hum()))}
+    return {
+        "whisper": vad.get_vad_model()(hum()).ravel().tolist(),
+        "whisper spans": str(vad.get_speech_timestamps(hum())),
+    }
 
 
 def captchas() -> dict[str, object]:
@@ -45,7 +53,9 @@ def captchas() -> dict[str, object]:
 
     image = Image.new("RGB", (110, 40), "white")
     ImageDraw.Draw(image).text((8, 2), "k7w3", "black", font_size=32)
-    return {f"ddddocr {beta=}": ddddocr.DdddOcr(beta=beta, show_ad=False).classification(image) for beta in (False, True)}
+    return {
+        f"ddddocr {beta=}": ddddocr.DdddOcr(beta=beta, show_ad=False).classification(image) for beta in (False, True)
+    }
 
 
 def hebrew() -> dict[str, object]:

@@ -60,7 +60,7 @@ def captures() -> Callable[..., unspool.Model]:
         with torch.no_grad():
             results = [function(**{name: x.clone() for name, x in example.items()}) for example in examples]
         expected = [dict(leaves(result, "output", set(names))) for result in results]
-        peer = onnxruntime.InferenceSession(model.to_onnx())
+        peer = onnxruntime.InferenceSession(model.to_onnx(opset=18))
         for example, want in zip(examples, expected, strict=True):
             outputs = peer.run(names, {name: x.numpy() for name, x in example.items()})
             assert_same(dict(zip(names, outputs, strict=True)), want, "exported")

@@ -244,6 +244,40 @@ class SkipsQuietSteps(nn.Module):
         return torch.stack(kept)
 
 
+class Kalman(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.move, self.see = nn.Parameter(torch.randn(3, 3) * 0.3), nn.Parameter(torch.randn(2, 3))
+
+    def forward(self, x):
+        mean, spread, means = torch.zeros(3), torch.eye(3), []
+        for seen in x[:, :2]:
+            mean, spread = self.move @ mean, self.move @ spread @ self.move.T + 0.1 * torch.eye(3)
+            gain = spread @ self.see.T @ torch.linalg.inv(self.see @ spread @ self.see.T + torch.eye(2))
+            mean, spread = mean + gain @ (seen - self.see @ mean), spread - gain @ self.see @ spread
+            means.append(mean)
+        return torch.distributions.Normal(torch.stack(means), spread.diag().sqrt()).log_prob(x[:, :3])
+
+
+class ShiftsItsFocus(nn.Module):
+    """The filter of its convolution comes from the data, as in a neural Turing machine."""
+
+    def __init__(self):
+        super().__init__()
+        self.__shift, self.kind = nn.Linear(6, 3), "circular"
+
+    def forward(self, x):
+        focus = torch.eye(5)[:1]
+        for row in x:
+            match self.kind:
+                case "open" | None:
+                    padded = F.pad(focus, (1, 1))
+                case _:
+                    padded = F.pad(focus, (1, 1), self.kind)
+            focus = F.conv1d(padded, self.__shift(row).softmax(0).view(1, 1, 3))
+        return focus
+
+
 class Leaky(nn.GRUCell):
     def forward(self, x):
         h = torch.zeros(self.hidden_size)
@@ -255,7 +289,7 @@ class Leaky(nn.GRUCell):
 MODULES = StackedCells, StateStartsAsNone, WritesBothWays, MatrixMemory, SelectiveScan, KeepsStateInObjects, Ponders
 
 
-@pytest.mark.parametrize("make", [*MODULES, SkipsQuietSteps])
+@pytest.mark.parametrize("make", [*MODULES, SkipsQuietSteps, Kalman, ShiftsItsFocus])
 def test_cells(captures, make):
     captures(make(), frames(), gpu=make in (WritesBothWays, SelectiveScan, Ponders))
 
@@ -301,11 +335,25 @@ class WorksOnPackedData(Packs):
     def forward(self, tokens, lengths):
         packed = rnn.pack_padded_sequence(tokens, lengths, batch_first=True, enforce_sorted=False)
         packed, _ = self.first(packed._replace(data=self.embed(packed.data)))
-        doubled = rnn.PackedSequence(packed.data * 2, packed.batch_sizes, packed.sorted_indices, packed.unsorted_indices)
+        doubled = rnn.PackedSequence(
+            packed.data * 2, packed.batch_sizes, packed.sorted_indices, packed.unsorted_indices
+        )
         return rnn.pad_packed_sequence(doubled, padding_value=7)[0], packed.batch_sizes
 
 
-@pytest.mark.parametrize("make", [Packs, SortsAndPacks, WorksOnPackedData])
+class PacksAList(Packs):
+    def forward(self, tokens, lengths):
+        sentences = [self.embed(row[:length]) for row, length in zip(tokens, lengths, strict=True)]
+        packed, (h, _) = self.first(rnn.pack_sequence(sentences, enforce_sorted=False))
+        again = rnn.pack_padded_sequence(self.embed(tokens), lengths.cpu().numpy(), True, False)
+        return torch.stack([y.mean(0) for y in rnn.unpack_sequence(packed)]), h, self.first(again)[1]
+
+
+@pytest.mark.parametrize("make", [Packs, SortsAndPacks, WorksOnPackedData, PacksAList])
 def test_packed_sequences(captures, make):
-    examples = [{"tokens": torch.randint(20, [len(n), 7]), "lengths": torch.tensor(n)} for n in ([4, 7, 2], [3], [1, 5, 6, 2])]
-    captures(make(), examples, {"tokens": {0: "rows", 1: "time"}, "lengths": {0: "rows"}}, batches=False, gpu=make is Packs)
+    examples = [
+        {"tokens": torch.randint(20, [len(n), 7]), "lengths": torch.tensor(n)} for n in ([4, 7, 2], [3], [1, 5, 6, 2])
+    ]
+    captures(
+        make(), examples, {"tokens": {0: "rows", 1: "time"}, "lengths": {0: "rows"}}, batches=False, gpu=make is Packs
+    )

@@ -1,5 +1,6 @@
 """Capturing decoders: attention, CRFs, CTC, transducers and beam search."""
 
+import heapq
 import itertools
 
 import pytest
@@ -135,6 +136,55 @@ class BeamOfLists(Translator):
         return torch.tensor(max(beams, key=lambda beam: beam[0] / len(beam[1]))[1])
 
 
+class Hypothesis:
+    def __init__(self, written, total, h):
+        self.written, self.total, self.h = written, total, h
+        self.has_ended = written[-1] == END or len(self) > 3
+
+    def __len__(self):
+        return len(self.written)
+
+    @property
+    def score(self):
+        return self.total / len(self.written)
+
+    def __lt__(self, other):
+        return self.score < other.score
+
+
+class BeamOfObjects(Translator):
+    def forward(self, tokens):
+        memory, h = self.encode(tokens)
+        live, done = [Hypothesis([START], 0.0, h)], []
+        while live:
+            candidates = []
+            for old in live:
+                scores, h, _ = self.step(torch.tensor(old.written[-1]), old.h, memory)
+                best = scores.topk(2).indices.tolist()
+                candidates.extend(Hypothesis([*old.written, k], old.total + scores[k].item(), h) for k in best)
+            live = []
+            for one in heapq.nlargest(2, candidates):
+                (done if one.has_ended else live).append(one)
+        return torch.tensor(max(done).written)
+
+
+class Cached(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.qkv, self.head = nn.Embedding(20, 8), nn.Linear(8, 24), nn.Linear(8, 20)
+
+    def forward(self, tokens):
+        written, new, past = tokens, tokens, None
+        for _ in range(5):
+            q, k, v = self.qkv(self.embed(new)[None]).chunk(3, -1)
+            past = (k, v) if past is None else (torch.cat([past[0], k], 1), torch.cat([past[1], v], 1))
+            new = self.head(F.scaled_dot_product_attention(q, *past, is_causal=len(new) > 1)[:, -1]).argmax(-1)
+            written = torch.cat([written, new])
+            if new.item() % 5 == 0:
+                break
+        return written
+
+
 class Transformer(nn.Module):
     def __init__(self):
         super().__init__()
@@ -158,7 +208,11 @@ class Transformer(nn.Module):
 class LocationAware(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embed, self.location, self.cell = nn.Embedding(20, 8), nn.Conv1d(2, 8, 3, padding="same"), nn.LSTMCell(8, 8)
+        self.embed, self.location, self.cell = (
+            nn.Embedding(20, 8),
+            nn.Conv1d(2, 8, 3, padding="same"),
+            nn.LSTMCell(8, 8),
+        )
         self.gate, self.mix = nn.Linear(8, 1), nn.MultiheadAttention(8, 2)
 
     def start(self, memory):
@@ -183,7 +237,17 @@ class LocationAware(nn.Module):
         return torch.stack(mels).transpose(0, 1).contiguous(), torch.cat(alignments)
 
 
-DECODERS = Tutorial, ReturnsFromItsLoop, WithElse, BeamOfTensors, BeamThatShrinks, BeamOfLists, Transformer, LocationAware
+DECODERS = (
+    Tutorial,
+    ReturnsFromItsLoop,
+    WithElse,
+    BeamOfTensors,
+    BeamThatShrinks,
+    BeamOfLists,
+    Transformer,
+    LocationAware,
+)
+DECODERS += BeamOfObjects, Cached
 
 
 @pytest.mark.parametrize("make", DECODERS)
@@ -296,6 +360,15 @@ class FlatTransducer(Transducer):
             else:
                 t, emitted = t + 1, 0
         return torch.stack(tokens) if tokens else torch.zeros(0, dtype=torch.long)
+
+
+def test_a_state_stays_none_until_the_first_token(captures):
+    module = FlatTransducer().eval()
+    examples = [{"x": 3 * torch.randn(4, 6)} for _ in range(40)]
+    # The first frame decides whether the predictor runs twice with no state.
+    waits = [one for one in examples if len(module(one["x"][:1])) == 0 and len(module(**one)) > 0]
+    assert waits
+    captures(module, [examples[0], *waits[:2]])
 
 
 @pytest.mark.parametrize(

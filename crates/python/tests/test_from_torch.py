@@ -18,7 +18,9 @@ def nested(x, state, scale=2, *, masks):
 
 def test_inputs_and_outputs_are_named_after_their_places():
     example = X, (X[0], X[1]), 3
-    model = unspool.from_torch(nested, *example, masks={"past": X > 3}, dynamic_axes={"x": [0], "masks.past": {-2: "n"}})
+    model = unspool.from_torch(
+        nested, *example, masks={"past": X > 3}, dynamic_axes={"x": [0], "masks.past": {-2: "n"}}
+    )
     inputs = ["x: float32[x_dynamic_axes_1, 3]", "state.0: float32[3]", "state.1: float32[3]", "masks.past: bool[n, 3]"]
     assert list(map(str, model.inputs)) == inputs
     assert [port.name for port in model.outputs] == ["output.0", "output.1.0", "output.1.1.last"]
@@ -59,7 +61,9 @@ def test_methods_and_closures_keep_their_weights_names_and_leave_the_module_as_i
     before = dict(vars(module))
     for function in module.decode, lambda x: module.decode(x):
         assert unspool.from_torch(function, X).parameters().keys() == module.state_dict().keys()
-    assert vars(module) == before and module.seen == [] and module.head[0].training and "forward" not in vars(module.head)
+    assert (
+        vars(module) == before and module.seen == [] and module.head[0].training and "forward" not in vars(module.head)
+    )
 
 
 SEEN = []
@@ -103,6 +107,14 @@ def with_an_unknown_operator(x):
     return torch.linalg.svdvals(x)  # refused
 
 
+def by_recursion(x):
+    return x.sum(0) if len(x) < 2 else by_recursion(x[::2])  # refused
+
+
+def with_lengths_from_numpy(x):
+    return x[: (x[:, 0] > 0).sum().numpy() + 1]  # refused
+
+
 def into_a_weight(x):
     X.mul_(1)  # refused
     return x
@@ -112,7 +124,7 @@ def into_a_weight(x):
     "function",
     [
         *(through_numpy, with_noise, by_a_key_from_data, in_a_generator, with_two_ranks, into_a_set, through_a_global),
-        *(with_an_unknown_operator, into_a_weight),
+        *(with_an_unknown_operator, by_recursion, with_lengths_from_numpy, into_a_weight),
     ],
 )
 def test_what_cannot_be_captured_is_refused_by_its_line(function):
@@ -140,7 +152,8 @@ class Remembers(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("function", "message"), [(by_text, "differs from PyTorch"), (by_an_iterator, "iterator|differs"), (Remembers(), "second call")]
+    ("function", "message"),
+    [(by_text, "differs from PyTorch"), (by_an_iterator, "iterator|differs"), (Remembers(), "second call")],
 )
 def test_what_would_be_frozen_is_caught(function, message):
     with pytest.raises(unspool.Error, match=rf"test_from_torch\.py:\d+: .*({message})"):

@@ -26,7 +26,9 @@ scaled (float[time, 2] x, float factor) => (float[time, 2] y, int64[time] best) 
 
 def test_a_session_says_and_gives_what_onnx_runtimes_does():
     data = onnx.parser.parse_model(SCALED).SerializeToString()
-    own, peer = (module.InferenceSession(data, providers=["CPUExecutionProvider"]) for module in (stand_in, onnxruntime))
+    own, peer = (
+        module.InferenceSession(data, providers=["CPUExecutionProvider"]) for module in (stand_in, onnxruntime)
+    )
     for method in "get_inputs", "get_outputs", "get_overridable_initializers":
         first, second = ([(x.name, x.type, x.shape) for x in getattr(session, method)()] for session in (own, peer))
         assert first == second
@@ -42,7 +44,9 @@ def test_a_session_says_and_gives_what_onnx_runtimes_does():
 
 def test_providers_are_a_hint_and_the_session_says_what_it_took(monkeypatch):
     data = onnx.parser.parse_model(SCALED).SerializeToString()
-    wishful = stand_in.InferenceSession(data, None, [("CUDAExecutionProvider", {"device_id": 0}), "CPUExecutionProvider"])
+    wishful = stand_in.InferenceSession(
+        data, None, [("CUDAExecutionProvider", {"device_id": 0}), "CPUExecutionProvider"]
+    )
     assert wishful.device == unspool.Session(unspool.load(data)).device
     monkeypatch.setenv("UNSPOOL_DEVICE", "gpu")
     forced = stand_in.InferenceSession(data, providers=["CPUExecutionProvider"])
@@ -51,12 +55,17 @@ def test_providers_are_a_hint_and_the_session_says_what_it_took(monkeypatch):
 
 def test_published_packages_answer_as_on_onnx_runtime():
     script = Path(__file__).with_name("clients.py")
-    runs = [subprocess.Popen([sys.executable, script, name], stdout=subprocess.PIPE) for name in ("unspool", "onnxruntime")]
+    runs = [
+        subprocess.Popen([sys.executable, script, name], stdout=subprocess.PIPE) for name in ("unspool", "onnxruntime")
+    ]
     own, peer = (json.loads(run.communicate()[0].splitlines()[-1]) for run in runs)
-    assert max(peer["silero"]) > 0.5 and peer["ddddocr beta=True"].lower() == "k7w3" and "maeo" in peer["thai2rom"]
+    assert max(peer["silero"]) > 0.5 and "start" in peer["silero spans"] and "start" in peer["whisper spans"]
+    assert peer["ddddocr beta=True"].lower() == "k7w3" and "maeo" in peer["thai2rom"]
     assert own == {name: pytest.approx(one, abs=1e-4) if isinstance(one, list) else one for name, one in peer.items()}
 
 
+# ONNX computes the expected values of all its tests, some of which overflow on purpose.
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_onnxs_own_tests_of_recurrent_operators_run_through_the_backend():
     cases = onnx.backend.test.BackendTest(unspool.backend, __name__).test_cases["OnnxBackendNodeModelTest"]
     names = [name for name in dir(cases) if name.startswith(("test_lstm_", "test_gru_", "test_rnn_", "test_scan9_sum"))]

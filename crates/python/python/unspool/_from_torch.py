@@ -17,6 +17,7 @@ def from_torch(
     input_names: Iterable[str] | Mapping[str, str] | None = None,
     output_names: Iterable[str] | Mapping[str, str] | None = None,
     tolerance: float | None = None,
+    sampling: bool = False,
     **named: Any,
 ) -> Model:
     """Captures a PyTorch module, method or function in evaluation mode, with Python's own control flow.
@@ -28,6 +29,9 @@ def from_torch(
 
     The capture is compared with PyTorch on the example and at other lengths, to a relative `tolerance` of 1e-3 by
     default. What cannot be captured is an error with its file and line.
+
+    Random draws are refused, unless `sampling` says that they are meant. The comparison is then made with a fixed
+    sequence in their place.
     """
     for dependency in "torch", "malt", "onnx":
         require(dependency, "from_torch", "unspool[torch]")
@@ -37,5 +41,5 @@ def from_torch(
         raise Error(f"expected a module or a function, found {type(module).__name__}")
     with checking_arguments("from_torch"):
         call = signature.Call(module, example, {**(kwargs or {}), **named})
-        request = entry.Request(dict(dynamic_axes or {}), input_names, output_names, tolerance)
+        request = entry.Request(dict(dynamic_axes or {}), input_names, output_names, tolerance, sampling)
     return entry.capture(module, call, request)

@@ -1,22 +1,28 @@
-"""What rewritten code calls: the operators that malt expects, and the choice of what runs for each callee."""
+"""Every call in rewritten code comes here, where what runs for it is chosen."""
 
 import contextlib
 import functools
+import itertools
+import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
-from malt.core import converter
 from torch import nn
 from torch.nn.utils import rnn
 
-from . import control, functions, overloads, rewrite, sizes, statements
-from .control import Unlike
+from . import control, entries, functions, heap, lists, overloads, prelude, rewrite, sizes
+from .graph import graph
 from .lowering import recurrent
 from .origin import Refusal, is_library, is_library_class
-from .standins import Maybe, NoReturnYet, Undefined, Unusable, has_run, unwrapped
+from .overloads import holds_unknowns
+from .standins import Integers, Maybe, has_run, unwrapped
+
+# `operators` fills this. It is a module, so that the search for places does not enter it.
+OPERATORS = types.ModuleType(rewrite.OPERATORS)
 
 _TENSOR_CLASSES = {torch.Tensor: torch.float32, torch.FloatTensor: torch.float32, torch.DoubleTensor: torch.float64}
 _TENSOR_CLASSES |= {torch.LongTensor: torch.int64, torch.IntTensor: torch.int32, torch.BoolTensor: torch.bool}
@@ -33,16 +39,19 @@ def _recurrent_forward(original: Callable[..., Any], module: nn.RNNBase, input: 
     return (recurrent.packed_layers if isinstance(input, rnn.PackedSequence) else original)(module, input, hx)
 
 
-def _pad_sequence(sequences: Any, batch_first: bool = False, padding_value: float = 0.0) -> Any:
-    longest = call(max, [call(map, [len, sequences])])
-
-    def padded(x: Any) -> Any:
-        return nn.functional.pad(x, [0, 0] * (x.ndim - 1) + [0, longest - x.shape[0]], value=padding_value)
-
-    return call(torch.stack, [call(list, [call(map, [padded, sequences])]), int(not batch_first)])
+def _stable_order(keys: list[Any], reverse: bool) -> Any:
+    # With a count that seems unknown, each of the two loops is traced once.
+    count = sizes.content(graph().node("Identity", [sizes.scalar(lists.length(keys))], torch.int64), least=0)
+    return call(prelude.stable_order, [[lists.stored(keys)], count, reverse])
 
 
-
+# These are rewritten, although they are not the user's.
+_REWRITTEN_MODULES = prelude.__name__, rnn.__name__
+_REWRITTEN_IF_NEEDED = "torch.nn.modules.", "torch.distributions.", "einops."
+# A function may call itself from this many branches deep. Only the run can tell where such a recursion ends.
+MOST_RECURSIONS = 4
+# Each rewritten function that is running, with the number of branches and loops that were open when it began.
+_running: ContextVar[tuple[tuple[types.CodeType, int], ...]] = ContextVar("running", default=())
 
 STAND_INS: dict[Any, Callable[..., Any]] = {
     **functions.STAND_INS,
@@ -51,7 +60,9 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
     **{kind.forward: functools.partial(_recurrent_forward, kind.forward) for kind in (nn.RNN, nn.GRU, nn.LSTM)},
     rnn.pack_padded_sequence: recurrent.pack_padded_sequence,
     rnn.pad_packed_sequence: recurrent.pad_packed_sequence,
-    rnn.pad_sequence: _pad_sequence,
+    sorted: functools.partial(overloads.sorted_by, _stable_order),
+    min: functools.partial(overloads.extreme, lambda item, best: call(prelude.is_less, [item, best]), min),
+    max: functools.partial(overloads.extreme, lambda item, best: call(prelude.is_less, [best, item]), max),
     torch.autograd.Variable: lambda data, **_: data,
     torch.utils.checkpoint.checkpoint: lambda function, *arguments, use_reentrant=None, **options: call(
         function, arguments, options
@@ -61,20 +72,56 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
 
 def _stand_in(function: Any) -> Callable[..., Any] | None:
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
-    if type(owner) is list and name in overloads.LIST_METHODS and (has_run(owner) or name == "sort"):
+    if type(owner) is list and name == "sort":
+        return lambda **options: operator.setitem(owner, slice(None), call(sorted, [owner], options))
+    if type(owner) is list and name in overloads.LIST_METHODS:
         return functools.partial(overloads.LIST_METHODS[name], owner)
+    if entries.has_uncertain_keys(owner) and name in entries.METHODS:
+        return functools.partial(entries.METHODS[name], owner)
     if isinstance(owner, torch.Tensor) and name == "new":
         return functools.partial(_legacy_tensor, owner.dtype)
     if isinstance(owner, torch.Tensor) and name in functions.METHODS:
         return functools.partial(functions.METHODS[name], owner)
-    return STAND_INS.get(function) if type(function).__hash__ else None
+    return STAND_INS.get(function) if isinstance(function, Hashable) else None
+
+
+def users_method(thing: Any, name: str, kind: type = types.FunctionType) -> types.FunctionType | None:
+    """A special method or a property's getter, which Python would call without coming here, if the user wrote it."""
+    member = getattr(type(thing), name, None)
+    function = getattr(member, "fget", member) if isinstance(member, kind) else None
+    if not isinstance(function, types.FunctionType) or is_library(function.__globals__, function.__code__.co_filename):
+        return None
+    # Those that a dataclass generates have no source.
+    return None if function.__code__.co_filename == "<string>" else function
+
+
+def _is_plain_class(function: Any) -> bool:
+    makes_objects = getattr(function, "__new__", None) is object.__new__
+    return type(function) is type and makes_objects and not issubclass(function, nn.Module)
+
+
+def _from_prelude(function: Any, arguments: Any) -> Callable[..., Any] | None:
+    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+    if type(owner) in (list, tuple) and name in prelude.SEARCHES and len(arguments) == 1:
+        return functools.partial(prelude.SEARCHES[name], owner) if holds_unknowns([owner, arguments]) else None
+    if not isinstance(function, Hashable) or function not in prelude.FUNCTIONS:
+        return None
+    # A generator expression has become such an iterator. Any other may be endless.
+    is_generated = any(type(argument) is type(iter([])) for argument in arguments)
+    return prelude.FUNCTIONS[function] if is_generated or holds_unknowns(arguments) else None
 
 
 def call(function: Any, arguments: Any = (), keywords: dict[str, Any] | None = None, *_: Any) -> Any:
     """Calls anything in the way that a capture needs."""
     keywords = keywords or {}
+    if has_run(arguments) and function is itertools.chain:
+        return call(itertools.chain.from_iterable, [list(arguments)])
     if has_run(arguments) and function is not zip:
         raise Refusal("a list whose length only the run knows cannot be spread into arguments")
+    if isinstance(function, torch.jit.ScriptFunction):
+        # The Python function that it was compiled from.
+        function = getattr(function, "_torchdynamo_inline", function)
+    function = _from_prelude(function, arguments) or function
     if isinstance(function, functools.partial):
         return call(function.func, (*function.args, *arguments), function.keywords | keywords)
     if isinstance(function, overloads.Choice):
@@ -87,20 +134,73 @@ def call(function: Any, arguments: Any = (), keywords: dict[str, Any] | None = N
         return call(function.__func__, (function.__self__, *arguments), keywords)
     if isinstance(function, types.FunctionType) and not _stand_in(function):
         return _call_python(function, arguments, keywords)
-    own = getattr(type(function), "__call__", None)  # noqa: B004
-    if isinstance(own, types.FunctionType) and not is_library(own.__globals__, own.__code__.co_filename):
+    if own := users_method(function, "__call__"):
         return call(own, (function, *arguments), keywords)
+    if function is len and (own := users_method(arguments[0], "__len__")):
+        return call(own, arguments)
+    if _is_plain_class(function):
+        thing: object = object.__new__(function)
+        if own := users_method(thing, "__init__"):
+            call(own, (thing, *arguments), keywords)
+            return thing
+    if function is rnn.pack_padded_sequence:
+        arguments = [one.tensor if isinstance(one, Integers) else one for one in arguments]
+        keywords = {name: one.tensor if isinstance(one, Integers) else one for name, one in keywords.items()}
     # A container may hold what is None on some paths.
-    is_container = isinstance(function, type) or isinstance(getattr(function, "__self__", None), list | dict)
+    is_container = (
+        isinstance(function, type)
+        or function in (setattr, getattr)
+        or isinstance(getattr(function, "__self__", None), list | dict)
+    )
     if not is_container or function in (int, float, range, zip, enumerate, reversed):
+        if _may_hold_none(arguments, keywords):
+            return _call_with_and_without(function, arguments, keywords)
         arguments, keywords = unwrapped(tuple(arguments)), {name: unwrapped(one) for name, one in keywords.items()}
     if function is map or function is functools.reduce:
         arguments = (functools.partial(_called, arguments[0]), *arguments[1:])
+    is_listing = getattr(function, "__name__", "") in ("keys", "values", "items", "len", "list", "sorted", "iter")
+    for one in filter(
+        entries.has_uncertain_keys, (getattr(function, "__self__", None), *arguments) if is_listing else ()
+    ):
+        entries.require_all(one)
     if stand_in := _stand_in(function):
         return stand_in(*arguments, **keywords)
     if any(map(has_run, arguments)) and not _only_holds(function):
         raise Refusal(f"`{getattr(function, '__name__', function)}` cannot take a list whose length only the run knows")
-    return function(*arguments, **keywords)
+    try:
+        return function(*arguments, **keywords)
+    except TypeError:
+        # As in `is_causal=length > 1`: PyTorch wants a real `bool`.
+        flag = next((name for name, one in keywords.items() if isinstance(one, torch.SymBool)), None)
+        if flag is None:
+            raise
+    yes, no = (functools.partial(call, function, arguments, keywords | {flag: side}) for side in (True, False))
+    return control.branch(keywords[flag], yes, no)
+
+
+def _is_sometimes_none(thing: Any) -> bool:
+    return isinstance(thing, Maybe) and thing.absent is None
+
+
+def _may_hold_none(arguments: Any, keywords: dict[str, Any]) -> bool:
+    return any(map(_is_sometimes_none, (*arguments, *keywords.values())))
+
+
+def _call_with_and_without(function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
+    """Branches on an argument that is `None` on some paths, such as the state of a layer that has not run yet."""
+    maybe = next(filter(_is_sometimes_none, (*arguments, *keywords.values())))
+
+    def call_with(content: Any) -> Any:
+        given = [content if one is maybe else one for one in arguments]
+        return call(function, given, {name: content if one is maybe else one for name, one in keywords.items()})
+
+    def call_without() -> Any:
+        try:
+            return call_with(None)
+        except (TypeError, AttributeError, ValueError, RuntimeError) as cause:
+            raise control.raising(TypeError("a variable is used that is None")) from cause
+
+    return control.branch(maybe.is_present, lambda: call_with(maybe.content), call_without)
 
 
 def _only_holds(function: Any) -> bool:
@@ -108,9 +208,6 @@ def _only_holds(function: Any) -> bool:
     if isinstance(function, type):
         return function is type or issubclass(function, tuple) or not is_library_class(function)
     return isinstance(getattr(function, "__self__", None), list | dict) or function in (print, setattr)
-
-
-
 
 
 def _called(function: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -130,28 +227,65 @@ def _call_chosen(choice: overloads.Choice, first: int, arguments: Any, keywords:
     )
 
 
+def _is_rewritten_anyway(function: types.FunctionType) -> bool:
+    return function.__module__ in _REWRITTEN_MODULES and "." not in function.__qualname__
+
+
+@contextlib.contextmanager
+def _counting_recursions(function: types.FunctionType) -> Iterator[None]:
+    running = (*_running.get(), (function.__code__, len(graph().open)))
+    if len({depth for code, depth in running if code is function.__code__}) > MOST_RECURSIONS + 1:
+        raise Refusal(f"only the run knows how often `{function.__name__}` calls itself; write it as a loop")
+    token = _running.set(running)
+    try:
+        yield
+    finally:
+        _running.reset(token)
+
+
 def _call_python(function: types.FunctionType, arguments: Any, keywords: dict[str, Any]) -> Any:
     if rewrite.OPERATORS in function.__code__.co_freevars:
-        return function(*arguments, **keywords)
-    if is_library(function.__globals__, function.__code__.co_filename):
+        with _counting_recursions(function):
+            return function(*arguments, **keywords)
+    if is_library(function.__globals__, function.__code__.co_filename) and not _is_rewritten_anyway(function):
         # `@torch.no_grad()` and its like mean nothing here.
         if function.__code__.co_name == "decorate_context":
             return call(vars(function)["__wrapped__"], arguments, keywords)
+        if _may_hold_none(arguments, keywords):
+            return _call_with_and_without(function, arguments, keywords)
         arguments, keywords = unwrapped(tuple(arguments)), {name: unwrapped(one) for name, one in keywords.items()}
-        outcome: types.FunctionType | Exception = Exception("it belongs to a library")
-    else:
-        outcome = rewrite.rewritten(function, OPERATORS)
+        return _call_library(function, arguments, keywords)
+    outcome = rewrite.rewritten(function, OPERATORS)
     if not isinstance(outcome, Exception):
-        return outcome(*arguments, **keywords)
+        with _counting_recursions(function):
+            return outcome(*arguments, **keywords)
     excuse = f"`{function.__qualname__}` runs as plain Python: {outcome}"
     if any(map(has_run, (*arguments, *keywords.values()))):
         raise Refusal(f"a list whose length only the run knows cannot be passed, because {excuse}")
     try:
         return function(*arguments, **keywords)
     except sizes.Undecided as refusal:
-        if not is_library(function.__globals__, function.__code__.co_filename):
-            refusal.args = (f"{refusal}, and {excuse}",)
+        refusal.args = (f"{refusal}, and {excuse}",)
         raise
+
+
+def _call_library(function: types.FunctionType, arguments: Any, keywords: dict[str, Any]) -> Any:
+    """Rewriting takes time, so PyTorch's own Python is rewritten only once it has asked for what only the run knows."""
+    given = (*arguments, *keywords.values())
+    if any(map(has_run, given)):
+        failure = Refusal(f"`{function.__qualname__}` cannot take a list whose length only the run knows")
+    else:
+        start = heap.around(*filter(torch.is_tensor, given))
+        try:
+            return function(*arguments, **keywords)
+        except sizes.Undecided as cause:
+            failure = cause
+        start.restore()
+    if function.__module__.startswith(_REWRITTEN_IF_NEEDED):
+        outcome = rewrite.rewritten(function, OPERATORS)
+        if not isinstance(outcome, Exception):
+            return outcome(*arguments, **keywords)
+    raise failure
 
 
 @contextlib.contextmanager
@@ -166,78 +300,3 @@ def rewriting(module: nn.Module) -> Any:
         for one, forward in own.items():
             del vars(one)["forward"]
             vars(one).update({"forward": forward} if forward else {})
-
-
-def _load(variable: Any) -> Any:
-    if isinstance(variable, Undefined):
-        raise control.raising(UnboundLocalError(f"'{variable.name}' is used before it is assigned"))
-    is_checked = isinstance(variable, Unusable) or isinstance(variable, Maybe) and variable.absent is not None
-    return variable.unwrapped() if is_checked else variable
-
-
-class _Scope(contextlib.nullcontext[Any]):
-    def __init__(self, *_: Any) -> None:
-        super().__init__(self)
-
-    def ret(self, result: Any, _: Any) -> Any:
-        return _load(result)
-
-
-class _Key:
-    """Gives what stands between brackets."""
-
-    def __getitem__(self, key: Any) -> Any:
-        return key
-
-
-class _Target:
-    """What `container[key] = ...` assigns to."""
-
-    def __init__(self, container: Any) -> None:
-        self.container = container
-
-    def __getitem__(self, key: Any) -> Any:
-        return overloads.get_item(self.container, key)
-
-    def __setitem__(self, key: Any, item: Any) -> None:
-        overloads.set_item(self.container, key, item)
-
-    def __delitem__(self, key: Any) -> None:
-        if has_run(self.container):
-            raise Refusal("`del` is not supported on a list whose length only the run knows")
-        del self.container[key]
-
-
-# A module, so that the search for places does not enter it.
-OPERATORS = types.ModuleType(rewrite.OPERATORS)
-vars(OPERATORS).update(
-    if_stmt=lambda condition, yes, no, *_: control.branch(condition, yes, no),
-    unless_left=lambda condition, yes, no, *_: control.branch(condition, yes, no, Unlike.FAILS_IF_USED),
-    if_exp=lambda condition, yes, no, *_: control.branch(condition, yes, no),
-    while_stmt=lambda test, body, *_: statements.while_true(test, body),
-    for_stmt=lambda items, test, body, *_: statements.for_each(items, body, test),
-    for_each=statements.for_each,
-    and_=overloads.both,
-    or_=overloads.either,
-    not_=control.negation,
-    eq=overloads.equal,
-    not_eq=overloads.unequal,
-    is_none=overloads.is_none,
-    contains=overloads.contains,
-    repeated=overloads.repeated,
-    collect=overloads.collect,
-    generate=overloads.generate,
-    get_item=overloads.get_item,
-    key=_Key(),
-    target=_Target,
-    raising=control.raising,
-    converted_call=call,
-    ld=_load,
-    Undefined=Undefined,
-    UndefinedReturnValue=NoReturnYet,
-    FunctionScope=_Scope,
-    with_function_scope=lambda body, *_: body(None),
-    autograph_artifact=lambda function: function,
-    ConversionOptions=converter.ConversionOptions,
-    Feature=converter.Feature,
-)

@@ -60,7 +60,9 @@ def _product(function: Callable[[Any, Any], Tensor], a: Any, b: Any) -> Complex:
 
 def _einsum(equation: str, operands: Any, path: Any = None) -> Complex:
     at = next(position for position, x in enumerate(operands) if is_complex(x))
-    real, imaginary = (torch.einsum(equation, *operands[:at], part, *operands[at + 1 :]) for part in parts(operands[at]))
+    real, imaginary = (
+        torch.einsum(equation, *operands[:at], part, *operands[at + 1 :]) for part in parts(operands[at])
+    )
     return real + imaginary * 1j
 
 
@@ -98,7 +100,9 @@ def _fitted(x: Tensor, axis: int, size: Size) -> Tensor:
     return torch.nn.functional.pad(x, [0, 0] * (x.ndim - 1 - axis) + [0, size - x.shape[axis]])
 
 
-def _fourier(is_inverse: bool, is_half: bool, x: Any, n: Size = None, dim: int = -1, norm: str | None = None) -> Complex:
+def _fourier(
+    is_inverse: bool, is_half: bool, x: Any, n: Size = None, dim: int = -1, norm: str | None = None
+) -> Complex:
     axis = axis_of(x, dim)
     n = x.shape[axis] if n is None else n
     signal = _fitted(torch.stack(parts(x), -1) if is_complex(x) else x[..., None], axis, n)

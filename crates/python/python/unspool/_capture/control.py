@@ -2,6 +2,8 @@
 
 import contextlib
 import enum
+import functools
+import operator
 import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,16 +12,16 @@ from typing import Any
 import torch
 
 from . import heap, lists, sizes
-from .forms import VARIES, Form, Optional, conflicts, describe, join, signature, walk
+from .forms import VARIES, Form, Optional, Record, conflicts, describe, join, signature, walk
 from .graph import Block, Size, Value, graph
+from .loops import Body, Carried, add_loop
 from .origin import Refusal
 from .packing import pack, slots, unpack
-from .slots import Slot, add_loop
-from .standins import Maybe, Proxy, Undefined, has_run
+from .slots import Slot
+from .standins import Maybe, Proxy, Undefined, has_run, is_sometimes_missing
 
 # Each round makes some form more general, so this is reached only by a value that nests deeper on each trip.
 MAX_ROUNDS = 12
-NO_LIMIT = 2**63 - 1
 
 Thunk = Callable[[], Any]
 
@@ -28,6 +30,8 @@ def truth(thing: Any) -> Any:
     """`bool(thing)`, or a `SymBool` if only the run knows."""
     if isinstance(thing, Maybe):
         return sizes.decided(thing.is_present & truth(thing.content))
+    if isinstance(thing, dict) and thing and all(map(is_sometimes_missing, thing.values())):
+        return sizes.decided(functools.reduce(operator.or_, (entry.is_present for entry in thing.values())))
     if isinstance(thing, Proxy):
         thing.unwrapped()
     if isinstance(thing, torch.Tensor):
@@ -94,6 +98,7 @@ def branch(condition: Any, yes: Thunk, no: Thunk, unlike: Unlike = Unlike.REFUSE
     condition = truth(condition)
     if isinstance(condition, bool):
         return yes() if condition else no()
+    sizes.CURRENT.get().conditions.append(condition)
     result = types.CellType(None)
     start, moment = heap.around(yes, no, result), sizes.mark()
     sides = [_trace_side(code, result, start) for code in (yes, no)]
@@ -151,7 +156,8 @@ def _choose(condition: Any, blocks: list[Block], results: list[list[Value]], own
     if is_plain and not any(block.nodes for block in blocks):
         for output, yes, no in zip(outputs, *results, strict=True):
             is_flag = yes is g.literal(True, torch.bool) and no is g.literal(False, torch.bool)
-            g.add(*(("Identity", [flag]) if is_flag else ("Where", [flag, yes, no])), [output])
+            op, inputs = ("Identity", [flag]) if is_flag else ("Where", [flag, yes, no])
+            g.add(op, inputs, [output])
     elif outputs:
         then, otherwise = (block.to_onnx([], values) for block, values in zip(blocks, results, strict=True))
         g.add("If", [flag], outputs, then_branch=then, else_branch=otherwise)
@@ -161,8 +167,8 @@ def _choose(condition: Any, blocks: list[Block], results: list[list[Value]], own
 def loop(count: Size | None, test: Thunk | None, body: Callable[[Size], Any]) -> None:
     """Calls `body` with 0, 1 and so on, while fewer than `count` trips are done and `test()` holds.
 
-    If the first trip is unlike the others, it is traced apart. That is so with a state that starts as `None`, and
-    with a body that fails on what the first trip has not set yet.
+    If the first trip is unlike the others, it is traced apart. That is so with a state that starts as `None`, with
+    a body that asks whether it is the first, and with one that fails on what the first trip has not set yet.
     """
     enters = truth(test()) if test else True
     if enters is False:
@@ -176,7 +182,9 @@ def loop(count: Size | None, test: Thunk | None, body: Callable[[Size], Any]) ->
         body(0)
         goes_on = truth(test()) if test else True
         if goes_on is not False:
-            rest = _Loop(None if count is None else count - 1, test, lambda trip: body(trip + 1), heap.around(test, body))
+            rest = _Loop(
+                None if count is None else count - 1, test, lambda trip: body(trip + 1), heap.around(test, body)
+            )
             rest.add(goes_on, is_first_trip_apart=True)
 
     return branch(enters if count is None else enters & (count > 0), all_trips, lambda: None, Unlike.FAILS)
@@ -195,16 +203,18 @@ class _Loop:
     def add(self, enters: Any, is_first_trip_apart: bool) -> None:
         initial: list[Form] = []
         forms: list[Form] = []
+        conditions = sizes.CURRENT.get().conditions
         for _ in range(MAX_ROUNDS):
-            moment = sizes.mark()
+            moment, asked = sizes.mark(), len(conditions)
             with graph().inside(Block()) as block:
-                parameters, goes_on = self._trace_trip(forms)
+                (trip, *before), goes_on = self._trace_trip(forms)
                 ends = [describe(heap.read(place), moment) for place in self.places]
             self.start.restore()
             initial += [describe(heap.read(place), moment) for place in self.places[len(initial) :]]
             assumed = forms + initial[len(forms) :]
             forms = list(map(join, assumed, ends))
-            if not is_first_trip_apart and any(map(_first_trip_differs, forms)):
+            asks_if_first = any(sizes.singles_out_zero(one, trip.number) for one in conditions[asked:])
+            if not is_first_trip_apart and (asks_if_first or any(map(_first_trip_differs, forms))):
                 raise Refusal("the first trip is unlike the others")
             if list(map(signature, forms)) == list(map(signature, assumed)):
                 break
@@ -212,15 +222,14 @@ class _Loop:
             raise Refusal("what this loop changes takes another form on every trip")
 
         with graph().inside(block):
-            results = [sizes.scalar(goes_on, torch.bool), *_packed(forms, ends)]
-        inputs = [sizes.scalar(NO_LIMIT if self.count is None else self.count), sizes.scalar(enters, torch.bool)]
-        inputs += _packed(forms, initial)
-        _unpack_into(self.places, forms, add_loop(inputs, block, parameters, results, _slots(forms)))
+            after = _packed(forms, ends)
+        carried = list(map(Carried, _slots(forms), _packed(forms, initial), before, after))
+        _unpack_into(self.places, forms, add_loop(self.count, enters, Body(block, moment, trip, carried, goes_on)))
 
     def _trace_trip(self, forms: list[Form]) -> tuple[list[Value], Any]:
         """Gives the body's parameters and whether there is another trip, and notes the places that it changes."""
-        parameters = [slot.new_value() for slot in (Slot(torch.int64), Slot(torch.bool), *_slots(forms))]
-        _unpack_into(self.places, forms, parameters[2:])
+        parameters = [slot.new_value() for slot in (Slot(torch.int64), *_slots(forms))]
+        _unpack_into(self.places, forms, parameters[1:])
         trip = sizes.content(parameters[0], least=0)
         with sizes.assuming_natural(0 if self.count is None else self.count - 1 - trip):
             self.body(trip)
@@ -232,4 +241,6 @@ class _Loop:
 
 def _first_trip_differs(form: Form) -> bool:
     starts_as_none = any(isinstance(part, Optional) and part.absent is None for part in walk(form))
-    return form.source is VARIES and (starts_as_none or next(conflicts(form), None) is not None)
+    dicts = [part for part in walk(form) if isinstance(part, Record) and isinstance(part.like, dict)]
+    gains_keys = any(isinstance(entry, Optional) for one in dicts for entry in one.parts.values())
+    return form.source is VARIES and (starts_as_none or gains_keys or next(conflicts(form), None) is not None)

@@ -8,6 +8,7 @@ from typing import Any
 from malt.pyct import anno, templates
 
 _numbers = itertools.count()
+_ORDERINGS = {ast.Lt: "__lt__", ast.LtE: "__le__", ast.Gt: "__gt__", ast.GtE: "__ge__"}
 _GUARD = re.compile(r"ag__\.not_\((continue_|do_return)_?\d*\)")
 
 
@@ -27,7 +28,9 @@ def _statements(template: str, like: ast.AST, **parts: Any) -> list[ast.stmt]:
 def _own_breaks(node: ast.AST) -> list[tuple[list[ast.stmt], ast.Break]]:
     """Each `break` that ends the loop with this body, and the block that it stands in."""
     is_loop = isinstance(node, ast.For | ast.While)
-    blocks = [getattr(node, name, []) for name in (["orelse"] if is_loop else ["body", "orelse", "finalbody", "handlers"])]
+    blocks = [
+        getattr(node, name, []) for name in (["orelse"] if is_loop else ["body", "orelse", "finalbody", "handlers"])
+    ]
     found = [(block, one) for block in blocks for one in block if isinstance(one, ast.Break)]
     return found + [pair for block in blocks for one in block for pair in _own_breaks(one)]
 
@@ -45,11 +48,34 @@ def _always_leaves(block: list[ast.stmt]) -> bool:
     return False
 
 
+def _test_of(pattern: ast.pattern, subject: str, like: ast.AST) -> Any:
+    match pattern:
+        case ast.MatchValue(value):
+            return _expression("subject == value", like, subject=subject, value=value)
+        case ast.MatchSingleton(None):
+            return _expression("subject is None", like, subject=subject)
+        case ast.MatchOr(patterns):
+            return ast.BoolOp(ast.Or(), [_test_of(one, subject, like) for one in patterns])
+        case ast.MatchAs(None, None):
+            return ast.Constant(True)
+    raise SyntaxError("`match` is supported only with constants and `_` as patterns")
+
+
 class Before(ast.NodeTransformer):
     """Reduces statements to those that malt converts."""
 
-    def __init__(self) -> None:
+    def __init__(self, owner: str) -> None:
+        """`owner` is the name of the class that the function is written in, if any."""
+        self.owner = owner.lstrip("_")
         self.receivers: list[str] = []
+
+    def _mangled(self, name: str) -> str:
+        is_private = self.owner and name.startswith("__") and not name.endswith("__")
+        return f"_{self.owner}{name}" if is_private else name
+
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        node.attr = self._mangled(node.attr)
+        return self.generic_visit(node)
 
     def visit_FunctionDef(self, node: ast.FunctionDef) -> Any:
         self.receivers.append(next((one.arg for one in node.args.posonlyargs + node.args.args), ""))
@@ -77,6 +103,11 @@ class Before(ast.NodeTransformer):
     def visit_Expr(self, node: ast.Expr) -> Any:
         self.generic_visit(node)
         match node.value:
+            # What a branch chooses is a copy, so `(done if ended else live).append(x)` must be two calls.
+            case ast.Call(ast.Attribute(ast.IfExp(test, yes, no), method), arguments, keywords):
+                calls = [ast.Call(ast.Attribute(one, method, ast.Load()), arguments, keywords) for one in (yes, no)]
+                first, second = (_located(ast.Expr(call), node) for call in calls)
+                return _statements("if test:\n  first\nelse:\n  second", node, test=test, first=first, second=second)
             case ast.Call(ast.Attribute(ast.Name(name), "squeeze_" | "unsqueeze_" | "transpose_" | "t_")):
                 return _statements("name = value", node, name=name, value=node.value)
         return node
@@ -117,7 +148,15 @@ class Before(ast.NodeTransformer):
     visit_IfExp = visit_BoolOp
 
     def visit_Match(self, node: ast.Match) -> Any:
-        raise SyntaxError("`match` is not supported")
+        subject = f"subject_{next(_numbers)}"
+        rest: list[ast.stmt] = []
+        for case in reversed(node.cases):
+            test = _test_of(case.pattern, subject, node)
+            test = _expression("test and guard", node, test=test, guard=case.guard) if case.guard else test
+            rest = [_located(ast.If(test, case.body, rest), node)]
+        block = ast.Module([*_statements("subject = value", node, subject=subject, value=node.subject), *rest], [])
+        self.generic_visit(block)
+        return block.body
 
 
 class After(ast.NodeTransformer):
@@ -137,8 +176,17 @@ class After(ast.NodeTransformer):
             node.func = _name("ag__.unless_left")
         return node
 
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        self.generic_visit(node)
+        is_operator = isinstance(node.value, ast.Name) and node.value.id == "ag__"
+        if is_operator or not isinstance(node.ctx, ast.Load):
+            return node
+        return _call("ag__.attribute", node.value, ast.Constant(node.attr))
+
     def visit_BinOp(self, node: ast.BinOp) -> Any:
         self.generic_visit(node)
+        if isinstance(node.op, ast.Pow | ast.LShift):
+            return _call("ag__.power" if isinstance(node.op, ast.Pow) else "ag__.shifted_left", node.left, node.right)
         is_repeated = isinstance(node.op, ast.Mult) and isinstance(node.left, ast.List | ast.Tuple)
         return _call("ag__.repeated", node.left, node.right) if is_repeated else node
 
@@ -149,6 +197,8 @@ class After(ast.NodeTransformer):
             call = _call("ag__.is_none", left)
         elif isinstance(op, ast.In | ast.NotIn):
             call = _call("ag__.contains", left, right)
+        elif type(op) in _ORDERINGS and len(node.ops) == 1:
+            call = _call("ag__.compare", ast.Constant(_ORDERINGS[type(op)]), left, right)
         else:
             return node
         return _call("ag__.not_", call) if isinstance(op, ast.IsNot | ast.NotIn) else call

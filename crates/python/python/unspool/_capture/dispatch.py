@@ -9,15 +9,19 @@ from torch._decomp import decomposition_table
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import complexes, sizes
+from . import complexes, sampling, sizes
 from .graph import graph, untraced
 from .lowering import RULES
-from .lowering.shapes import expanded
+from .lowering.rules import broadcast
+from .lowering.shapes import broadcast_tensors, expanded
 from .origin import Refusal
 from .tensor import Traced, as_type, copy_of, value_of, write
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
+
+# These broadcast their operands, but are not tagged as pointwise.
+BROADCASTING = "cosine_similarity", "pairwise_distance", "mse_loss", "l1_loss", "smooth_l1_loss", "isclose", "kl_div"
 
 
 def _names(op: Any) -> tuple[str, str]:
@@ -60,15 +64,19 @@ class Lowering(TorchDispatchMode):
         """Nothing is compiled here, and importing the compiler takes seconds."""
         return False
 
-    def __init__(self) -> None:
+    def __init__(self, noise: sampling.Noise | None) -> None:
         super().__init__()
+        self.noise = noise
         self.decomposing: list[Any] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, arguments: Arguments = (), keywords: Any = None) -> Any:
         keywords = keywords or {}
+        if draw := sampling.rule_for(op, arguments, self.noise):
+            with self:
+                return draw(*arguments, **keywords)
         # Attention and recurrent layers are tagged too, for their dropout.
         if torch.Tag.nondeterministic_seeded in op.tags and not _rule(op) and "dropout" not in _names(op)[0]:
-            raise Refusal(f"{op} draws random numbers, so its capture could not be checked")
+            raise Refusal(f"the random numbers of {op} are not supported")
         with self:
             if complexes.is_concerned(op, arguments, keywords):
                 return complexes.lower(op, arguments, keywords)
@@ -104,6 +112,8 @@ class Lowering(TorchDispatchMode):
     def _decompose(self, op: Any, arguments: Arguments, keywords: Keywords) -> Any:
         # A primitive is defined by an ATen operator, which may be the one that it came from.
         decomposition = getattr(op, "impl_aten", None) or decomposition_table.get(op) or op.decompose
+        if torch.Tag.pointwise in op.tags or _names(op)[0] in BROADCASTING:
+            arguments = _broadcast(arguments)
         result = NotImplemented
         if self.decomposing.count(op) < 2:
             self.decomposing.append(op)
@@ -118,6 +128,15 @@ class Lowering(TorchDispatchMode):
         if result is NotImplemented:
             raise Refusal(f"the operator {self.decomposing[0] if self.decomposing else op} is not supported")
         return result
+
+
+def _broadcast(arguments: Arguments) -> Arguments:
+    """PyTorch's own broadcasting must know which of two dynamic sizes is 1."""
+    tensors = [one for one in arguments if isinstance(one, torch.Tensor) and one.ndim]
+    if not tensors or all(size is not None for size in broadcast(*(x.shape for x in tensors))):
+        return arguments
+    alike = dict(zip(map(id, tensors), broadcast_tensors(tensors), strict=True))
+    return tuple(alike.get(id(one), one) for one in arguments)
 
 
 def _assign(target: Any, content: Any) -> Any:

@@ -1,5 +1,7 @@
 """`from_torch`, once PyTorch has been imported."""
 
+import contextlib
+import functools
 import inspect
 import threading
 from collections.abc import Iterable, Mapping
@@ -9,7 +11,7 @@ from typing import Any
 from .._errors import Error
 from .._model import DynamicAxes, Model, from_capture
 from .._session import Session
-from . import verify
+from . import sampling, verify
 from .origin import located
 from .signature import Call, labelled, renaming
 from .trace import Labels, Trace, evaluating, modules_of
@@ -26,6 +28,7 @@ class Request:
     input_names: Names
     output_names: Names
     tolerance: float | None
+    sampling: bool
 
 
 def _definition(function: Any) -> str:
@@ -42,7 +45,9 @@ def _labels(call: Call, names: Mapping[str, str], dynamic_axes: DynamicAxes) -> 
     for name, axes in labels.items():
         for axis, label in axes.items():
             if sizes.setdefault(label, call.tensors[name].shape[axis]) != call.tensors[name].shape[axis]:
-                raise Error(f"'{label}' is {sizes[label]} in the example, but {call.tensors[name].shape[axis]} in '{name}'")
+                raise Error(
+                    f"'{label}' is {sizes[label]} in the example, but {call.tensors[name].shape[axis]} in '{name}'"
+                )
     return labels
 
 
@@ -50,37 +55,39 @@ def capture(function: Any, call: Call, request: Request) -> Model:
     modules, place = modules_of(function), _definition(function)
     names = renaming(call.tensors, request.input_names, "input")
     labels = _labels(call, names, request.dynamic_axes)
+    eager = functools.partial(verify.in_pytorch, function, call, request.sampling)
     with _one_at_a_time, evaluating(modules) as fresh:
         try:
-            first = verify.in_pytorch(function, call, call.tensors)
+            first = eager(call.tensors)
         except Exception as cause:
             raise Error(f"{place}: PyTorch itself fails on the example: {type(cause).__name__}: {cause}") from cause
-        fresh.restore()
-        try:
-            trace = Trace(function, modules, call, names, labels)
-        except Exception as cause:
-            raise located(cause, place) from cause
-        fresh.restore()
-        outputs = renaming(trace.outputs, request.output_names, "output")
+        # The first is checked, and the last is kept.
+        traces = []
+        for noise in (sampling.fixed_noise, sampling.random_noise) if request.sampling else (None,):
+            fresh.restore()
+            try:
+                traces.append(Trace(function, modules, call, names, labels, noise))
+            except Exception as cause:
+                raise located(cause, place) from cause
+        outputs = renaming(traces[0].outputs, request.output_names, "output")
         if clashes := set(outputs.values()) & set(names.values()):
             raise Error(f"an input and an output are both named '{min(clashes)}'; give `output_names`")
         examples = [(call.tensors, verify.expected_outputs(first, outputs))]
         for tensors in verify.other_lengths(call.tensors, labels):
-            try:
-                examples.append((tensors, verify.expected_outputs(verify.in_pytorch(function, call, tensors), outputs)))
-            except Exception:  # noqa: BLE001, S112 (the code does not take this length)
-                continue
-            finally:
-                fresh.restore()
-        verify.in_pytorch(function, call, call.tensors)
-        again = verify.expected_outputs(verify.in_pytorch(function, call, call.tensors), outputs)
+            fresh.restore()
+            # The code may not take this length.
+            with contextlib.suppress(Exception):
+                examples.append((tensors, verify.expected_outputs(eager(tensors), outputs)))
+        fresh.restore()
+        eager(call.tensors)
+        again = verify.expected_outputs(eager(call.tensors), outputs)
     try:
         if fault := verify.difference(again, examples[0][1], request.tolerance):
             raise Error(f"a second call gives other results ({fault}); take its state as an input", "unsupported")
-        model = from_capture(trace.to_bytes(outputs))
-        session = Session(model, "cpu")
+        models = [from_capture(trace.to_bytes(outputs)) for trace in traces]
+        session = Session(models[0], "cpu")
         for tensors, expected in examples:
             verify.verify(session, {names[name]: x for name, x in tensors.items()}, expected, request.tolerance)
     except Error as error:
         raise error.within(place) from None
-    return model
+    return models[-1]

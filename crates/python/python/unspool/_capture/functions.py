@@ -3,21 +3,29 @@
 They take or give Python lists, read a tensor's content, or do their work in C++ on plain sizes.
 """
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from . import complexes, lists, sizes
 from .graph import Size, graph, untraced
-from .lowering import factories, indexing, shapes
+from .lowering import factories, indexing, shapes, windows
 from .origin import Refusal
-from .standins import Proxy, Run, has_run, unwrapped
+from .rewrite import is_prepared_for_runs
+from .standins import NO_NUMPY, Integers, Proxy, Run, has_run, unwrapped
 from .tensor import Complex, Tensor, Traced, alias_of, as_type, value_of
 
-
 RESHAPING = "squeeze", "unsqueeze", "transpose", "t"
+POOLS = {
+    "max_pool1d": (torch.amax, 1),
+    "max_pool2d": (torch.amax, 2),
+    "avg_pool1d": (torch.mean, 1),
+    "avg_pool2d": (torch.mean, 2),
+}
 
 
 def is_captured(data: Any) -> bool:
@@ -52,6 +60,15 @@ def _unbind(input: Tensor, dim: int = 0) -> tuple[Any, ...]:
     return tuple(lists.lazy(input.shape[dim], lambda at: input.select(dim, at)))
 
 
+def _iterate(x: Tensor) -> Iterator[Any]:
+    if not x.ndim:
+        raise TypeError("iteration over a 0-d tensor")
+    # Code that has not been rewritten would take the run for one item.
+    if lists.is_dynamic(x) and not is_prepared_for_runs(sys._getframe(1)):
+        raise sizes.Undecided("it iterates over an axis whose size only the run knows")
+    return iter(_unbind(x))
+
+
 def _split(x: Tensor, split_size: Any = None, dim: int = 0, split_size_or_sections: Any = None) -> tuple[Any, ...]:
     size = as_numbers(split_size_or_sections if split_size is None else split_size)
     if has_run(size):
@@ -79,9 +96,13 @@ def _chunk(input: Tensor, chunks: Size, dim: int = 0) -> tuple[Any, ...]:
 def _numpy(x: Tensor, *arguments: Any, **options: Any) -> Any:
     known = value_of(x).known
     if known is None:
-        raise Refusal("NumPy cannot be captured; use PyTorch's own functions")
+        raise Refusal(NO_NUMPY)
     with untraced():
         return known.numpy().copy()
+
+
+def _to_numpy(x: Tensor, **_: Any) -> Any:
+    return Integers(x.clone()) if x.dtype in (torch.int32, torch.int64) and value_of(x).known is None else _numpy(x)
 
 
 def _to_list(x: Tensor) -> Any:
@@ -128,11 +149,33 @@ def _instance_norm(input: Tensor, running_mean: Any = None, running_var: Any = N
     return torch.instance_norm(input, weight, bias, running_mean, running_var, measures, 0, eps, False)
 
 
+def _pooling(function: Callable[..., Tensor], reduce: Callable[..., Tensor], axes: int) -> Callable[..., Tensor]:
+    def pool(input: Tensor, kernel_size: Any, stride: Any = None, *rest: Any, **options: Any) -> Tensor:
+        kernel, strides = (list(one) if isinstance(one, Sequence) else [one] * axes for one in (kernel_size, stride))
+        if not is_captured(kernel):
+            return function(input, kernel_size, stride or kernel_size, *rest, **options)
+        is_whole = all(map(sizes.same, kernel, input.shape[-axes:]))
+        is_side_by_side = stride is None or all(map(sizes.same, kernel, strides))
+        asks_more = any(rest[:1]) or any(options.get(name) for name in ("padding", "ceil_mode", "return_indices"))
+        if rest[1:] or asks_more or options.get("dilation", 1) != 1 or not (is_whole or is_side_by_side):
+            raise Refusal("pooling by a size that only the run knows takes no other stride, and no other option")
+        return windows.pool_by_size(reduce, axes, input, kernel)
+
+    return pool
+
+
+def _istft(
+    input: Tensor, n_fft: int, hop_length: Any = None, win_length: Any = None, *rest: Any, **options: Any
+) -> Any:
+    """PyTorch's own takes no `length` that only the run knows."""
+    return complexes.RULES["istft"](input, n_fft, hop_length, win_length, *rest, **options)
+
+
 METHODS: dict[str, Callable[..., Any]] = {
     "__getitem__": _get_item,
     "__setitem__": _set_item,
     "__array__": _numpy,
-    "numpy": _numpy,
+    "numpy": _to_numpy,
     "tolist": _to_list,
     "contiguous": lambda x, **_: x if complexes.is_complex(x) else shapes.contiguous(x),
     "numel": shapes.numel,
@@ -152,7 +195,9 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
     **{getattr(torch.Tensor, name): method for name, method in METHODS.items()},
     **{getattr(torch, name): METHODS[name] for name in ("unbind", "split", "chunk", "numel", "equal", "allclose")},
     **{function: _joining(function, False) for function in (torch.cat, torch.concat, torch.concatenate)},
-    torch.nn.functional.instance_norm: _instance_norm,
+    F.instance_norm: _instance_norm,
+    **{getattr(F, name): _pooling(getattr(F, name), *how) for name, how in POOLS.items()},
+    torch.istft: _istft,
     torch.linspace: factories.linspace,
     torch.stack: _joining(torch.stack, True),
     torch.tensor: _tensor,
@@ -163,6 +208,7 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
 # Inside PyTorch's own functions the mode below is switched off.
 for _name in "__getitem__", "__setitem__", "contiguous":
     setattr(Traced, _name, METHODS[_name])
+Traced.__iter__ = _iterate
 
 
 def _each(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:

@@ -67,8 +67,10 @@ class Value:
     block: Block
     # The content, where that follows from weights and constants.
     known: torch.Tensor | None = None
-    # If it is a list with one more item at its end, that list and that item.
-    appends: "tuple[Value, Value] | None" = None
+    # If it is two values joined, those and the axis.
+    joins: "tuple[Value, Value, int] | None" = None
+    # If it is an int64 that Python has had as a number, that number.
+    number: Size = None
 
 
 @dataclass(eq=False)
@@ -95,6 +97,8 @@ class Graph:
         self._outside: dict[int, tuple[Storage, torch.Tensor]] = {}
         # Every check reads this and replaces it, and the outputs read the last, so that no check is dead code.
         self.checked = Storage(self.literal(0.0, torch.float32))
+        # How many numbers have been taken from the sequence that stands in for random ones.
+        self.drawn = Storage(self.literal(0))
 
     def new_value(self, dtype: torch.dtype, shape: Sequence[Size]) -> Value:
         return Value(f"%{next(self._numbers)}", dtype, tuple(shape), self.open[-1])
@@ -117,7 +121,13 @@ class Graph:
         self.node_count += 1
 
     def node(
-        self, op: str, inputs: Sequence[Value | None], dtype: torch.dtype, shape: Sequence[Size] = (), /, **attributes: Any
+        self,
+        op: str,
+        inputs: Sequence[Value | None],
+        dtype: torch.dtype,
+        shape: Sequence[Size] = (),
+        /,
+        **attributes: Any,
     ) -> Value:
         output = self.new_value(dtype, shape)
         self.add(op, inputs, [output], **attributes)

@@ -129,4 +129,4 @@ class Snapshot:
 
 def around(*code: Any) -> Snapshot:
     """All that some closures may change during a capture."""
-    return Snapshot(graph().checked, *code)
+    return Snapshot(graph().checked, graph().drawn, *code)

@@ -11,7 +11,7 @@ from .graph import Size
 from .lowering.factories import steps_between
 from .lowering.rules import axis_of
 from .origin import Refusal
-from .packing import slots, stacked, store, unpack
+from .packing import rows_of, slots, stacked, store, unpack
 from .standins import Run, has_run, unwrapped
 from .tensor import Complex, Tensor
 
@@ -30,7 +30,9 @@ def length(items: Any) -> Size:
 
 def is_dynamic(items: Any) -> bool:
     """Whether only the run knows how many items something has."""
-    return has_run(items) or isinstance(items, torch.Tensor) and bool(items.ndim) and not isinstance(items.shape[0], int)
+    return (
+        has_run(items) or isinstance(items, torch.Tensor) and bool(items.ndim) and not isinstance(items.shape[0], int)
+    )
 
 
 def stored(items: Sequence[Any]) -> Stored:
@@ -73,7 +75,9 @@ def item_at(items: Sequence[Any], index: Size) -> Any:
 
 
 def sliced(items: Sequence[Any], part: slice) -> Any:
-    start, stop, step = (one.item() if isinstance(one, torch.Tensor) else one for one in (part.start, part.stop, part.step))
+    start, stop, step = (
+        one.item() if isinstance(one, torch.Tensor) else one for one in (part.start, part.stop, part.step)
+    )
     step = 1 if step is None else int(step)
     if (start, stop) == (None, None) and step == 1:
         return items[:]
@@ -89,7 +93,12 @@ def sliced(items: Sequence[Any], part: slice) -> Any:
 
     first, last = clamped(start, low if step > 0 else high), clamped(stop, high if step > 0 else low)
     make: Any = type(items)
-    return make(lazy(steps_between(first, last, step), lambda at: run.item(first + at * step)))
+    count = sizes.plain(sizes.greatest(steps_between(first, last, step), 0))
+    if isinstance(run, Stored) and abs(step) == 1 and not isinstance(count, int):
+        rows = rows_of(run, first if step > 0 else first - count + 1, count, is_reversed=step < 0)
+        if rows is not None:
+            return make([rows])
+    return make(lazy(count, lambda at: run.item(first + at * step)))
 
 
 def join(items: Sequence[Any], dim: int, is_new: bool) -> Tensor:

@@ -50,6 +50,8 @@ def located(cause: Exception, fallback: str) -> Error:
         if not is_library(frame.f_globals, frame.f_code.co_filename)
     ]
     reason = str(cause) if isinstance(cause, Refusal) else f"{type(cause).__name__}: {cause}"
+    if isinstance(cause, TypeError) and "unhashable type" in reason and "Sym" in reason:
+        reason = "a value that only the run knows cannot be a dict's key or be in a set; use a tensor or a list"
     if not frames:
         return Error(f"{fallback}: cannot capture this: {reason}", "unsupported")
     file, line = frames[-1]

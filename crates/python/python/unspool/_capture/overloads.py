@@ -1,21 +1,25 @@
 """Python's operators, built-in functions and `math`, for what only the run knows."""
 
+import collections
+import contextlib
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
-from . import lists, sizes
+from . import entries, heap, lists, sizes
 from .control import Thunk, branch, negation, raising, truth
+from .forms import Array, Number
 from .functions import is_captured
+from .graph import graph
 from .lowering.factories import steps_between
 from .origin import Refusal
-from .standins import Maybe, Proxy, has_run, unwrapped
+from .standins import Maybe, Proxy, Run, has_run, unwrapped
 from .statements import IS_TRYING, for_each
 from .tensor import Traced, as_type
 
@@ -76,7 +80,7 @@ def contains(element: Any, items: Any) -> Any:
         return (items == element).any().item()
     if is_captured(element) or is_captured(items):
         return _any(_map(lambda item: item is element or equal(element, item), items))
-    return element in items
+    return entries.has_key(items, element) if isinstance(items, dict) else element in items
 
 
 @dataclass
@@ -92,6 +96,8 @@ def get_item(container: Any, key: Any) -> Any:
     if isinstance(container, torch.Tensor):
         return container[lists.to_tensor(key) if has_run(key) else key]
     key = sizes.plain(key.item()) if isinstance(key, Traced) else key
+    if isinstance(container, collections.defaultdict) and container.default_factory and key in container:
+        return entries.set_default(container, key, container.default_factory())
     bounds = [key.start, key.stop] if isinstance(key, slice) else [key]
     is_indexed = isinstance(container, list | tuple | torch.nn.ModuleList | torch.nn.ParameterList)
     if not (is_indexed and (is_captured(bounds) or has_run(container))):
@@ -113,6 +119,9 @@ def set_item(container: Any, key: Any, item: Any) -> None:
     key = unwrapped(key)
     if not isinstance(container, list) or not (has_run(container) or is_captured(key)):
         container[key] = item
+        return
+    if isinstance(key, slice) and (key.start, key.stop, key.step) == (None, None, None):
+        container[:] = _list(item)
         return
     if isinstance(key, slice) or IS_TRYING.get() and not has_run(container):
         raise Refusal("this assignment needs a list of known length, and a known position")
@@ -166,7 +175,9 @@ def _groupby(iterable: Any, key: Any = None) -> Any:
     items = _list(iterable)
     keys, counts = lists.to_tensor(_list(_map(key, items)) if key else items).unique_consecutive(return_counts=True)
     ends = counts.cumsum(0)
-    return lists.lazy(keys.shape[0], lambda at: (keys[at].item(), lists.sliced(items, slice(ends[at] - counts[at], ends[at]))))
+    return lists.lazy(
+        keys.shape[0], lambda at: (keys[at].item(), lists.sliced(items, slice(ends[at] - counts[at], ends[at])))
+    )
 
 
 def _zip(*all_items: Any, strict: bool = False) -> Any:
@@ -227,6 +238,24 @@ def _reduce(function: Callable[[Any, Any], Any], items: Any, initial: Any = _NOT
     return initial
 
 
+def _sum(items: Any, start: Any = 0) -> Any:
+    return _reduce(
+        lambda total, item: total + (_number(item) if isinstance(item, torch.SymBool) else item), items, start
+    )
+
+
+def _tuple(items: Any = ()) -> tuple[Any, ...]:
+    return tuple(_list(items))
+
+
+def _bool(thing: Any = False) -> Any:
+    return truth(thing)
+
+
+def _divmod(a: Any, b: Any) -> tuple[Any, Any]:
+    return a // b, a % b
+
+
 def _any(items: Any) -> Any:
     return _reduce(lambda found, item: found | truth(item), items, False)
 
@@ -235,29 +264,43 @@ def _all(items: Any) -> Any:
     return _reduce(lambda holds, item: holds & truth(item), items, True)
 
 
-def _extreme(is_max: bool, *arguments: Any, key: Any = None, **options: Any) -> Any:
+def extreme(beats: Callable[[Any, Any], Any], which: Any, *arguments: Any, key: Any = None, **options: Any) -> Any:
+    """`min` or `max`, for which `beats` compares two keys."""
     items = _list(arguments[0]) if len(arguments) == 1 else list(arguments)
     if not items:
-        return (max if is_max else min)(items, **options)
+        return which(items, **options)
 
     def better(best: Any, item: Any) -> Any:
         if key is None and is_captured([best, item]) and all(isinstance(x, int | torch.SymInt) for x in (best, item)):
-            return (sizes.greatest if is_max else sizes.least)(best, item)
+            return (sizes.greatest if which is max else sizes.least)(best, item)
         own, other = (item, best) if key is None else (key(item), key(best))
-        return branch(own > other if is_max else own < other, lambda: item, lambda: best)
+        return branch(beats(own, other), lambda: item, lambda: best)
 
+    if "default" in options:
+        return branch(items, lambda: _reduce(better, items), lambda: options["default"])
     return _reduce(better, items)
 
 
-def _sorted(iterable: Any, *, key: Any = None, reverse: bool = False) -> list[Any]:
+def holds_unknowns(thing: Any) -> bool:
+    """Whether anything that only the run knows can be reached from it, through objects too."""
+    return any(isinstance(one, (torch.Tensor, Run, Proxy, *sizes.SYMBOLIC)) for one in heap.reachable([thing]))
+
+
+def sorted_by(order_of: Callable[..., Any], iterable: Any, *, key: Any = None, reverse: bool = False) -> list[Any]:
+    """`sorted`. `order_of` orders keys that are not single numbers."""
     items = _list(iterable)
     keys = _list(_map(key, items)) if key else items
-    if not is_captured(keys):
+    if not holds_unknowns(keys):
         return [items[at] for at in sorted(range(len(items)), key=keys.__getitem__, reverse=reverse)]
-    ranked = lists.to_tensor(keys)
-    if ranked.ndim != 1:
-        raise Refusal("what only the run knows can be sorted only by a key that is one number")
-    order, run = ranked.argsort(descending=reverse, stable=True), lists.stored(items)
+    if not has_run(keys):
+        # Keys may hold tensors and still be told apart by plain parts, as the items of a dict of tensors are.
+        with contextlib.suppress(sizes.Undecided), graph().aside():
+            return [items[at] for at in sorted(range(len(items)), key=keys.__getitem__, reverse=reverse)]
+    if isinstance(lists.stored(keys).form, Array | Number):
+        order = lists.to_tensor(keys).argsort(descending=reverse, stable=True)
+    else:
+        order = order_of(keys, reverse)
+    run = lists.stored(items)
     return lists.lazy(run.count, lambda at: run.item(order[at].item()))
 
 
@@ -274,34 +317,77 @@ def _on_numbers(function: Callable[..., Any], dynamic: Callable[..., Any]) -> Ca
 
 
 def _through_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *numbers: function(*(as_type(number, torch.float32) for number in numbers)).item()
+    def overload(*numbers: Any) -> Any:
+        # Python computes in float64, which decides roundings of sizes.
+        dtype = torch.float32 if any(isinstance(number, torch.SymFloat) for number in numbers) else torch.float64
+        return function(*(as_type(number, dtype) for number in numbers)).item()
+
+    return overload
 
 
-def _pop(items: list[Any], index: int = -1) -> Any:
-    if index not in (0, -1):
-        raise Refusal("a list whose length only the run knows can be popped only at its ends")
+def _logarithm(base: int, x: Any) -> Any:
+    """Exact for the powers of its base, as in `ceil(log2(length))`."""
+    exponent = x.log() / math.log(base)
+    return exponent.round().where(base ** exponent.round() == x, exponent)
+
+
+def power(base: Any, exponent: Any) -> Any:
+    """`base ** exponent`. PyTorch would ask for the sign of the exponent, which decides the type."""
+    if isinstance(base, int | torch.SymInt) and isinstance(exponent, torch.SymInt):
+        sizes.require(exponent >= 0, "an integer is raised to a negative power; make it a float")
+        exponent = sizes.greatest(exponent, 0)
+    return base**exponent
+
+
+def shifted_left(number: Any, places: Any) -> Any:
+    return number * power(2, places) if isinstance(places, torch.SymInt) else number << places
+
+
+def _from_numpy(function: Callable[..., Any], dynamic: Callable[..., Any]) -> Callable[..., Any]:
+    """NumPy's function, which is often used on sizes in place of `math`'s."""
+
+    def overload(x: Any, *arguments: Any, **options: Any) -> Any:
+        if not isinstance(x, sizes.SYMBOLIC) or arguments or options:
+            return function(x, *arguments, **options)
+        return torch.sym_float(dynamic(x))
+
+    return overload
+
+
+def pop(items: list[Any], index: Any = -1) -> Any:
+    index = sizes.plain(_number(index))
+    if not has_run(items) and isinstance(index, int):
+        return items.pop(index)
     item = lists.item_at(items, index)
-    items[:] = lists.sliced(items, slice(-1) if index else slice(1, None))
+    if isinstance(index, int) and index in (0, -1):
+        items[:] = lists.sliced(items, slice(-1) if index else slice(1, None))
+        return item
+    count, run = lists.length(items), lists.as_run(items)
+    index = index % sizes.greatest(count, 1)
+    items[:] = lists.lazy(count - 1, lambda at: run.item(at + _number(at >= index)))
     return item
 
 
 def _insert(items: list[Any], index: Any, item: Any) -> None:
-    is_first = sizes.same(index, 0)
-    items[:] = [item, *items] if is_first else [*get_item(items, slice(index)), item, *get_item(items, slice(index, None))]
+    if sizes.same(index, 0) or not has_run(items) and not is_captured(index):
+        items.insert(index, item)
+    else:
+        items[:] = [*get_item(items, slice(index)), item, *get_item(items, slice(index, None))]
 
 
-def _replace_all(function: Callable[..., Any]) -> Callable[..., None]:
-    return lambda items, **options: operator.setitem(items, slice(None), list(function(items, **options)))
+def _reverse(items: list[Any]) -> None:
+    items[:] = list(_reversed(items))
 
 
-# The methods of a list that are wrong as they are, if it holds a run.
-LIST_METHODS: dict[str, Callable[..., Any]] = {
-    "pop": _pop,
-    "insert": _insert,
-    "reverse": _replace_all(_reversed),
-    "sort": _replace_all(_sorted),
-    "count": lambda items, wanted: _reduce(lambda count, item: count + _number(equal(item, wanted)), items, 0),
-}
+def _next(items: Any, *default: Any) -> Any:
+    """A generator expression whose length only the run knows is a list."""
+    if not isinstance(items, list):
+        return next(items, *default)
+    return branch(items, lambda: pop(items, 0), lambda: default[0]) if default else pop(items, 0)
+
+
+# The methods of a list that are wrong as they are, if it holds a run or only the run knows the position.
+LIST_METHODS: dict[str, Callable[..., Any]] = {"pop": pop, "insert": _insert, "reverse": _reverse}
 
 _DYNAMIC_NUMBERS: dict[Any, Callable[..., Any]] = {
     int: torch.sym_int,
@@ -309,11 +395,13 @@ _DYNAMIC_NUMBERS: dict[Any, Callable[..., Any]] = {
     round: round,
     math.sqrt: torch.sym_sqrt,
     math.pow: lambda base, exponent: torch.sym_float(base) ** exponent,
+    math.log2: _through_tensors(functools.partial(_logarithm, 2)),
+    math.log10: _through_tensors(functools.partial(_logarithm, 10)),
     math.log: _through_tensors(lambda x, base=None: x.log() if base is None else x.log() / base.log()),
     **{function: function for function in (math.floor, math.ceil, math.trunc)},
     **{
         getattr(math, name): _through_tensors(getattr(torch, name))
-        for name in ("exp", "log2", "log10", "log1p", "sin", "cos", "tanh", "isnan", "isinf", "isfinite")
+        for name in ("exp", "log1p", "sin", "cos", "tanh", "isnan", "isinf", "isfinite")
     },
 }
 
@@ -324,18 +412,21 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     enumerate: _enumerate,
     reversed: _reversed,
     list: _list,
-    tuple: lambda items=(): tuple(_list(items)),
+    tuple: _tuple,
     map: _map,
-    sum: lambda items, start=0: _reduce(lambda total, item: total + (_number(item) if isinstance(item, torch.SymBool) else item), items, start),
+    sum: _sum,
     any: _any,
     all: _all,
-    min: functools.partial(_extreme, False),
-    max: functools.partial(_extreme, True),
-    sorted: _sorted,
+    next: _next,
     functools.reduce: _reduce,
     itertools.groupby: _groupby,
-    bool: lambda thing=False: truth(thing),
-    divmod: lambda a, b: (a // b, a % b),
+    bool: _bool,
+    divmod: _divmod,
     isinstance: _isinstance,
+    **entries.FUNCTIONS,
+    **{
+        getattr(np, name): _from_numpy(getattr(np, name), _DYNAMIC_NUMBERS[getattr(math, name)])
+        for name in ("sqrt", "ceil", "floor", "exp", "log", "log2")
+    },
     **{function: _on_numbers(function, dynamic) for function, dynamic in _DYNAMIC_NUMBERS.items()},
 }

@@ -7,11 +7,25 @@ from typing import Any
 import torch
 
 from . import sizes
-from .forms import VARIES, Array, Conflict, Form, Growing, Number, Optional, Record, Stored, describe, is_run, rebuilt, signature
-
+from .forms import (
+    VARIES,
+    Array,
+    Conflict,
+    Form,
+    Growing,
+    Number,
+    Optional,
+    Record,
+    Stored,
+    describe,
+    is_run,
+    rebuilt,
+    signature,
+)
 from .graph import Size, Value, graph
+from .loops import Body, Carried, add_loop
 from .lowering.shapes import expanded
-from .slots import Slot, add_loop
+from .slots import Slot
 from .standins import Maybe, Run, Undefined, Unusable
 from .tensor import Tensor, Traced, as_type, value_of
 
@@ -111,7 +125,7 @@ def store(form: Growing, parts: Sequence[Form]) -> Stored:
         for part in reversed(parts[:start]):
             columns = _inserted(own, columns, pack(form.item, part, True), is_first=True)
         if start and not parts[start].source.least:
-            last = [slot.item(column, -1) for slot, column in zip(own, columns, strict=True)]
+            last = _last_after_inserting(own, columns, count, last, pack(form.item, parts[start - 1], True))
         count, parts = count + start, parts[start + 1 :]
     else:
         count, last = 0, [slot.placeholder() for slot in own]
@@ -125,7 +139,33 @@ def store(form: Growing, parts: Sequence[Form]) -> Stored:
     return _stored(form, count, columns, last)
 
 
-def _inserted(own: Sequence[Slot], columns: Sequence[Value], row: Sequence[Value], is_first: bool = False) -> list[Value]:
+def _last_after_inserting(
+    own: Sequence[Slot], columns: Sequence[Value], count: Size, last: Sequence[Value], row: Sequence[Value]
+) -> list[Value]:
+    """The last item of lists that had `count` items, and have got `row` before those. It avoids reading them."""
+
+    def choose(slot: Slot, column: Value, old: Value, new: Value) -> Value:
+        if not slot.is_steady:
+            return slot.item(column, -1)
+        return value_of(Traced(old).where(as_type(count > 0, torch.bool), Traced(new)))
+
+    return list(map(choose, own, columns, last, row))
+
+
+def rows_of(run: Stored, start: Size, count: Size, is_reversed: bool) -> Stored | None:
+    """Some neighbouring items as a run, with no loop, if the lists are tensors."""
+    own = slots(run.form, True)
+    if not own or not all(slot.is_steady for slot in own):
+        return None
+    parts = [Traced(column)[start : start + count] for column in run.columns]
+    columns = [value_of(part.flip(0) if is_reversed else part) for part in parts]
+    form = Growing(VARIES, [], run.form, int(sizes.at_most(1, count)))
+    return _stored(form, count, columns, list(map(Slot.last_item, own, columns)))
+
+
+def _inserted(
+    own: Sequence[Slot], columns: Sequence[Value], row: Sequence[Value], is_first: bool = False
+) -> list[Value]:
     return [slot.inserted(column, value, is_first) for slot, column, value in zip(own, columns, row, strict=True)]
 
 
@@ -133,13 +173,16 @@ def _extended(form: Form, columns: list[Value], last: list[Value], run: Run) -> 
     """Appends a run's items in a loop."""
     own = slots(form, True)
     types = [replace(slot, is_list=True) for slot in own] + own
+    moment = sizes.mark()
     with graph().aside() as block:
-        parameters = [slot.new_value() for slot in (Slot(torch.int64), Slot(torch.bool), *types)]
-        position = sizes.content(parameters[0], least=0)
+        trip, *before = (slot.new_value() for slot in (Slot(torch.int64), *types))
+        position = sizes.content(trip, least=0)
         with sizes.assuming_natural(run.count - 1 - position):
             row = pack(form, describe(run.item(position), sizes.mark()), True)
-        results = [parameters[1], *_inserted(own, parameters[2 : 2 + len(own)], row), *row]
-    outputs = add_loop([sizes.scalar(run.count), None, *columns, *last], block, parameters, results, types)
+        after = [*_inserted(own, before[: len(own)], row), *row]
+    outputs = add_loop(
+        run.count, True, Body(block, moment, trip, list(map(Carried, types, columns + last, before, after)))
+    )
     return outputs[: len(own)], outputs[len(own) :]
 
 

@@ -1,6 +1,7 @@
 """A function with its control flow and its calls turned into calls of operators, by malt (AutoGraph)."""
 
 import ast
+import itertools
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -31,8 +32,15 @@ PASSES = (
 
 
 class _Transpiler(api.PyToPy):
+    def __init__(self, code: types.CodeType) -> None:
+        super().__init__()
+        # In a qualified name, "<locals>" follows each function.
+        scopes = code.co_qualname.split(".")
+        classes = [own for own, inner in itertools.pairwise(scopes) if "<locals>" not in (own, inner)]
+        self.owner = classes[-1] if classes else ""
+
     def transform_ast(self, node: Any, context: Any) -> Any:
-        node = desugar.Before().visit(node)
+        node = desugar.Before(self.owner).visit(node)
         unsupported_features_checker.verify(node)
         node = self.initial_analysis(node, context)
         for one in PASSES:
@@ -53,7 +61,9 @@ def _statements(node: ast.AST, line: int) -> Iterator[tuple[ast.AST, int]]:
 def _compile(function: types.FunctionType) -> types.CodeType:
     """Compiled under the user's file name and lines, so that tracebacks point there."""
     code = function.__code__
-    converted, _ = transpiler.GenericTranspiler.transform_function(_Transpiler(), function, converter.ProgramContext(OPTIONS))
+    converted, _ = transpiler.GenericTranspiler.transform_function(
+        _Transpiler(code), function, converter.ProgramContext(OPTIONS)
+    )
     converted = converted if isinstance(converted, ast.stmt) else ast.Expr(converted)
     # malt's trees are right only as text.
     parsed = desugar.After().visit(ast.parse(ast.unparse(ast.fix_missing_locations(converted))).body[0])
@@ -64,7 +74,9 @@ def _compile(function: types.FunctionType) -> types.CodeType:
     # The function around it makes free variables of these names.
     module: Any = ast.parse(f"def around({', '.join([OPERATORS, *code.co_freevars])}): pass")
     module.body[0].body = [parsed]
-    return _inner(_inner(compile(module, code.co_filename, "exec")))
+    # Under its own name it would hide a global of that name, as a method `softmax` that calls a function `softmax`.
+    parsed.name = "rewritten__"
+    return _inner(_inner(compile(module, code.co_filename, "exec"))).replace(co_name=code.co_name)
 
 
 def _inner(code: types.CodeType) -> types.CodeType:
@@ -87,8 +99,15 @@ def rewritten(function: types.FunctionType, operators: Any) -> types.FunctionTyp
     compiled = _compiled[key]
     if isinstance(compiled, Exception):
         return compiled
-    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True)) | {OPERATORS: types.CellType(operators)}
+    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True)) | {
+        OPERATORS: types.CellType(operators)
+    }
     closure = tuple(cells[name] for name in compiled.co_freevars)
     result = types.FunctionType(compiled, function.__globals__, function.__name__, function.__defaults__, closure)
     result.__kwdefaults__ = function.__kwdefaults__
     return result
+
+
+def is_prepared_for_runs(frame: types.FrameType) -> bool:
+    """Whether a frame is of rewritten code, or of the capture's own."""
+    return OPERATORS in frame.f_code.co_freevars or frame.f_globals.get("__package__") == __package__

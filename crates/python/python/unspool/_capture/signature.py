@@ -44,13 +44,14 @@ class Call:
 
     def with_tensors(self, function: Callable[[str, Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         arguments = {name: map_tensors(argument, name, function) for name, argument in self.arguments.items()}
-        bound = inspect.BoundArguments(self.signature, arguments)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self.signature, arguments)
         return bound.args, bound.kwargs
 
 
 def renaming(own: Iterable[str], new: Iterable[str] | Mapping[str, str] | None, role: str) -> dict[str, str]:
     """The name in the model for each name of the capture's own."""
     own = list(own)
+    given: dict[Any, str]
     given = dict(new) if isinstance(new, Mapping) else dict(enumerate([new] if isinstance(new, str) else new or ()))
     if unknown := [key for key in given if key not in own and key not in range(len(own))]:
         raise Error(f"there is no {role} {unknown[0]!r} to rename; found {', '.join(own)}")

@@ -12,6 +12,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, statically_known_true
 from torch.utils._sympy.numbers import int_oo
 
@@ -41,6 +42,8 @@ class Symbols(ShapeEnv):
         self.sources: dict[sympy.Symbol, tuple[Value, int | None]] = {}
         # What the open loops have shown not to be negative.
         self.naturals: list[Size] = []
+        # The condition of each branch so far.
+        self.conditions: list[Any] = []
         # The example's size for each dynamic axis.
         self.examples: dict[sympy.Symbol, int] = {}
 
@@ -96,8 +99,10 @@ def content(value: Value, least: int | None = None) -> Any:
     """The number that a value without axes holds."""
     if value.dtype == torch.bool:
         return _new_integer(value, None, 0) != 0
+    if value.dtype == torch.int64 and value.number is None:
+        value.number = _new_integer(value, None, least)
     if not value.dtype.is_floating_point:
-        return _new_integer(value, None, least)
+        return _new_integer(value, None, least) if value.number is None else value.number
     number = CURRENT.get().create_unbacked_symfloat()
     CURRENT.get().sources[number.node.expr] = value, None
     return number
@@ -118,6 +123,29 @@ def is_older(number: Any, moment: int) -> bool:
 def key(number: Any) -> Any:
     """Equal for numbers that are the same expression, and safe to compare."""
     return number.node.expr if isinstance(number, SYMBOLIC) else number
+
+
+def from_key(expression: Any) -> Size:
+    """The inverse of `key`, for integers."""
+    return int(expression) if expression.is_Integer else torch.SymInt(SymNode(expression, CURRENT.get(), int, None))
+
+
+def slack(condition: Any) -> Any:
+    """For an inequality of integers, the expression that is positive exactly where it holds."""
+    expression = key(condition)
+    is_strict = isinstance(expression, sympy.Lt | sympy.Gt)
+    if not (is_strict or isinstance(expression, sympy.Le | sympy.Ge)):
+        return None
+    gap = sympy.expand(expression.gts - expression.lts + int(not is_strict))
+    return gap if gap.is_integer else None
+
+
+def singles_out_zero(condition: Any, number: Size) -> bool:
+    """Whether a condition on a natural number alone is the same for all its values but 0."""
+    expression, symbol = key(condition), key(number)
+    if expression.free_symbols != {symbol}:
+        return False
+    return CURRENT.get()._maybe_evaluate_static(expression.subs(symbol, symbol + 1)) is not None
 
 
 def same(a: Size, b: Size) -> bool:
@@ -172,7 +200,10 @@ def require(condition: Any, message: str) -> None:
 def scalar(number: Any, dtype: torch.dtype = torch.int64) -> Value:
     """A Python or symbolic number as a value of the graph."""
     number = plain(number)
-    return _evaluate(number.node.expr, dtype) if isinstance(number, SYMBOLIC) else graph().literal(number, dtype)
+    value = _evaluate(number.node.expr, dtype) if isinstance(number, SYMBOLIC) else graph().literal(number, dtype)
+    if dtype == torch.int64 and type(number) in (int, torch.SymInt):
+        value.number = number
+    return value
 
 
 def vector(numbers: Sequence[Size]) -> Value:
@@ -219,6 +250,8 @@ def _condition(expression: Any) -> Value:
         return graph().literal(bool(expression), torch.bool)
     if name in ("And", "Or"):
         return functools.reduce(_apply(name, torch.bool), map(_condition, parts))
+    if name == "ITE":
+        return _apply("Where", torch.bool)(*map(_condition, parts))
     if name == "Not":
         return _apply("Not", torch.bool)(_condition(parts[0]))
     if name == "Unequality":

@@ -9,6 +9,8 @@ from . import sizes
 from .graph import Size
 from .origin import Refusal
 
+NO_NUMPY = "NumPy cannot be captured; use PyTorch's own functions"
+
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor".split()
 _OTHER_METHODS = "lt le gt ge neg invert abs getitem setitem".split()
 
@@ -93,6 +95,23 @@ class Unusable(Proxy):
 
     def unwrapped(self) -> NoReturn:
         raise Refusal(self.reason)
+
+
+@dataclass(eq=False)
+class Integers(Proxy):
+    """What `numpy()` gives for a tensor of integers, since much code takes its lengths that way to `pack_padded_sequence`."""
+
+    tensor: Any
+
+    def tolist(self) -> Any:
+        return self.tensor.tolist()
+
+    def unwrapped(self) -> NoReturn:
+        raise Refusal(NO_NUMPY)
+
+
+def is_sometimes_missing(thing: Any) -> bool:
+    return isinstance(thing, Maybe) and thing.absent is not None
 
 
 def unwrapped(value: Any) -> Any:

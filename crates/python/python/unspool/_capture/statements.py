@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from . import heap, lists
+from . import entries, heap, lists
 from .control import Thunk, branch, loop, truth
 from .graph import Block, Size, graph
 from .origin import Refusal
@@ -24,6 +24,8 @@ IS_TRYING: ContextVar[bool] = ContextVar("is trying", default=False)
 def for_each(items: Any, body: Callable[[Any], Any], test: Thunk | None = None) -> None:
     """`for item in items`. With `break` or `return` in it, `test` says whether it goes on."""
     items = unwrapped(items)
+    if entries.has_uncertain_keys(items):
+        entries.require_all(items)
     if isinstance(items, range | torch.Tensor):
         run = lists.as_run(items)
         _counted(run.count, test, lambda trip: body(run.item(trip)))

@@ -6,7 +6,7 @@ itself, which is followed again after each write, and backwards for a write into
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch._prims_common import make_contiguous_strides_for
@@ -39,7 +39,7 @@ class Traced(torch.Tensor):
     made_in: Block
 
     @staticmethod
-    def __new__(cls: Any, value: Value, store: Storage | None = None, path: tuple[View, ...] = ()) -> "Traced":
+    def __new__(cls, value: Value, store: Storage | None = None, path: tuple[View, ...] = ()) -> Self:
         strides = make_contiguous_strides_for(value.shape)
         self = torch.Tensor._make_wrapper_subclass(cls, value.shape, strides, 0, dtype=value.dtype, device="cpu")
         self.store, self.path = store or Storage(value), path
@@ -63,7 +63,7 @@ class Complex(torch.Tensor):
     parts: tuple[Tensor, Tensor]
 
     @staticmethod
-    def __new__(cls: Any, real: Tensor, imaginary: Tensor) -> "Complex":
+    def __new__(cls, real: Tensor, imaginary: Tensor) -> Self:
         strides, dtype = make_contiguous_strides_for(real.shape), real.dtype.to_complex()
         self = torch.Tensor._make_wrapper_subclass(cls, real.shape, strides, 0, dtype=dtype, device="cpu")
         self.parts = real, imaginary

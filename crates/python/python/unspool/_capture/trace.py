@@ -11,10 +11,11 @@ import torch
 from onnx import helper
 from torch import nn
 
-from . import calls, graph, heap, lists, sizes
+from . import calls, graph, heap, lists, operators, sizes  # noqa: F401 (`operators` fills a table)
 from .dispatch import Lowering
 from .functions import StandIns
 from .origin import Refusal
+from .sampling import Noise
 from .signature import Call, parts_of
 from .standins import has_run, unwrapped
 from .tensor import Traced, as_type, value_of
@@ -73,8 +74,16 @@ def outputs_of(result: Any, name: str = "output") -> dict[str, Any]:
 class Trace:
     """A call that has been captured."""
 
-    def __init__(self, function: Any, modules: list[nn.Module], call: Call, names: Mapping[str, str], labels: Labels):
-        self.names, self.labels = names, labels
+    def __init__(
+        self,
+        function: Any,
+        modules: list[nn.Module],
+        call: Call,
+        names: Mapping[str, str],
+        labels: Labels,
+        noise: Noise | None,
+    ) -> None:
+        self.names, self.labels, self.noise = names, labels, noise
         self.declared: list[Any] = []
         self.sizes: dict[str, Any] = {}
         self.context = contextvars.copy_context()
@@ -87,13 +96,19 @@ class Trace:
         sizes.CURRENT.set(sizes.Symbols())
         with contextlib.ExitStack() as stack:
             # It compares the mask's content, only to choose a faster kernel.
-            detect = mock.patch("torch.nn.modules.transformer._detect_is_causal_mask", lambda _, given=None, *__: bool(given))
+            detect = mock.patch(
+                "torch.nn.modules.transformer._detect_is_causal_mask", lambda _, given=None, *__: bool(given)
+            )
             inputs = {name: self._input(name, example) for name, example in call.tensors.items()}
-            for manager in detect, *map(calls.rewriting, modules), torch.inference_mode():
-                stack.enter_context(manager)
+            stack.enter_context(detect)
+            for module in modules:
+                stack.enter_context(calls.rewriting(module))
+            stack.enter_context(torch.inference_mode())
             # Views of weights are tracked here, so autograd must not.
-            stack.enter_context(torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)))
-            stack.enter_context(Lowering())
+            stack.enter_context(
+                torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView))
+            )
+            stack.enter_context(Lowering(self.noise))
             stack.enter_context(StandIns())
             tensors = {name: Traced(value) for name, value in inputs.items()}
             results = outputs_of(calls.call(function, *call.with_tensors(lambda name, _: tensors[name])))

@@ -8,6 +8,7 @@ import torch
 
 from .._errors import Error
 from .._session import Session
+from .sampling import FixedDraws
 from .signature import Call, parts_of
 from .trace import Labels
 
@@ -26,13 +27,26 @@ def other_lengths(tensors: Tensors, labels: Labels) -> Iterator[Tensors]:
             for axis, label in axes.items():
                 size, more = tensors[name].shape[axis], 1 + order.index(label)
                 length = size + 2 * more + 1 if is_longer else max(size // 2 - more + 1, min(size, 2))
-                places = torch.arange(length if size else 0, device=tensors[name].device) % max(size, 1)
-                other[name] = other[name].index_select(axis, places)
+                places = torch.arange(length if size else 0, device=tensors[name].device)
+                other[name] = _repeated(other[name], axis, places)
         yield other
 
 
-def in_pytorch(function: Any, call: Call, tensors: Tensors) -> Any:
+def _repeated(x: Any, axis: int, places: Any) -> Any:
+    size = max(x.shape[axis], 1)
+    longer = x.index_select(axis, places % size)
+    if not x.is_floating_point():
+        return longer
+    # Exact copies would tie in a sort, where PyTorch promises no order.
+    factors = (0.9 ** (places // size)).to(x.dtype)
+    return longer * factors.reshape(-1, *[1] * (x.ndim - 1 - axis))
+
+
+def in_pytorch(function: Any, call: Call, fixes_draws: bool, tensors: Tensors) -> Any:
     arguments, keywords = call.with_tensors(lambda name, _: tensors[name].detach().clone())
+    if fixes_draws:
+        with torch.inference_mode(), FixedDraws():
+            return function(*arguments, **keywords)
     with torch.no_grad():
         return function(*arguments, **keywords)
 
@@ -48,7 +62,9 @@ def expected_outputs(result: Any, wanted: Mapping[str, str], name: str = "output
     parts = parts_of(result)
     if name in wanted or parts is None:
         return {} if result is None else {wanted.get(name, name): _array(result)}
-    return {key: x for index, part in parts.items() for key, x in expected_outputs(part, wanted, f"{name}.{index}").items()}
+    return {
+        key: x for index, part in parts.items() for key, x in expected_outputs(part, wanted, f"{name}.{index}").items()
+    }
 
 
 def difference(got: Mapping[str, Any], expected: Mapping[str, Any], tolerance: float | None) -> str | None:

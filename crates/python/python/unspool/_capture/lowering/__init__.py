@@ -4,7 +4,18 @@ Only those are here that have a node of their own, that make a view, or whose de
 of a size. A rule has its operator's signature, and serves all overloads of it. It may call other functions of PyTorch.
 """
 
-from . import factories, indexing, layers, pointwise, recurrent, reductions, shapes, windows
+from . import factories, indexing, layers, linear_algebra, pointwise, recurrent, reductions, shapes, windows
 from .rules import RULES
 
-__all__ = ["RULES", "factories", "indexing", "layers", "pointwise", "recurrent", "reductions", "shapes", "windows"]
+__all__ = [
+    "RULES",
+    "factories",
+    "indexing",
+    "layers",
+    "linear_algebra",
+    "pointwise",
+    "recurrent",
+    "reductions",
+    "shapes",
+    "windows",
+]

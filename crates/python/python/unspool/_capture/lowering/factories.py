@@ -54,7 +54,7 @@ RULES["lift_fresh"] = RULES["lift_fresh_copy"] = lambda x: x if isinstance(x, Tr
 def arange(*bounds: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     count = sizes.greatest(steps_between(start, end, step), 0)
-    places = emit("Range", [sizes.scalar(number) for number in (0, count, 1)], torch.int64, [count])
+    places: Tensor = emit("Range", [sizes.scalar(number) for number in (0, count, 1)], torch.int64, [count])
     places = places if sizes.same(step, 1) else places * step
     return as_type(places if sizes.same(start, 0) else places + start, dtype or type_of_numbers(*bounds))
 

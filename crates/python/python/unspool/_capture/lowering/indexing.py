@@ -26,6 +26,30 @@ def embedding(weight: Tensor, indices: Tensor, *_: Any) -> Tensor:
     return take(weight, 0, indices)
 
 
+@lowers("embedding_bag")
+def embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    factors: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> tuple[Tensor, ...]:
+    """`mode` is 0 for the sum, 1 for the mean and 2 for the maximum."""
+    count = offsets.shape[0] - include_last_offset
+    bags = (offsets <= torch.arange(indices.shape[0])[:, None]).sum(1) - 1
+    # One more bag takes what counts for none.
+    bags = bags if padding_idx is None else bags.masked_fill(indices == padding_idx, count)
+    rows = take(weight, 0, indices) if factors is None else take(weight, 0, indices) * factors[:, None]
+    empty = weight.new_zeros(count + 1, weight.shape[1])
+    result = scatter_reduce(empty, 0, bags[:, None].expand(rows.shape), rows, ("sum", "mean", "amax")[mode], False)
+    # The other results serve only the gradient.
+    return result[:count], offsets, offsets, offsets
+
+
 @lowers("index_select")
 def index_select(x: Tensor, dim: int, indices: Tensor) -> Tensor:
     return take(x, axis_of(x, dim), indices.flatten())
@@ -49,9 +73,14 @@ def take_along_dim(x: Tensor, indices: Tensor, dim: int | None = None) -> Tensor
 
 
 @lowers("searchsorted")
-def searchsorted(edges: Tensor, x: Any, out_int32: bool = False, right: bool = False, side: Any = None, sorter: Any = None) -> Tensor:
+def searchsorted(
+    edges: Tensor, x: Any, out_int32: bool = False, right: bool = False, side: Any = None, sorter: Any = None
+) -> Tensor:
     """By counting, which takes a comparison for each pair."""
-    x, edges = x if isinstance(x, torch.Tensor) else torch.full([], x), edges if edges.ndim == 1 else edges[..., None, :]
+    x, edges = (
+        x if isinstance(x, torch.Tensor) else torch.full([], x),
+        edges if edges.ndim == 1 else edges[..., None, :],
+    )
     is_after = ~(edges > x[..., None]) if right or side == "right" else ~(edges >= x[..., None])
     return is_after.sum(-1).to(torch.int32 if out_int32 else torch.int64)
 
@@ -154,6 +183,11 @@ def _fitted(values: Tensor, shape: Sequence[Any]) -> Tensor:
     return values.reshape(values.shape[max(values.ndim - len(shape), 0) :]).expand(shape)
 
 
+def masked_select(x: Tensor, mask: Tensor) -> Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    return index(x, [mask])
+
+
 def _on_axis(x: Tensor, dim: int, indices: Tensor) -> Indices:
     return [*[None] * axis_of(x, dim), indices.flatten()]
 
@@ -164,7 +198,7 @@ RULES.update(
         "index_copy": lambda x, dim, indices, source: index_put(x, _on_axis(x, dim, indices), source),
         "index_fill": lambda x, dim, indices, value: index_put(x, _on_axis(x, dim, indices), value),
         "index_add": lambda x, dim, at, source, alpha=1: index_put(x, _on_axis(x, dim, at), source * alpha, True),
-        "masked_select": lambda x, mask: (lambda x, mask: index(x, [mask]))(*torch.broadcast_tensors(x, mask)),
+        "masked_select": masked_select,
         "nonzero_numpy": lambda x: nonzero(x).unbind(1),
         "where.default": lambda x: nonzero(x).unbind(1),
         "argwhere": nonzero,

@@ -67,7 +67,9 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int
 
 
 @lowers("layer_norm")
-def layer_norm(x: Tensor, shape: Sequence[Size], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any) -> Any:
+def layer_norm(
+    x: Tensor, shape: Sequence[Size], weight: Any = None, bias: Any = None, eps: float = 1e-5, *_: Any
+) -> Any:
     inputs = [x, x.new_ones(shape) if weight is None else weight, *([] if bias is None else [bias])]
     return emit("LayerNormalization", inputs, x.dtype, x.shape, axis=-len(shape), epsilon=float(eps))
 
@@ -88,7 +90,9 @@ def group_norm(x: Tensor, groups: int, weight: Any = None, bias: Any = None, eps
 
 
 @lowers("batch_norm")
-def batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, measures: bool, _: Any, eps: float, *__: Any) -> Any:
+def batch_norm(
+    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, measures: bool, _: Any, eps: float, *__: Any
+) -> Any:
     if measures:
         axes = [0, *range(2, x.ndim)]
         mean, variance = x.mean(axes), x.var(axes, correction=0)
@@ -97,7 +101,9 @@ def batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, meas
 
 
 @lowers("instance_norm")
-def instance_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, measures: bool, _: Any, eps: float, *__: Any) -> Any:
+def instance_norm(
+    x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, measures: bool, _: Any, eps: float, *__: Any
+) -> Any:
     if measures:
         return group_norm(x, x.shape[1], weight, bias, eps)
     return batch_norm(x, weight, bias, mean, variance, False, None, eps)
@@ -141,7 +147,9 @@ def attention(
 
 
 @lowers("nll_loss_nd", "nll_loss")
-def nll_loss(x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = 1, ignored: int = -100) -> Tensor:
+def nll_loss(
+    x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = 1, ignored: int = -100
+) -> Tensor:
     axis, is_counted = min(x.ndim - 1, 1), target != ignored
     target = target * is_counted
     weights = is_counted if weight is None else weight[target] * is_counted

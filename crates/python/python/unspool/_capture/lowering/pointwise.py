@@ -9,7 +9,6 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND as Promotion
 from torch._prims_common import elementwise_dtypes
 
 from .. import sizes
-from ..origin import Refusal
 from ..tensor import Tensor, as_type, copy_of, emit
 from .rules import RULES, broadcast, lowers
 
@@ -49,53 +48,23 @@ def logical(op: str, *operands: Any) -> Tensor:
 
 
 def bitwise(op: str, *operands: Any) -> Tensor:
-    if common_type(*operands) != torch.bool:
-        raise Refusal("bitwise operators are supported only on booleans")
-    return logical(op, *operands)
+    dtype = common_type(*operands)
+    if dtype == torch.bool:
+        return logical(op, *operands)
+    # The graph has no such operators for integers, so each is spread into its bits, of which the last is the sign.
+    worths = torch.tensor([2**place for place in range(63)])
+    numbers = [as_type(operand, torch.int64)[..., None] for operand in operands]
+    bits = logical(op, *(torch.cat([number // worths % 2 == 1, number < 0], -1) for number in numbers))
+    # A negative number is summed as its complement, since ONNX Runtime rounds a sum of huge integers.
+    is_negative = bits[..., -1]
+    total = ((bits[..., :-1] ^ is_negative[..., None]) * worths).sum(-1)
+    return as_type(where(is_negative, -1 - total, total), dtype)
 
 
 def rounding(op: str, x: Tensor, decimals: int = 0) -> Tensor:
     if decimals:
         return rounding(op, x * 10.0**decimals) / 10.0**decimals
     return apply(op, [x], x.dtype) if x.dtype.is_floating_point else copy_of(x)
-
-
-RULES.update({op.lower(): functools.partial(of_floats, op) for op in OF_FLOATS.split()})
-RULES.update({op.lower(): functools.partial(arithmetic, op) for op in ("Neg", "Abs", "Sign", "Relu", "Mul")})
-RULES.update({op.lower(): functools.partial(rounding, op) for op in ("Floor", "Ceil", "Round")})
-RULES.update({name: functools.partial(compare, op) for name, op in COMPARISONS.items()})
-for _op in "And", "Or", "Xor", "Not":
-    RULES[f"logical_{_op.lower()}"] = functools.partial(logical, _op)
-    RULES[f"bitwise_{_op.lower()}"] = RULES[f"__{_op.lower()}__"] = functools.partial(bitwise, _op)
-RULES.update(
-    {
-        "ne": lambda a, b: ~compare("Equal", a, b),
-        "isnan": lambda x: apply("IsNaN", [x], common_type(x, to_float=True), torch.bool),
-        "isinf": lambda x: x.abs() == torch.inf,
-        "isfinite": lambda x: x.abs() < torch.inf,
-        "rsqrt": lambda x: x.sqrt().reciprocal(),
-        "trunc": lambda x: x.abs().floor() * x.sign(),
-        "sgn": lambda x: x.sign(),
-        "square": lambda x: x * x,
-        "log2": lambda x: x.log() * 1.4426950408889634,
-        "log10": lambda x: x.log() * 0.4342944819032518,
-        "exp2": lambda x: 2.0**x,
-        "erfc": lambda x: 1 - x.erf(),
-        "gelu": lambda x, approximate="none": of_floats("Gelu", x, approximate=approximate),
-        "leaky_relu": lambda x, slope=0.01: of_floats("LeakyRelu", x, alpha=float(slope)),
-        "log_sigmoid": lambda x: -of_floats("Softplus", -x),
-        "minimum": functools.partial(arithmetic, "Min"),
-        "maximum": functools.partial(arithmetic, "Max"),
-        "remainder": functools.partial(arithmetic, "Mod"),
-        "fmod": functools.partial(arithmetic, "Mod", fmod=1),
-        "clamp_min": functools.partial(arithmetic, "Max"),
-        "clamp_max": functools.partial(arithmetic, "Min"),
-        "rsub": lambda a, b, alpha=1: subtract(b, a, alpha),
-        "floor_divide": lambda a, b: divide(a, b, "floor"),
-        "masked_fill": lambda x, mask, value: where(mask, as_type(value, x.dtype), x),
-    }
-)
-RULES["min.other"], RULES["max.other"] = RULES["minimum"], RULES["maximum"]
 
 
 @lowers("add")
@@ -160,3 +129,43 @@ def where(condition: Tensor, yes: Any, no: Any) -> Tensor:
     dtype = common_type(yes, no)
     inputs = [as_type(condition, torch.bool), as_type(yes, dtype), as_type(no, dtype)]
     return emit("Where", inputs, dtype, broadcast(*(x.shape for x in inputs)))
+
+
+RULES.update({op.lower(): functools.partial(of_floats, op) for op in OF_FLOATS.split()})
+RULES.update({op.lower(): functools.partial(arithmetic, op) for op in ("Neg", "Abs", "Sign", "Relu", "Mul")})
+RULES.update({op.lower(): functools.partial(rounding, op) for op in ("Floor", "Ceil", "Round")})
+RULES.update({name: functools.partial(compare, op) for name, op in COMPARISONS.items()})
+for _op in "And", "Or", "Xor", "Not":
+    RULES[f"logical_{_op.lower()}"] = functools.partial(logical, _op)
+    RULES[f"bitwise_{_op.lower()}"] = RULES[f"__{_op.lower()}__"] = functools.partial(bitwise, _op)
+RULES.update(
+    {
+        "ne": lambda a, b: ~compare("Equal", a, b),
+        "isnan": lambda x: apply("IsNaN", [x], common_type(x, to_float=True), torch.bool),
+        "isinf": lambda x: x.abs() == torch.inf,
+        "isfinite": lambda x: x.abs() < torch.inf,
+        "rsqrt": lambda x: x.sqrt().reciprocal(),
+        "trunc": lambda x: x.abs().floor() * x.sign(),
+        "sgn": lambda x: x.sign(),
+        "square": lambda x: x * x,
+        "log2": lambda x: x.log() * 1.4426950408889634,
+        "log10": lambda x: x.log() * 0.4342944819032518,
+        "exp2": lambda x: 2.0**x,
+        "erfc": lambda x: 1 - x.erf(),
+        "gelu": lambda x, approximate="none": of_floats("Gelu", x, approximate=approximate),
+        "leaky_relu": lambda x, slope=0.01: of_floats("LeakyRelu", x, alpha=float(slope)),
+        "log_sigmoid": lambda x: -of_floats("Softplus", -x),
+        "minimum": functools.partial(arithmetic, "Min"),
+        "maximum": functools.partial(arithmetic, "Max"),
+        "remainder": functools.partial(arithmetic, "Mod"),
+        "fmod": functools.partial(arithmetic, "Mod", fmod=1),
+        "clamp_min": functools.partial(arithmetic, "Max"),
+        "clamp_max": functools.partial(arithmetic, "Min"),
+        "rsub": lambda a, b, alpha=1: subtract(b, a, alpha),
+        "floor_divide": lambda a, b: divide(a, b, "floor"),
+        "masked_fill": lambda x, mask, value: where(mask, as_type(value, x.dtype), x),
+    }
+)
+RULES["bitwise_left_shift"] = RULES["__lshift__"] = lambda x, places: x * 2**places
+RULES["bitwise_right_shift"] = RULES["__rshift__"] = lambda x, places: x // 2**places
+RULES["min.other"], RULES["max.other"] = RULES["minimum"], RULES["maximum"]

@@ -36,7 +36,10 @@ def _layer(mode: str, x: Tensor, state: list[Tensor], passes: Sequence[Sequence[
     if has_projection:
         op, inputs = "unspool.LSTM", [*inputs, None, torch.stack([weights[-1] for weights in passes])]
     attributes: dict[str, Any] = {"direction": "bidirectional" if len(passes) == 2 else "forward"}
-    attributes |= {"GRU": {"linear_before_reset": 1}, "RNN_RELU": {"activations": ["Relu"] * len(passes)}}.get(mode, {})
+    if mode == "GRU":
+        attributes["linear_before_reset"] = 1
+    elif mode == "RNN_RELU":
+        attributes["activations"] = ["Relu"] * len(passes)
     steps = x.shape[0], len(passes), x.shape[1], state[0].shape[2]
     types = [(x.dtype, shape) for shape in (steps, *(part.shape for part in state))]
     y, *last = emit_several(op, inputs, types, **attributes)

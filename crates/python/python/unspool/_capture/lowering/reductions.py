@@ -9,7 +9,7 @@ import torch
 
 from .. import sizes
 from ..graph import Size, graph
-from ..tensor import Tensor, as_type, emit, emit_several
+from ..tensor import Tensor, as_type, emit, emit_several, value_of
 from .rules import RULES, axis_of, lowers, with_size
 
 Dims = int | Sequence[int] | None
@@ -72,6 +72,67 @@ def softmax(op: str, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
     return emit(op, [x], x.dtype, x.shape, axis=dim) if x.ndim else softmax(op, x[None], 0)[0]
 
 
+@lowers("topk")
+def topk(x: Tensor, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Tensor, ...]:
+    axis = axis_of(x, dim)
+    types = [(dtype, with_size(x.shape, axis, k)) for dtype in (x.dtype, torch.int64)]
+    return tuple(emit_several("TopK", [x, sizes.vector([k])], types, axis=axis, largest=int(largest)))
+
+
+def variance(x: Tensor, dim: Dims, correction: float | None = None, keepdim: bool = False) -> Tensor:
+    count = math.prod(x.shape[axis] for axis in _axes(x, dim))
+    freedom = as_type(count - (1 if correction is None else correction), x.dtype).clamp_min(0)
+    return (x - x.mean(dim, keepdim=True)).square().sum(dim, keepdim=keepdim) / freedom
+
+
+@lowers("linalg_vector_norm")
+def vector_norm(x: Tensor, p: float = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    x = as_type(x, dtype or x.dtype)
+    if p == 2:
+        return reduce("ReduceSum", x * x, dim, keepdim).sqrt()
+    if math.isinf(p):
+        return reduce("ReduceMax" if p > 0 else "ReduceMin", x.abs(), dim, keepdim)
+    if p in (0, 1):
+        return reduce("ReduceSum", x.abs() if p else x != 0, dim, keepdim, x.dtype)
+    return reduce("ReduceSum", x.abs() ** p, dim, keepdim) ** (1 / p)
+
+
+@lowers("kthvalue")
+def kth_smallest(x: Tensor, k: Size, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, ...]:
+    return tuple(part.narrow(dim, k - 1, 1) if keepdim else part.select(dim, k - 1) for part in topk(x, k, dim, False))
+
+
+@lowers("median")
+def median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    if dim is None:
+        return median(x.flatten(), 0)[0]
+    values, indices = kth_smallest(x, (x.shape[dim] + 1) // 2, dim, keepdim)
+    largest, where = best("Max", x, dim, keepdim)
+    return largest.where(largest.isnan(), values), where.where(largest.isnan(), indices)
+
+
+@lowers("bincount")
+def bincount(x: Tensor, weights: Tensor | None = None, minlength: Size = 0) -> Tensor:
+    graph().require(value_of(x >= 0), "`bincount` takes no negative number")
+    weights = torch.ones_like(x, dtype=torch.int64) if weights is None else weights
+    needed = torch.cat([x + 1, x.new_zeros(1)]).max().item()
+    return weights.new_zeros(sizes.greatest(needed, minlength)).index_add(0, x, weights)
+
+
+@lowers("_unique2")
+def unique(x: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False) -> Any:
+    ascending, order = x.flatten().sort()
+    values, groups, counts = ascending.unique_consecutive(return_inverse=True, return_counts=True)
+    return values, groups.scatter(0, order, groups).reshape(x.shape), counts
+
+
+@lowers("_is_all_true")
+def validated(x: Tensor) -> Tensor:
+    """`torch.distributions` asks this before it raises an error, which is left to the run."""
+    graph().require(value_of(x), "a distribution has a parameter or a value outside its range")
+    return torch.tensor(True)
+
+
 for _which in "Min", "Max":
     RULES[_which.lower()] = functools.partial(best, _which)
     RULES[f"a{_which.lower()}"] = functools.partial(reduce, f"Reduce{_which}")
@@ -100,28 +161,3 @@ RULES.update(
         "norm": lambda x, p=2, dim=None, keepdim=False, **_: vector_norm(x, 2 if p is None else p, dim, keepdim),
     }
 )
-
-
-@lowers("topk")
-def topk(x: Tensor, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Tensor, ...]:
-    axis = axis_of(x, dim)
-    types = [(dtype, with_size(x.shape, axis, k)) for dtype in (x.dtype, torch.int64)]
-    return tuple(emit_several("TopK", [x, sizes.vector([k])], types, axis=axis, largest=int(largest)))
-
-
-def variance(x: Tensor, dim: Dims, correction: float | None = None, keepdim: bool = False) -> Tensor:
-    count = math.prod(x.shape[axis] for axis in _axes(x, dim))
-    freedom = as_type(count - (1 if correction is None else correction), x.dtype).clamp_min(0)
-    return (x - x.mean(dim, keepdim=True)).square().sum(dim, keepdim=keepdim) / freedom
-
-
-@lowers("linalg_vector_norm")
-def vector_norm(x: Tensor, p: float = 2, dim: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
-    x = as_type(x, dtype or x.dtype)
-    if p == 2:
-        return reduce("ReduceSum", x * x, dim, keepdim).sqrt()
-    if math.isinf(p):
-        return reduce("ReduceMax" if p > 0 else "ReduceMin", x.abs(), dim, keepdim)
-    if p in (0, 1):
-        return reduce("ReduceSum", x.abs() if p else x != 0, dim, keepdim, x.dtype)
-    return reduce("ReduceSum", x.abs() ** p, dim, keepdim) ** (1 / p)

@@ -1,5 +1,6 @@
 """Views, and the operators that only move elements."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ import torch
 from .. import sizes
 from ..graph import Size, graph
 from ..origin import Refusal
-from ..tensor import Tensor, View, alias_of, as_type, copy_of, emit, is_contiguous, view_of
+from ..tensor import Tensor, View, alias_of, as_type, copy_of, emit, is_contiguous, value_of, view_of
 from .pointwise import common_type
 from .rules import RULES, axis_of, broadcast, is_one, lowers, with_size
 
@@ -217,7 +218,7 @@ def expand(x: Tensor, shape: Sequence[Size], implicit: bool = False) -> Tensor:
 def broadcast_tensors(tensors: Sequence[Tensor]) -> list[Tensor]:
     shape = broadcast(*(x.shape for x in tensors))
     if any(size is None for size in shape):
-        shape = sum(torch.zeros(x.shape) for x in tensors).shape  # type: ignore[attr-defined]
+        shape = functools.reduce(torch.add, (torch.zeros(x.shape) for x in tensors)).shape
     return [expand(x, shape) for x in tensors]
 
 
@@ -231,6 +232,21 @@ def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
         places = torch.arange(count)[:, None] * step + torch.arange(size)
         windows = emit("Gather", [base, places], base.dtype, with_size(x.shape, axis, count, size), axis=axis)
         return windows.movedim(axis + 1, -1)
+
+    return any_view(x, read)
+
+
+@lowers("as_strided")
+def as_strided(x: Tensor, shape: Sequence[Size], strides: Sequence[Size], offset: Size = None) -> Tensor:
+    """Every captured tensor reports the strides of a contiguous one, so these count in that order."""
+    if offset is not None and not sizes.same(offset, 0):
+        raise Refusal("`as_strided` is not supported with an offset; slice the tensor first")
+
+    def read(base: Tensor) -> Tensor:
+        places = torch.zeros([], dtype=torch.int64)
+        for size, stride in zip(shape, strides, strict=True):
+            places = places[..., None] + torch.arange(size) * stride
+        return emit("Gather", [base.flatten(), places], base.dtype, shape, axis=0)
 
     return any_view(x, read)
 
@@ -255,7 +271,10 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         return as_type(tensors[0], dtype)
     axis = axis_of(parts[0], dim)
     best = [min(own, key=lambda size: not isinstance(size, int)) for own in zip(*(x.shape for x in parts), strict=True)]
-    return emit("Concat", parts, dtype, with_size(best, axis, sum(x.shape[axis] for x in parts)), axis=axis)
+    joined = emit("Concat", parts, dtype, with_size(best, axis, sum(x.shape[axis] for x in parts)), axis=axis)
+    if len(parts) == 2:
+        value_of(joined).joins = value_of(parts[0]), value_of(parts[1]), axis
+    return joined
 
 
 @lowers("tensor_split")
@@ -279,7 +298,9 @@ def diff(x: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, ap
 @lowers("diag_embed")
 def diag_embed(x: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     columns = pad(x, [max(offset, 0), max(-offset, 0)])[..., None, :]
-    square = triangle(columns.expand(with_size(columns.shape, x.ndim - 1, columns.shape[-1])), lambda own: own == offset)
+    square = triangle(
+        columns.expand(with_size(columns.shape, x.ndim - 1, columns.shape[-1])), lambda own: own == offset
+    )
     return square.movedim((-2, -1), (dim1, dim2))
 
 
@@ -328,6 +349,13 @@ def repeat_interleave(x: Tensor, repeats: Any, dim: int | None = None, output_si
 
 @lowers("pad")
 def pad(x: Tensor, amounts: Sequence[Size], mode: str = "constant", value: Any = None) -> Tensor:
+    if mode == "constant" and any(isinstance(amount, int) and amount < 0 for amount in amounts):
+        # Cutting last lets the runtime see that a shift keeps the length.
+        cuts = [-amount if isinstance(amount, int) and amount < 0 else 0 for amount in amounts]
+        x = pad(x, [amount + cut for amount, cut in zip(amounts, cuts, strict=True)], mode, value)
+        for back, (first, last) in enumerate(zip(cuts[::2], cuts[1::2], strict=True), 1):
+            x = slice_of(x, -back, first, x.shape[-back] - last)
+        return x
     unpadded = [0] * (x.ndim - len(amounts) // 2)
     before, after = unpadded + list(amounts[-2::-2]), unpadded + list(amounts[::-2])
     shape = [sum(parts) for parts in zip(before, x.shape, after, strict=True)]

@@ -10,7 +10,7 @@ import torch
 from .. import sizes
 from ..graph import Size
 from ..origin import Refusal
-from ..tensor import Tensor, as_type, emit
+from ..tensor import Tensor, as_type, emit, value_of
 from .rules import RULES, lowers
 
 Numbers = Sequence[int]
@@ -51,8 +51,24 @@ def conv(
     else:
         pads = _each([0] if isinstance(padding, str) else padding, axes) * 2
     shape = [x.shape[0], weight.shape[0], *_window_counts(x, spans, strides, pads)]
+    if value_of(weight).known is None:
+        y = _conv_by_products(x, weight, spans, strides, dilations, pads, int(groups))
+        return y if bias is None else y + bias[(..., *[None] * axes)]
     window = {"strides": strides, "dilations": dilations, "pads": pads, "group": int(groups)}
     return emit("Conv", [x, weight, bias], x.dtype, shape, **window)
+
+
+def _conv_by_products(
+    x: Tensor, weight: Tensor, spans: Numbers, strides: Numbers, dilations: Numbers, pads: Numbers, groups: int
+) -> Tensor:
+    """For filters that come from the data. A `Conv` cannot be batched if they differ between examples."""
+    axes = len(spans)
+    x = torch.nn.functional.pad(x, [amount for at in reversed(range(axes)) for amount in pads[at::axes]])
+    for axis, (span, step, gap) in enumerate(zip(spans, strides, dilations, strict=True), 2):
+        x = x.unfold(axis, span, step)[..., ::gap]
+    places, taps = "xyz"[:axes], "uvw"[:axes]
+    operands = x.unflatten(1, [groups, -1]), weight.unflatten(0, [groups, -1])
+    return torch.einsum(f"ngi{places}{taps},goi{taps}->ngo{places}", *operands).flatten(1, 2)
 
 
 @lowers("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
@@ -82,7 +98,9 @@ def _pool(op: str, axes: int, x: Tensor, window: Sequence[Numbers], ceil_mode: b
     counts = _window_counts(x, _spans(kernel, dilations), strides, pads * 2)
     if ceil_mode:
         # One more window may hang over the end, if it starts before the padding there.
-        reaching = _window_counts(x, _spans(kernel, dilations), strides, pads + [p + s - 1 for p, s in zip(pads, strides)])
+        reaching = _window_counts(
+            x, _spans(kernel, dilations), strides, pads + [p + s - 1 for p, s in zip(pads, strides)]
+        )
         starting = _window_counts(x, [1] * axes, strides, pads + [0] * axes)
         counts = list(map(sizes.least, reaching, starting))
     attributes |= {"kernel_shape": kernel, "strides": strides, "pads": pads * 2, "dilations": dilations}
@@ -167,6 +185,28 @@ def resample(mode: str, x: Tensor, counts: Sequence[Size] | None, *options: Any)
         part = (places - below).to(x.dtype).reshape(-1, *[1] * (x.ndim - 1 - axis))
         x = x.index_select(axis, below) * (1 - part) + x.index_select(axis, (below + 1).clamp_max(size - 1)) * part
     return x
+
+
+def pool_by_size(reduce: Any, axes: int, x: Tensor, kernel: Sequence[Size]) -> Tensor:
+    """Windows side by side, whose size only the run knows, as in `max_pool1d(x, x.size(2))`."""
+    for axis, size in enumerate(kernel, x.ndim - axes):
+        count = 1 if sizes.same(size, x.shape[axis]) else x.shape[axis] // size
+        x = reduce(x.narrow(axis, 0, count * size).unflatten(axis, [count, size]), axis + 1)
+    return x
+
+
+@lowers("col2im")
+def overlap_and_add(
+    x: Tensor, size: Sequence[Size], kernel: Numbers, dilation: Numbers, padding: Numbers, stride: Numbers
+) -> Tensor:
+    """`fold`: each element is added at the place that `unfold` would have taken it from."""
+    (height, width), area = size, math.prod(_each(kernel, 2))
+    # Counted from 1, so that all of the padding is at place 0.
+    image = torch.arange(1, height * width + 1).reshape(1, height, width)
+    places = patches(image, kernel, dilation, padding, stride).flatten()
+    pieces = x.unflatten(-2, [-1, area]).flatten(-2)
+    sums = x.new_zeros(*pieces.shape[:-1], height * width + 1).index_add(-1, places, pieces)
+    return sums[..., 1:].unflatten(-1, [height, width])
 
 
 @lowers("im2col")
