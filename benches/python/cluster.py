@@ -16,7 +16,7 @@ from distributed import Client, LocalCluster
 
 import unspool.dask
 
-PARTITIONS, COPIES, ROUNDS = 16, 10, 3
+PARTITIONS, COPIES, ROUNDS = 16, 5, 3
 
 
 def seconds(folder: Path, workers: int) -> float:
@@ -27,9 +27,9 @@ def seconds(folder: Path, workers: int) -> float:
     with LocalCluster(n_workers=workers, threads_per_worker=1, processes=True, **local) as cluster, Client(cluster):
         frame = dask.dataframe.read_parquet(folder / "rows", dtype_backend="pyarrow")
         results = unspool.dask.predict(model, frame, device="cpu")
-        for _ in range(1 + ROUNDS):
+        for round_ in range(1 + ROUNDS):
             start = time.perf_counter()
-            results.to_parquet(folder / "results")
+            results.to_parquet(folder / f"results-{workers}-{round_}")
             times.append(time.perf_counter() - start)
     # The first round imports the libraries and prepares the model.
     return statistics.median(times[1:])

@@ -72,7 +72,8 @@ fn install(python: &Path, folder: &Path, build_options: &[&str]) -> Result<()> {
 /// The tests need a GPU adapter, which `cargo xtask test` installs.
 pub fn test(arguments: &[String]) -> Result<()> {
     let (python, installed) = (python_with_pytorch()?, tempfile::tempdir()?);
-    install(&python, installed.path(), &["--features", "like-the-tests"])?;
+    let features = ["--features", "bindings,like-the-tests"];
+    install(&python, installed.path(), &features)?;
     let folders = [
         installed.path().into(),
         wheels(&python, "requirements", &[])?,
