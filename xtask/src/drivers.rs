@@ -15,6 +15,8 @@ const PACKAGE: &str = "chromium-common";
 /// The GPU tests that take long and show a driver nothing new: they repeat one dispatch many times,
 /// or only translate kernels.
 const LEFT_OUT: [&str; 3] = ["cap_on_loops", "gpu::shaders", "random_programs"];
+/// The tests of what the host does, whose thousands of dispatches are slow on SwiftShader.
+const OF_THE_HOST: [&str; 3] = ["gpu::counters", "gpu::faults", "gpu::slices"];
 
 fn suite() -> Result<Command> {
     let mut command = Command::new(build("test --workspace --test suite --no-run", "suite")?);
@@ -75,17 +77,22 @@ fn unpack() -> Result<PathBuf> {
     Ok(folder)
 }
 
-fn hardware_tests() -> Result<Command> {
+fn hardware_tests(filter: &str, skipped: &[&str]) -> Result<Command> {
     let mut command = suite()?;
-    command.arg("gpu::").env("UNSPOOL_TUNING", "hardware");
-    command.args(LEFT_OUT.iter().flat_map(|name| ["--skip", name]));
+    command.arg(filter).env("UNSPOOL_TUNING", "hardware");
+    command.args(
+        LEFT_OUT
+            .iter()
+            .chain(skipped)
+            .flat_map(|name| ["--skip", name]),
+    );
     Ok(command)
 }
 
 /// Runs the GPU tests under the hardware tuning: with synchronisation validation, and on SwiftShader.
-pub fn test() -> Result<()> {
+pub fn test(filter: &str) -> Result<()> {
     let folder = unpack()?;
-    let validated = hardware_tests()?
+    let validated = hardware_tests(filter, &[])?
         .env("VK_LAYER_PATH", folder.join("layers"))
         .env("VK_INSTANCE_LAYERS", "VK_LAYER_KHRONOS_validation")
         .env("VK_LAYER_VALIDATE_SYNC", "1")
@@ -110,5 +117,6 @@ pub fn test() -> Result<()> {
         report.trim().lines().last().unwrap_or_default()
     );
 
-    run(hardware_tests()?.env("VK_DRIVER_FILES", folder.join("swiftshader.json")))
+    run(hardware_tests(filter, &OF_THE_HOST)?
+        .env("VK_DRIVER_FILES", folder.join("swiftshader.json")))
 }

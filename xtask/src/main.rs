@@ -48,7 +48,11 @@ enum Task {
     /// Report each hardware kernel's registers, spills, occupancy and multiply-adds, from AMD's compiler
     Kernels,
     /// Run the GPU tests under the hardware tuning, with Vulkan's synchronisation validation and on SwiftShader
-    Drivers,
+    Drivers {
+        /// Only the tests whose names hold this
+        #[arg(default_value = "gpu::")]
+        filter: String,
+    },
 }
 
 /// The models that the examples and their tests use.
@@ -162,6 +166,6 @@ fn main() -> Result<()> {
         Task::Installs => packages::check_installs(),
         Task::Wgsl => wgsl::check(),
         Task::Kernels => drivers::report_machine_code(),
-        Task::Drivers => drivers::test(),
+        Task::Drivers { filter } => drivers::test(&filter),
     }
 }

@@ -501,8 +501,10 @@ fn one_long_sequence_among_short_ones_does_not_take_a_dispatch_for_each_step() {
             check_devices(&model, &inputs);
             let dispatches = counters(&model, &inputs).dispatches;
             // The inputs' product, some of the short sequences' steps, and the persistent kernel.
+            // Hardware has threads enough to run them all in that.
+            let least_steps = u64::from(gpu().under_each_tuning()[0].0 != "hardware");
             assert!(
-                (1 + 1 + 1..=1 + 4 + 1).contains(&dispatches),
+                (1 + least_steps + 1..=1 + 4 + 1).contains(&dispatches),
                 "{short}: {dispatches}"
             );
         }

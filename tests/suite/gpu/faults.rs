@@ -25,11 +25,19 @@ fn adding_one(times: i64) -> Model {
 #[test]
 fn whichever_submit_of_a_call_is_aborted_the_call_fails() {
     let model = adding_one(5000);
-    let call = |submit| Session::new(&model, &aborting(submit))?.run([("x", floats(&[0.0, 1.0]))]);
-    for submit in 1..=3 {
+    let inputs = [("x", floats(&[0.0, 1.0]))];
+    let mut spared = Session::new(&model, &aborting(u64::MAX)).unwrap();
+    assert_eq!(
+        spared.run(inputs.clone()).unwrap()["y"],
+        floats(&[5000.0, 5001.0])
+    );
+    let submits = spared.counters().submits;
+    assert!(submits >= 3);
+    let call = |submit| Session::new(&model, &aborting(submit))?.run(inputs.clone());
+    for submit in [1, 2, submits] {
         assert_refused(call(submit), &["did not run all the work"]);
     }
-    assert_eq!(call(4).unwrap()["y"], floats(&[5000.0, 5001.0]));
+    assert!(call(submits + 1).is_ok());
 }
 
 #[test]

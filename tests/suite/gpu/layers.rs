@@ -1,10 +1,15 @@
 //! Recurrent layers, products and convolutions.
 
+use std::time::Duration;
+
 use fastrand::Rng;
 use unspool::nn::{Conv2d, Linear, Pool};
 use unspool::{
     DType, Device, Model, Session, SessionOptions, StateDictOptions, Tensor, Weights, axes,
 };
+
+use unspool_gpu_rnn::GpuOptions;
+use unspool_ir::internal::DeviceInternals;
 
 use super::{check_variants, tuned, variants};
 use crate::support::recurrent::{layer, weights};
@@ -79,6 +84,24 @@ fn a_hundred_thousand_steps_survive_a_cap_on_loops() {
             ("input", random(&mut Rng::with_seed(0), &[100_000, 2, 2])),
             ("lengths", ints(&[70_001, 100_000])),
         ]),
+    );
+}
+
+#[test]
+fn reloading_weights_stays_within_the_cap_on_loops() {
+    // With time to spare, only that cap ends a dispatch.
+    let options = GpuOptions {
+        slice: Some(Duration::from_secs(1000)),
+        ..GpuOptions::default()
+    };
+    let device = tuned(&Device::open_gpu(options).unwrap(), "hardware");
+    let model = state_dict(&weights(4, 2, 192, &["_l0"]));
+    let inputs = named([("input", random(&mut Rng::with_seed(0), &[3500, 1, 2]))]);
+    let expected = run(&model, &Device::cpu(), &inputs).unwrap();
+    assert_close(
+        &run(&model, &device, &inputs).unwrap(),
+        &expected,
+        "3500 steps",
     );
 }
 

@@ -49,6 +49,10 @@ fn variants() -> &'static [(String, Device)] {
             })
             .unwrap(),
         ));
+        // `cargo xtask drivers` is about the hardware kernels alone.
+        if std::env::var_os("UNSPOOL_TUNING").is_some() {
+            all.retain(|(name, _)| !name.contains("software"));
+        }
         all
     });
     &VARIANTS

@@ -9,11 +9,14 @@ const MIN_SHARED_BYTES: usize = 1 << 20;
 /// The elements that are moved as one.
 const BLOCK: usize = 1024;
 
+fn is_shared(bytes: &[u8]) -> bool {
+    bytes.len() >= MIN_SHARED_BYTES && rayon::current_num_threads() > 1
+}
+
 /// Writes the start of a buffer, before the next submit.
 pub fn write(queue: &wgpu::Queue, buffer: &wgpu::Buffer, words: &[u32]) {
     let bytes: &[u8] = bytemuck::cast_slice(words);
-    let size =
-        wgpu::BufferSize::new(bytes.len() as u64).filter(|_| bytes.len() >= MIN_SHARED_BYTES);
+    let size = wgpu::BufferSize::new(bytes.len() as u64).filter(|_| is_shared(bytes));
     let Some(size) = size else {
         return queue.write_buffer(buffer, 0, bytes);
     };
@@ -40,7 +43,7 @@ pub fn read<T: Pod + Send + Sync>(bytes: &[u8]) -> Vec<T> {
     let Ok(elements) = bytemuck::try_cast_slice::<u8, T>(bytes) else {
         return bytemuck::pod_collect_to_vec(bytes);
     };
-    if bytes.len() < MIN_SHARED_BYTES {
+    if !is_shared(bytes) {
         return elements.to_vec();
     }
     let (blocks, rest) = elements.as_chunks::<BLOCK>();
@@ -49,4 +52,23 @@ pub fn read<T: Pod + Send + Sync>(bytes: &[u8]) -> Vec<T> {
     let mut all = copies.into_flattened();
     all.extend_from_slice(rest);
     all
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_read_gives_every_element_at_any_size_and_alignment() {
+        let words = Vec::from_iter(0..MIN_SHARED_BYTES as u32 / 2 + 7);
+        let bytes: &[u8] = bytemuck::cast_slice(&words);
+        assert_eq!(read::<u32>(bytes), words);
+        assert_eq!(read::<u32>(&bytes[..12]), [0, 1, 2]);
+        for first in [0, 1] {
+            assert_eq!(
+                read::<u64>(&bytes[4 * first..][..8]),
+                [(first as u64 + 1) << 32 | first as u64]
+            );
+        }
+    }
 }

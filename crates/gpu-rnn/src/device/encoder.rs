@@ -346,7 +346,12 @@ impl Encoder {
         dispatch: Dispatch,
         write: impl FnOnce(&mut Vec<u32>),
     ) -> Result<()> {
+        if self.pending.commands.len() >= self.early_submit {
+            self.early_submit *= 2;
+            self.submit_and_go_on()?;
+        }
         self.make_room(dispatch.cost)?;
+
         self.scratch.clear();
         write(&mut self.scratch);
         let alignment = self.gpu.limits.min_uniform_buffer_offset_alignment as usize / 4;
@@ -376,7 +381,7 @@ impl Encoder {
     }
 
     /// Accounts for the next command, after a submit if it would not fit in this one. Apart from
-    /// readbacks, this is the only place where a call is cut.
+    /// readbacks and early submits, this is the only place where a call is cut.
     fn make_room(&mut self, cost: Cost) -> Result<()> {
         let budget = self.gpu.budget();
         let time = budget.time(cost);
@@ -389,9 +394,6 @@ impl Encoder {
             if let Some(report) = &self.on_progress {
                 report(self.counts.dispatches);
             }
-        } else if self.pending.commands.len() >= self.early_submit {
-            self.early_submit *= 2;
-            self.submit_and_go_on()?;
         }
         self.pending.time += time;
         Ok(())

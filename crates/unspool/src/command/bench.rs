@@ -58,6 +58,56 @@ fn time(
     Ok((session, times[times.len() / 2], times[0]))
 }
 
+/// The model under one table of kernels.
+struct Trial {
+    name: String,
+    device: Device,
+    median_ms: f64,
+    /// What a call did: its dispatches and submits, and each kernel's dispatches if the GPU can tell.
+    work: ([u64; 2], Vec<(String, u64)>),
+}
+
+impl Trial {
+    fn new(
+        arguments: &Arguments,
+        model: &Model,
+        name: String,
+        device: Device,
+        inputs: &NamedTensors,
+    ) -> Result<Self> {
+        let (mut session, median_ms, _) = time(arguments, model, &device, inputs)?;
+        let counters = session.counters();
+        let kernels = session
+            .profile(inputs.iter())
+            .unwrap_or_default()
+            .into_iter();
+        let mut kernels = Vec::from_iter(kernels.map(|it| (it.kernel, it.dispatches)));
+        kernels.sort();
+        Ok(Self {
+            name,
+            device,
+            median_ms,
+            work: ([counters.dispatches, counters.submits], kernels),
+        })
+    }
+
+    /// A table that did the same work as an earlier one could win only by noise, and might then be
+    /// saved although it slows other models.
+    fn best(all: &[Self]) -> Option<&Self> {
+        let is_new = |&(index, trial): &(usize, &Self)| {
+            all[..index]
+                .iter()
+                .all(|earlier| earlier.work != trial.work)
+        };
+        let distinct = all
+            .iter()
+            .enumerate()
+            .filter(is_new)
+            .map(|(_, trial)| trial);
+        distinct.min_by(|a, b| a.median_ms.total_cmp(&b.median_ms))
+    }
+}
+
 pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
     let (model, device) = (arguments.model.load()?, arguments.running.device()?);
     ensure!(
@@ -77,12 +127,12 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
         .into_iter()
         .filter(|_| arguments.tune);
     let tuned = tunings
-        .map(|(name, device)| Ok((name, time(arguments, &model, &device, &inputs)?.1, device)))
+        .map(|(name, device)| Trial::new(arguments, &model, name, device, &inputs))
         .collect::<Result<Vec<_>>>()?;
-    let best = tuned.iter().min_by(|a, b| a.1.total_cmp(&b.1));
+    let best = Trial::best(&tuned);
     let saved = best
         .filter(|_| arguments.save)
-        .map(|(.., device)| device.save_tuning())
+        .map(|best| best.device.save_tuning())
         .transpose()?;
     let milliseconds = |kernel: &crate::KernelTime| kernel.time.as_secs_f64() * 1e3;
 
@@ -92,9 +142,9 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
             "device": device.to_string(), "runs": arguments.runs, "median_ms": median_ms, "min_ms": min_ms,
             "dispatches": counters.dispatches, "submits": counters.submits, "readbacks": counters.readbacks,
             "peak_bytes": counters.peak_bytes,
-            "tuning": device.tuning_name(), "saved": saved.as_ref().map(|path| path.display().to_string()),
+            "tuning": device.tuning_name(), "best": best.map(|best| &best.name), "saved": saved.as_ref().map(|path| path.display().to_string()),
             "kernels": Vec::from_iter(kernels.iter().map(|k| json!({"kernel": k.kernel, "dispatches": k.dispatches, "ms": milliseconds(k)}))),
-            "tunings": Vec::from_iter(tuned.iter().map(|(name, median_ms, _)| json!({"name": name, "median_ms": median_ms}))),
+            "tunings": Vec::from_iter(tuned.iter().map(|Trial { name, median_ms, .. }| json!({"name": name, "median_ms": median_ms}))),
         });
         return Ok(writeln!(out, "{report}")?);
     }
@@ -123,14 +173,16 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
             kernel.kernel
         )?;
     }
-    tuned
-        .iter()
-        .try_for_each(|(name, median_ms, _)| writeln!(out, "{median_ms:10.3} ms  {name}"))?;
+    tuned.iter().try_for_each(
+        |Trial {
+             name, median_ms, ..
+         }| writeln!(out, "{median_ms:10.3} ms  {name}"),
+    )?;
     if let Some((best, default)) = best.zip(tuned.first()) {
         writeln!(
             out,
             "best: {} ({:.3} ms); default: {} ({:.3} ms)",
-            best.0, best.1, default.0, default.1
+            best.name, best.median_ms, default.name, default.median_ms
         )?;
     }
     if let Some(path) = saved {
