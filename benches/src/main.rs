@@ -34,6 +34,8 @@ enum Part {
     Models,
     /// A layer-normalised LSTM, minGRU and a selective scan, written as scans
     Cells,
+    /// SRU, DeltaNet and a convolutional LSTM
+    MoreCells,
     /// One long sequence among short ones, over an even batch
     Skew,
     /// Ten times the examples, or their lengths
@@ -133,6 +135,7 @@ fn main() -> Result<()> {
             _ if !bench.arguments.parts.is_empty() && !bench.arguments.parts.contains(&part) => {}
             Part::Models => ragged::whole_models(&mut bench)?,
             Part::Cells => ragged::cells(&mut bench)?,
+            Part::MoreCells => ragged::more_cells(&mut bench)?,
             Part::Skew => ragged::skew(&bench)?,
             Part::Scaling => ragged::scaling(&bench)?,
             Part::Layers => layers::built_in(&mut bench)?,

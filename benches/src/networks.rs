@@ -257,3 +257,92 @@ pub fn selective_scan() -> Result<Network> {
         output
     })
 }
+
+/// A few long examples, as lines of text or clips of video are.
+const FEW: usize = 16;
+const LONG: (f64, f64) = (150.0, 0.4);
+
+fn on_a_few(network: Result<Network>) -> Result<Network> {
+    Ok(Network {
+        examples: FEW,
+        lengths: LONG,
+        ..network?
+    })
+}
+
+/// The simple recurrent unit, whose gates see each channel's own state only.
+pub fn sru() -> Result<Network> {
+    let random = &mut Random::new(0);
+    let project = linear(random, FEATURES, 4 * UNITS)?;
+    let peepholes = random.tensor(&[2 * UNITS], 0.5)?;
+    on_a_few(custom_cell("SRU", 4 * UNITS * FEATURES, |x| {
+        let g = x.builder();
+        let [to_forget, to_reset] = g.parameter("peepholes", peepholes.clone()).chunks(0);
+        let (_, output) = g.scan(project.forward(x), zero_state(x, &[UNITS]), |c, step| {
+            let [candidate, forget, reset, skip] = step.chunks(-1);
+            let next = candidate + (forget + to_forget * c).sigmoid() * (c - candidate);
+            (
+                next,
+                skip + (reset + to_reset * c).sigmoid() * (next - skip),
+            )
+        });
+        output
+    }))
+}
+
+/// A matrix for each head, which each step corrects towards its value.
+pub fn delta_net() -> Result<Network> {
+    const HEADS: usize = 4;
+    const WIDTH: usize = UNITS / HEADS;
+    let project = linear(&mut Random::new(0), FEATURES, 3 * UNITS)?;
+    let work = 3 * UNITS * (FEATURES + WIDTH);
+    on_a_few(custom_cell("DeltaNet", work, |x| {
+        let g = x.builder();
+        let mut sizes = x.sizes();
+        sizes.splice(
+            x.rank() - 1..,
+            [HEADS, 1, 3 * WIDTH].map(|size| g.constant(size as i64)),
+        );
+        let [query, key, value] = project.forward(x).reshape(sizes).chunks(-1);
+        // Keys shorter than 1 keep the matrix from growing.
+        let steps = (query, key.tanh() / (WIDTH as f32).sqrt(), value);
+        let zeros = zero_state(x, &[HEADS, WIDTH, WIDTH]);
+        let (_, output) = g.scan(steps, zeros, |memory, (query, key, value)| {
+            let memory = memory + key.transpose(-1, -2) * (value - key.matmul(memory));
+            (memory, query.matmul(memory))
+        });
+        output.flatten(-3, -1)
+    }))
+}
+
+/// An LSTM over images, whose product is a convolution. Its loop is not compiled.
+pub fn conv_lstm() -> Result<Network> {
+    const SIDE: usize = 12;
+    const CHANNELS: usize = 16;
+    let filters = Random::new(0).layer(&[4 * CHANNELS, 1 + CHANNELS, 3, 3])?;
+    let convolution = Conv2d::load(&filters)?.padding([1, 1]);
+    let build = |is_padded| {
+        Model::build(|g| {
+            let x = time_major(g, is_padded, DType::F32, &[1, SIDE, SIDE]);
+            let mut sizes = x.sizes().split_off(1);
+            sizes[usize::from(is_padded)] = g.constant(CHANNELS as i64);
+            let zeros = g.zeros(DType::F32, sizes);
+            let (_, output) = g.scan(x, (zeros, zeros), |(h, c), image| {
+                let gates = convolution.forward(g.concat(-3, &[image, h]));
+                let [input, forget, candidate, output] = gates.chunks(-3);
+                let c = forget.sigmoid() * c + input.sigmoid() * candidate.tanh();
+                let h = output.sigmoid() * c.tanh();
+                ((h, c), h)
+            });
+            g.output("output", output);
+        })
+    };
+    Ok(Network {
+        name: "ConvLSTM",
+        one: build(false)?,
+        padded: build(true)?,
+        examples: FEW,
+        lengths: LONG,
+        work_per_step: 9 * SIDE * SIDE * (1 + CHANNELS) * 4 * CHANNELS,
+    })
+}

@@ -126,15 +126,22 @@ fn compare(
     Ok(())
 }
 
+/// The headings of what [`on_all_devices`] gives.
+const ON_GPU: [&str; 2] = ["GPU path", "dispatches"];
+
+fn on_all_devices(
+    bench: &Bench,
+    network: &Network,
+    lengths: &[usize],
+) -> Result<(Results, [String; 2])> {
+    let results = race_the_peer(bench, network, lengths, &bench.devices())?;
+    let gpu_cells = [number(results.time(GPU)), results.dispatches(GPU)];
+    Ok((results, gpu_cells))
+}
+
 pub fn whole_models(bench: &mut Bench) -> Result<()> {
     let networks = chosen(bench, &[networks::tagger, networks::speech, networks::crnn])?;
-    let measure = |bench: &Bench, network: &Network, lengths: &[usize]| {
-        let results = race_the_peer(bench, network, lengths, &bench.devices())?;
-        let gpu_cells = [number(results.time(GPU)), results.dispatches(GPU)];
-        Ok((results, gpu_cells))
-    };
-    let headings = ["GPU path", "dispatches"];
-    compare(bench, "Whole models", &networks, headings, measure)
+    compare(bench, "Whole models", &networks, ON_GPU, on_all_devices)
 }
 
 /// The dispatches of a call, and how many more each further step of the longest example takes.
@@ -175,6 +182,20 @@ pub fn cells(bench: &mut Bench) -> Result<()> {
         &networks,
         headings,
         measure,
+    )
+}
+
+pub fn more_cells(bench: &mut Bench) -> Result<()> {
+    let networks = chosen(
+        bench,
+        &[networks::sru, networks::delta_net, networks::conv_lstm],
+    )?;
+    compare(
+        bench,
+        "More cells, on a few long examples",
+        &networks,
+        ON_GPU,
+        on_all_devices,
     )
 }
 
