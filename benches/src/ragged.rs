@@ -144,8 +144,8 @@ pub fn whole_models(bench: &mut Bench) -> Result<()> {
     compare(bench, "Whole models", &networks, ON_GPU, on_all_devices)
 }
 
-/// The dispatches of a call, and how many more each further step of the longest example takes.
-fn dispatches(network: &Network, gpu: &Device, lengths: &[usize]) -> Result<[String; 2]> {
+/// How many more dispatches each further step of the longest example takes.
+fn dispatches_per_step(network: &Network, gpu: &Device, lengths: &[usize]) -> Result<String> {
     let mut session = Session::new(&network.batched()?, gpu)?;
     let mut count = |factor: usize| -> Result<u64> {
         let lengths: Vec<_> = lengths.iter().map(|length| factor * length).collect();
@@ -157,7 +157,7 @@ fn dispatches(network: &Network, gpu: &Device, lengths: &[usize]) -> Result<[Str
     let once = count(1)?;
     let further = count(2)? as f64 - once as f64;
     let per_step = further / lengths.iter().copied().max().unwrap_or(1) as f64;
-    Ok([once.to_string(), format!("{per_step:.2}")])
+    Ok(format!("{per_step:.2}"))
 }
 
 pub fn cells(bench: &mut Bench) -> Result<()> {
@@ -168,14 +168,15 @@ pub fn cells(bench: &mut Bench) -> Result<()> {
     ];
     let networks = chosen(bench, &all)?;
     let measure = |bench: &Bench, network: &Network, lengths: &[usize]| {
-        let results = race_the_peer(bench, network, lengths, &[(CPU, Device::cpu())])?;
-        let gpu_cells = match &bench.gpu {
-            Some(gpu) => dispatches(network, gpu, lengths)?,
-            None => ["-", "-"].map(String::from),
+        let results = race_the_peer(bench, network, lengths, &bench.devices())?;
+        let per_step = match &bench.gpu {
+            Some(gpu) => dispatches_per_step(network, gpu, lengths)?,
+            None => "-".into(),
         };
+        let gpu_cells = [number(results.time(GPU)), per_step];
         Ok((results, gpu_cells))
     };
-    let headings = ["GPU dispatches", "for each step"];
+    let headings = ["GPU path", "dispatches for each step"];
     compare(
         bench,
         "Cells written as scans",
