@@ -93,6 +93,7 @@ fn main(
         y[at1] = add_{{ T }}(total, bias[at3]);
     }
 {% elif function == "CumSum" %}
+{# Always adds: only `Reduce` reads `combine`. #}
     let share = (p.length + p.team - 1u) / p.team;
     let end = min(length, (member + 1u) * share);
     var total = start;
@@ -147,7 +148,7 @@ fn main(
         }
         previous_index = best_index;
     }
-{% else %}
+{% elif function in ["Softmax", "LogSoftmax"] %}
     var largest = -infinity();
     {% call each() %}largest = max_float(largest, value);{% endcall +%}
     largest = team_max(local, largest);
@@ -160,5 +161,7 @@ fn main(
 {% else %}
     {% call each() %}y[at1 + k * p.result_stride] = exp_float(value - largest) / sum;{% endcall +%}
 {% endif %}
+{% else %}
+    {{ a_branch_for_this_function_is_missing }}
 {% endif %}
 }

@@ -9,6 +9,8 @@
 // One file says what becomes of the sums, in `finish`, and one how the rows are staged, in `main`.
 // The template unrolls every loop over rows: indexed sums would not stay in registers.
 
+{# Bindings: 0 is `p`, from `params.rs`; 1 to 3 are the weights, tables and sums of `weights.wgsl`; 4 is `left`; the
+   ending's follow. `own_rows`, `bands` and `places` come from `Tile::variables`. A band is one thread's rows. #}
 {% include "common.wgsl" %}
 {% include "weights.wgsl" %}
 

@@ -10,6 +10,7 @@ fn bias_of(start: u32) -> vec4<f32> {
 
 fn finish(layer: u32, rank: u32, unit: u32, start: u32, past: vec4<f32>) {
     let own = (row_number(layer, rank) * p.layers + p.layers - 1u - layer) * p.width + unit;
+{# `past.w` is the half that comes from the input. #}
     // A GRU keeps the two halves of its candidate apart.
     var given = vec4(0.0, 0.0, {{ "past.w" if cell.stage == "Gru" else "0.0" }}, 0.0);
     if layer == 0u {

@@ -1,6 +1,7 @@
 // Ends the product of one recurrent step. `left` holds all the state, by sequence: two hidden
 // states that take turns, the final one, the cell state, and what one stage hands to the next.
 
+{# Here a matrix is a direction, a row is a rank, and a group is a unit. #}
 {% include "cell.wgsl" %}
 
 fn bias_of(start: u32) -> vec4<f32> {

@@ -76,6 +76,7 @@ impl Kernel {
                 axis,
                 gives_only_indices: matches!(function, Lanes::ArgBest { .. }),
             },
+            // A tiled product arrives as `KernelSpec::Product` instead.
             &Op::MatMul {
                 transpose_a,
                 transpose_b,

@@ -41,9 +41,9 @@ pub fn uses_tiles(operator: &Operator) -> bool {
         return !is_thin(&shape[1], *groups);
     }
     let has_thin_side = shape.iter().rev().take(2).any(|dim| is_thin(dim, 1));
-    let skips_rows = operator.operands.len() == 3 && operator.operands[1].rank() == 2;
+
     // Weights that are not constant are packed at each use, which only many rows repay.
-    let repays_packing = operator.constants[1].is_some() || skips_rows || !has_thin_side;
+    let repays_packing = operator.constants[1].is_some() || !has_thin_side;
     operator.result.dtype.is_float() && repays_packing
 }
 

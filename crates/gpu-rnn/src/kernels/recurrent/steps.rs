@@ -163,6 +163,7 @@ pub(super) fn for_each_stretch(
         );
         let rows = tables.row_count;
         let uploaded = encoder.table(|words| words.extend_from_slice(&tables.words))?;
+        // Only the size matters: `sum_position` in `weights.wgsl` gives the layout.
         let sums = encoder.allocate(DType::F32, &[directions, rows, groups, 4])?;
         let stretch = Stretch {
             layer,
@@ -252,6 +253,7 @@ impl Stretch<'_> {
         let whole = encoder.portion;
         for depths in depth_passes(&encoder.gpu, input.weights.depth) {
             encoder.portion = whole.part(depths.start, depths.len(), input.weights.depth);
+            // `finishes` stays 0, so the sums are stored for the steps to finish.
             let params = ProductParams {
                 left: LeftRows {
                     rows,
