@@ -2,15 +2,10 @@
 
 use unspool_ir::{Layout, Narrow, Result, allocate};
 
-use crate::panels::{LINE, panel_width};
+use crate::widths::{LINE, strip_width};
 
 /// The steps of the depth that are read at once.
 pub(crate) const QUAD: usize = 4;
-
-/// The columns of a strip, which are a vector's lanes. A panel is two strips.
-pub(crate) fn strip_width() -> usize {
-    panel_width() / 2
-}
 
 /// Four steps of one column. Read as 16-bit numbers, the low bytes are its first two steps, and the
 /// high bytes its last two.

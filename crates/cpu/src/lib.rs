@@ -13,6 +13,7 @@ mod kernels;
 mod memory;
 mod panels;
 mod threads;
+mod widths;
 
 #[cfg(test)]
 mod tests;

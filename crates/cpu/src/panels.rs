@@ -4,16 +4,10 @@
 //! for each step of the depth, so the product streams through it once. Quantised weights are
 //! [`Codes`] instead, and leave the panels only their biases.
 
-use std::sync::LazyLock;
-
-use rten_simd::ops::BitOps;
-use rten_simd::{Isa, SimdOp};
 use unspool_ir::{Cell, Layout, Narrow, Result, Storage, Stored, allocate};
 
 use crate::codes::Codes;
-
-/// Floats in a cache line, and in the widest vector.
-pub(crate) const LINE: usize = 16;
+use crate::widths::{LINE, panel_width};
 
 /// How weights were laid out, which tells apart the packings of one tensor.
 #[derive(PartialEq, Eq, Hash)]
@@ -30,20 +24,6 @@ pub(crate) enum Recipe {
         has_bias: bool,
         has_peepholes: bool,
     },
-}
-
-/// The columns of one panel on this machine.
-pub(crate) fn panel_width() -> usize {
-    struct Lanes;
-    impl SimdOp for Lanes {
-        type Output = usize;
-
-        fn eval<I: Isa>(self, isa: I) -> usize {
-            isa.f32().len()
-        }
-    }
-    static WIDTH: LazyLock<usize> = LazyLock::new(|| 2 * Lanes.dispatch());
-    *WIDTH
 }
 
 /// A matrix `[depth, columns]` and a bias for each column.

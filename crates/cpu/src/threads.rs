@@ -303,7 +303,10 @@ mod tests {
         let threads = Threads::exactly(3).unwrap();
         let mut sums = [0; 3];
         threads
-            .share(&mut sums, 1..=1000, |piece, sum| Ok(*sum += piece))
+            .share(&mut sums, 1..=1000, |piece, sum| {
+                *sum += piece;
+                Ok(())
+            })
             .unwrap();
         assert_eq!(sums.iter().sum::<i32>(), 500_500);
         let endless = threads.share(&mut sums, 0_u64.., |piece, _| match piece {
@@ -328,7 +331,10 @@ mod tests {
             meeting.wait();
             let mut numbers = [9; 3];
             threads
-                .each(&mut numbers, |number, own| Ok(*own = number))
+                .each(&mut numbers, |number, own| {
+                    *own = number;
+                    Ok(())
+                })
                 .unwrap();
             meeting.wait();
             assert_eq!(numbers, [0, 1, 2]);

@@ -1,7 +1,5 @@
 //! The innermost loop of the integer product: sums of 16-bit numbers times bytes.
 
-#![expect(clippy::needless_range_loop, reason = "an index serves several arrays")]
-
 use crate::codes::{QUAD, Quad, place_in_quad};
 
 /// The part of a row that meets one quad.

@@ -8,7 +8,8 @@ use super::map::{Evaluator, Stretch};
 use super::tiles::{BLOCK_ROWS, Left, TILE_ROWS};
 use crate::context::{Context, Scratch, room};
 use crate::memory::filled_mut;
-use crate::panels::{Panels, panel_width};
+use crate::panels::Panels;
+use crate::widths::panel_width;
 
 /// The multiplications of one block, which keep it to a few milliseconds.
 const MAX_BLOCK_WORK: usize = 1 << 28;

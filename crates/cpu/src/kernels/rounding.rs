@@ -6,8 +6,9 @@ use std::ops::Range;
 use rten_simd::{Isa, SimdOp};
 
 use super::integers::{IntegerBlock, Rounded};
-use crate::codes::{Codes, strip_width};
-use crate::panels::{Panels, panel_width};
+use crate::codes::Codes;
+use crate::panels::Panels;
+use crate::widths::{panel_width, strip_width};
 
 /// How much of each row counts.
 #[derive(Clone, Copy, PartialEq)]

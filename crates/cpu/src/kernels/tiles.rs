@@ -9,7 +9,8 @@ use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
 use super::rounding::{IntegerRows, Precision};
-use crate::panels::{LINE, Panels};
+use crate::panels::Panels;
+use crate::widths::LINE;
 
 /// Rows of a full tile: with two vectors to a row, the sums fill 12 of AVX2's 16 registers.
 pub(super) const TILE_ROWS: usize = 6;

@@ -56,7 +56,7 @@ pub(super) fn run(scan: &Scan, inputs: &[&Tensor], poll: Poll) -> Result<Outputs
         let own = ty.sizes().expect("a step's sizes are fixed");
         Tensor::zeros(
             ty.dtype,
-            &outer.iter().copied().chain(own).collect::<Shape>(),
+            outer.iter().copied().chain(own).collect::<Shape>(),
         )
     };
     let results = scan.step.body.results.iter().enumerate();

@@ -64,7 +64,7 @@ fn pad(collation: &Collation, results: &[Vec<Tensor>]) -> Result<Vec<Tensor>> {
                 .flat_map(|tensor| tensor.shape())
                 .map(|&size| size as i64);
             let all = Tensor::from(Vec::from_iter(sizes));
-            outputs[shapes] = Some(all.reshape(&[column.len(), column[0].shape().len()])?);
+            outputs[shapes] = Some(all.reshape([column.len(), column[0].shape().len()])?);
         }
     }
     Ok(outputs.into_iter().flatten().collect())

@@ -7,7 +7,8 @@ use rten_simd::{Isa, SimdOp, SimdUnaryOp};
 use unspool_ir::Activation;
 
 use crate::kernels::vector::{Sigmoid, Tanh, bounded};
-use crate::panels::{LINE, Panels};
+use crate::panels::Panels;
+use crate::widths::LINE;
 
 /// The part of a step that follows one product.
 #[derive(Clone, Copy, PartialEq)]

@@ -13,7 +13,8 @@ use super::weights::{Direction, Weights};
 use crate::context::{Scratch, room};
 use crate::kernels::tiles::{BLOCK_ROWS, Left};
 use crate::memory::{View, elements};
-use crate::panels::{Panels, panel_width};
+use crate::panels::Panels;
+use crate::widths::panel_width;
 
 /// The sums of a step that wait for their gates at once, in floats.
 const CHUNK_SUMS: usize = 2048;

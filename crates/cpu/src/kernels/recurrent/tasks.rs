@@ -5,7 +5,7 @@ use unspool_runtime::Packing;
 use super::shard::{Inputs, Task};
 use crate::kernels::shares::{Rows, share_out};
 use crate::kernels::tiles::BLOCK_ROWS;
-use crate::panels::panel_width;
+use crate::widths::panel_width;
 
 /// The memory of a layer's results. `c` is empty unless it is an LSTM.
 pub(super) struct Outputs<'a> {

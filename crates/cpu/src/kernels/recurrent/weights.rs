@@ -9,7 +9,8 @@ use unspool_ir::{Cell, Layout, Recurrent, RecurrentOperands, Result};
 use crate::context::Context;
 use crate::kernels::weights::Packed;
 use crate::memory::View;
-use crate::panels::{Panels, Recipe, Source, panel_width};
+use crate::panels::{Panels, Recipe, Source};
+use crate::widths::panel_width;
 
 /// A layer's operands. Only the lengths are not on the device.
 pub(super) type Operands<'a> = RecurrentOperands<Option<&'a View>>;

@@ -215,10 +215,6 @@ struct Terms<'a> {
     count: usize,
 }
 
-#[expect(
-    clippy::needless_range_loop,
-    reason = "closures would not inherit the instruction set"
-)]
 impl Terms<'_> {
     /// Where a factor's part of a term is, for an element of the run.
     #[inline(always)]
