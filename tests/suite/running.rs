@@ -1,7 +1,9 @@
 //! Cancelling, progress and threads, on both devices. A call here ends only if it is cancelled, so
 //! nothing depends on how fast it runs.
 
+use std::pin::Pin;
 use std::sync::{Arc, Mutex, OnceLock, mpsc};
+use std::task::{Context, Waker};
 
 use fastrand::Rng;
 use unspool::{
@@ -161,5 +163,56 @@ fn any_number_of_threads_gives_the_same_results() {
             );
         }
         assert_refused(session(1025), &["1025 threads", "1024"]);
+    }
+}
+
+/// Gives each of some endless calls three turns on this thread. They must suit any executor.
+fn take_turns<T>(calls: &mut [Pin<Box<impl Future<Output = T> + Send>>]) {
+    for _ in 0..3 {
+        for call in &mut *calls {
+            let context = &mut Context::from_waker(Waker::noop());
+            assert!(call.as_mut().poll(context).is_pending());
+        }
+    }
+}
+
+#[test]
+fn async_calls_share_a_thread_and_may_be_dropped() {
+    for device in devices() {
+        let session = || Session::with_options(&counter(), &device, &unbounded()).unwrap();
+        let mut sessions = [session(), session()];
+        take_turns(
+            &mut sessions
+                .each_mut()
+                .map(|session| Box::pin(session.run_async(counting(ENDLESS)))),
+        );
+        let outputs = pollster::block_on(sessions[0].run_async(counting(3))).unwrap();
+        assert_eq!(outputs["y"], floats(&[3.0, 4.0]), "{device}");
+        assert_eq!(sessions[1].run(counting(3)).unwrap(), outputs, "{device}");
+
+        let batched = counter().batch(unspool::Batching::new()).unwrap();
+        let mut session = Session::with_options(&batched, &device, &unbounded()).unwrap();
+        take_turns(&mut [Box::pin(
+            session.run_examples_async([counting(ENDLESS)], &[]),
+        )]);
+        let results =
+            pollster::block_on(session.run_examples_async([counting(1), counting(3)], &[]));
+        assert_eq!(results.unwrap()[1], outputs, "{device}");
+    }
+}
+
+#[test]
+fn a_dropped_async_call_leaves_streams_as_they_were() {
+    for device in devices() {
+        let options = StreamOptions::new()
+            .state("y", "x", None)
+            .session(unbounded());
+        let mut streams = Streams::new(&counter(), &device, &options).unwrap();
+        let stream = streams.open().unwrap();
+        let chunk = |count: i64| [(stream, named([("count", Tensor::scalar(count))]))];
+        pollster::block_on(streams.advance_async(chunk(2), &[])).unwrap();
+        take_turns(&mut [Box::pin(streams.advance_async(chunk(ENDLESS), &[]))]);
+        let saved = pollster::block_on(streams.save_async(stream)).unwrap();
+        assert_eq!(saved["x"], floats(&[2.0, 2.0]), "{device}");
     }
 }

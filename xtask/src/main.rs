@@ -4,6 +4,7 @@ mod bundle;
 mod drivers;
 mod packages;
 mod setup;
+mod web;
 mod wgsl;
 mod wheel;
 
@@ -30,7 +31,21 @@ enum Task {
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
         arguments: Vec<String>,
     },
-    /// Time Unspool beside its peers; `-- --help` lists the options
+    /// Write the npm package to target/web, and the page to target/web-page
+    Web {
+        /// Then serve the page on the loopback address
+        #[arg(long)]
+        serve: bool,
+        /// The port to serve it on
+        #[arg(long, default_value_t = 8000, requires = "serve")]
+        port: u16,
+    },
+    /// Test the npm package and the page in Chromium; `--` passes arguments to Node.js's test runner
+    TestWeb {
+        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+        arguments: Vec<String>,
+    },
+    /// Time Unspool beside its peers; `-- --help` lists the options, and `web [FILTER]` times the npm package
     Bench {
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
         arguments: Vec<String>,
@@ -144,6 +159,14 @@ fn main() -> Result<()> {
                 "test --workspace --test suite conformance:: -- --include-ignored --nocapture",
             );
             run(prepare_tests(&[])?.for_command(&mut tests))
+        }
+        Task::Web { serve, port } => {
+            web::build()?;
+            if serve { web::serve(port) } else { Ok(()) }
+        }
+        Task::TestWeb { arguments } => web::test(&arguments),
+        Task::Bench { arguments } if arguments.first().is_some_and(|part| part == "web") => {
+            web::benchmark(&arguments[1..])
         }
         Task::Bench { arguments } => {
             let both = "build --release --package unspool --package unspool-benches";

@@ -8,8 +8,7 @@ use anyhow::{Result, ensure};
 
 use crate::{cargo, output, run};
 
-const UNPUBLISHED: &str =
-    "--exclude unspool-python --exclude unspool-tests --exclude unspool-benches --exclude xtask";
+const UNPUBLISHED: &str = "--exclude unspool-python --exclude unspool-web --exclude unspool-tests --exclude unspool-benches --exclude xtask";
 
 const PROGRAM: &str = r#"
 use unspool::{DType, Device, Model, Session, Tensor};

@@ -36,12 +36,23 @@ pub fn apt_get(words: &str) -> Result<()> {
         .args(words.split(' ')))
 }
 
+pub fn apt_install(packages: &str) -> Result<()> {
+    apt_get("update -qq")?;
+    apt_get(&format!(
+        "install -qq --yes --no-install-recommends {packages}"
+    ))
+}
+
 pub fn install_mesa() -> Result<()> {
-    apt_get("update -qq")
-        .and_then(|()| {
-            apt_get("install -qq --yes --no-install-recommends libvulkan1 mesa-vulkan-drivers")
-        })
-        .context("install Mesa's Vulkan drivers yourself")
+    apt_install("libvulkan1 mesa-vulkan-drivers").context("install Mesa's Vulkan drivers yourself")
+}
+
+/// A command that installs into `folder` the conda-forge packages that are added to it.
+pub fn conda_create(folder: &Path) -> Command {
+    let mut command = Command::new("micromamba");
+    let options = "create --yes --quiet --channel conda-forge --prefix";
+    command.args(options.split(' ')).arg(folder);
+    command
 }
 
 /// Makes a folder with `fill`, unless it was made before from the same `recipe`.

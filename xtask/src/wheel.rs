@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::run;
-use crate::setup::{cached, pip_install};
+use crate::setup::{cached, conda_create, pip_install};
 
 const PYTORCH: &str = "pytorch-cpu=2.13";
 const MATURIN: &str = "maturin==1.17.1";
@@ -20,16 +20,7 @@ fn python_with_pytorch() -> Result<PathBuf> {
     let folder = std::path::absolute("target/pytorch")?;
     cached(&folder, PYTORCH, || {
         eprintln!("Installing {PYTORCH} under target/pytorch.");
-        let mut create = Command::new("micromamba");
-        create.args([
-            "create",
-            "--yes",
-            "--quiet",
-            "--channel",
-            "conda-forge",
-            "--prefix",
-        ]);
-        run(create.arg(&folder).args(["python=3.11", "pip", PYTORCH]))
+        run(conda_create(&folder).args(["python=3.11", "pip", PYTORCH]))
             .context("install micromamba, or set TORCH_PYTHON to a Python that has PyTorch")
     })?;
     Ok(folder.join("bin/python"))

@@ -129,13 +129,16 @@ fn wait_until(mut has_happened: impl FnMut() -> bool) {
     }
 }
 
+/// A browser has none to share, and its download should not hold the code for them.
+const HAS_THREADS: bool = !cfg!(target_family = "wasm");
+
 impl Threads {
     /// Only the calling thread.
     pub(crate) const ALONE: Self = Self(Choice::Alone);
 
     /// This many, the calling thread among them, which are not shared with other sessions.
     pub fn exactly(count: usize) -> Result<Self> {
-        if count <= 1 {
+        if count <= 1 || !HAS_THREADS {
             return Ok(Self::ALONE);
         }
         let helpers = Helpers::new(count - 1);
@@ -156,6 +159,7 @@ impl Threads {
     /// How many there are.
     pub fn count(&self) -> usize {
         match &self.0 {
+            _ if !HAS_THREADS => 1,
             Choice::Shared => rayon::current_num_threads(),
             Choice::Alone => 1,
             Choice::Helped(helpers) => helpers.pool.current_num_threads() + 1,
@@ -164,7 +168,7 @@ impl Threads {
 
     /// How many of them this many multiplications repay.
     pub(crate) fn worth(&self, work: usize) -> usize {
-        if work < 2 * WORK_PER_WAKEFUL_THREAD {
+        if work < 2 * WORK_PER_WAKEFUL_THREAD || !HAS_THREADS {
             return 1;
         }
         let wakeful = self
@@ -183,6 +187,10 @@ impl Threads {
         members: &mut [M],
         work: impl Fn(usize, &mut M) -> Result<()> + Sync,
     ) -> Result<()> {
+        if !HAS_THREADS {
+            let mut numbered = members.iter_mut().enumerate();
+            return numbered.try_for_each(|(number, member)| work(number, member));
+        }
         let [own, others @ ..] = members else {
             return Ok(());
         };

@@ -31,16 +31,6 @@ pub fn read_npz(path: impl AsRef<Path>) -> Result<NamedTensors> {
     })
 }
 
-/// The arrays of an `.npz` file's content, or that of an `.npy` file's under the name "".
-pub(crate) fn from_bytes(mut bytes: &[u8]) -> Result<NamedTensors> {
-    if bytes.starts_with(b"PK") {
-        return read_archive(Cursor::new(bytes));
-    }
-    let size = bytes.len() as u64;
-    let tensor = Header::read(&mut bytes, Some(size))?.read_tensor(bytes)?;
-    Ok([("", tensor)].into_iter().collect())
-}
-
 fn damaged(cause: zip::result::ZipError) -> Error {
     error!(Damaged, "not a whole npz file: {cause}")
 }

@@ -62,11 +62,6 @@ pub async fn map_stretch(
     session.map_stretch(first, examples, shared, results).await
 }
 
-/// The arrays of an `.npz` file, or that of an `.npy` file under the name "".
-pub fn arrays_in(bytes: &[u8]) -> Result<NamedTensors> {
-    crate::arrays::from_bytes(bytes)
-}
-
 /// The label of the axis along which a model takes its examples, if it has one.
 pub fn batch_label(model: &Model) -> Option<&str> {
     model.0.batch_label.as_deref()

@@ -3,7 +3,7 @@
 use js_sys::{
     Array, BigInt64Array, Float32Array, Float64Array, Int8Array, Int16Array, Int32Array, Uint8Array,
 };
-use unspool::{DType, NamedTensors, Tensor, Weights, for_bindings};
+use unspool::{DType, NamedTensors, Tensor, Weights};
 use wasm_bindgen::prelude::*;
 
 use crate::errors::{Result, invalid};
@@ -86,10 +86,7 @@ pub fn is_safetensors(bytes: &[u8]) -> bool {
 }
 
 #[wasm_bindgen]
-pub fn read_arrays(bytes: &[u8]) -> Result<Array> {
-    if !is_safetensors(bytes) {
-        return entries(for_bindings::arrays_in(bytes)?.iter());
-    }
+pub fn read_safetensors(bytes: &[u8]) -> Result<Array> {
     let weights = Weights::from_safetensors(bytes)?;
     let all = weights.names().map(|name| Ok((name, weights.get(name)?)));
     entries(all.collect::<Result<NamedTensors>>()?.iter())

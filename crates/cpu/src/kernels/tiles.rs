@@ -13,7 +13,8 @@ use crate::panels::Panels;
 use crate::widths::LINE;
 
 /// Rows of a full tile: with two vectors to a row, the sums fill 12 of AVX2's 16 registers.
-pub(super) const TILE_ROWS: usize = 6;
+/// A browser's compiler has fewer to spare, and spills so many that 6 rows take twice as long as 4.
+pub(super) const TILE_ROWS: usize = if cfg!(target_family = "wasm") { 4 } else { 6 };
 /// Rows that pass over one panel while it is in the nearest cache.
 pub(super) const BLOCK_ROWS: usize = 16 * TILE_ROWS;
 
@@ -160,6 +161,7 @@ impl Block<'_> {
         while row < count {
             // A tile of fewer than four rows waits for the adder, so the last rows are shared out.
             let rows = match count - row {
+                left if TILE_ROWS == 4 => left.min(4),
                 7 | 8 => 4,
                 9 | 13 | 14 | 15 => 5,
                 left => left.min(TILE_ROWS),

@@ -10,7 +10,8 @@ const MIN_SHARED_BYTES: usize = 1 << 20;
 const BLOCK: usize = 1024;
 
 fn is_shared(bytes: &[u8]) -> bool {
-    bytes.len() >= MIN_SHARED_BYTES && rayon::current_num_threads() > 1
+    let has_threads = !cfg!(target_family = "wasm");
+    has_threads && bytes.len() >= MIN_SHARED_BYTES && rayon::current_num_threads() > 1
 }
 
 /// Writes the start of a buffer, before the next submit.

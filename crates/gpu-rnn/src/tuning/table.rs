@@ -87,7 +87,8 @@ impl Tuning {
                     .map(|rows| (rows, 16, 1, if rows > 4 { staging } else { Direct })),
             ),
             parallelism: 32,
-            load_cost: 20,
+            // A browser's driver is SwiftShader, whose arithmetic is dearer beside its loads than Mesa's.
+            load_cost: if cfg!(target_family = "wasm") { 6 } else { 20 },
             dispatch_cost: 1500,
             persistence: When::ByCost,
             persistent_units: 128,

@@ -28,6 +28,8 @@ struct Closed {
     undefined: Vec<bool>,
 }
 
+type BuildBlock<'g, 'f> = Box<dyn FnOnce(&[Var<'g>]) -> Vec<Var<'g>> + 'f>;
+
 impl Draft {
     #[track_caller]
     fn block<'g>(
@@ -35,6 +37,11 @@ impl Draft {
         params: &[Type],
         build: impl FnOnce(&[Var<'g>]) -> Vec<Var<'g>>,
     ) -> Closed {
+        self.boxed_block(params, Box::new(build))
+    }
+
+    /// Not generic, since a hundred copies of it would be a thirtieth of the browser's download.
+    fn boxed_block<'g>(&'g self, params: &[Type], build: BuildBlock<'g, '_>) -> Closed {
         if self.inner.borrow().blocks.len() > MAX_DEPTH {
             self.record(error!(
                 Limit,
@@ -234,7 +241,7 @@ impl Draft {
         max_trips: Var<'g>,
         condition: Var<'g>,
         initial: &[Var<'g>],
-        body: impl FnMut(Var<'g>, &[Var<'g>]) -> Trip<'g>,
+        mut body: impl FnMut(Var<'g>, &[Var<'g>]) -> Trip<'g>,
     ) -> Vec<Var<'g>> {
         let start = |&value: &Var<'g>| {
             self.ty(value)
@@ -245,7 +252,7 @@ impl Draft {
             condition,
             initial,
             initial.iter().map(start).collect(),
-            body,
+            &mut body,
         )
     }
 
@@ -268,7 +275,7 @@ impl Draft {
             condition,
             initial,
             types,
-            |trip, carried| match body.take() {
+            &mut |trip, carried| match body.take() {
                 Some(body) => body(trip, carried),
                 None => {
                     let condition = self.fail(error!(
@@ -292,7 +299,7 @@ impl Draft {
         condition: Var<'g>,
         initial: &[Var<'g>],
         mut carried: Vec<Type>,
-        mut body: impl FnMut(Var<'g>, &[Var<'g>]) -> Trip<'g>,
+        body: &mut dyn FnMut(Var<'g>, &[Var<'g>]) -> Trip<'g>,
     ) -> Vec<Var<'g>> {
         let _here = self.here();
         let inputs = [&[max_trips, condition], initial].concat();
