@@ -221,11 +221,12 @@ fn a_state_dict_that_is_not_one_whole_module_is_refused_by_name() {
             &[&format!("'{missing}' is missing")],
         );
     }
+    let first = recurrent::weights(4, 3, 2, &["_l0"]);
+    let twice = first.names().flat_map(|name| {
+        [name.into(), name.replace("_l0", "_l1")].map(|own: String| (own, first.get(name).unwrap()))
+    });
     assert_refused(
-        load(
-            &recurrent::weights(4, 3, 2, &["_l0", "_l1"]),
-            StateDictOptions::new(),
-        ),
+        load(&twice.collect(), StateDictOptions::new()),
         &["weight_ih_l1", "[8, 2]", "[8, 3]"],
     );
 }
