@@ -197,7 +197,8 @@ fn short_examples_do_not_make_the_trips_of_a_long_one() {
 
 #[test]
 fn an_even_batch_has_one_phase() {
-    for (name, build) in &LOOPS[..2] {
+    // The scan is compiled, and so has no phases.
+    for (name, build) in &LOOPS[1..3] {
         let [few, many] = [2, 200].map(|count| {
             let counts = cost(&batched(*build), &gpu(), &padded(&vec![14; count]));
             (counts.dispatches, counts.readbacks)
