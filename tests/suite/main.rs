@@ -22,6 +22,7 @@ mod layers;
 mod loop_costs;
 mod machine_code;
 mod modules;
+mod mutations;
 mod operators;
 mod passes;
 mod ragged;

@@ -1,230 +1,11 @@
-//! Damaged files, the stated limits, and writes that fail.
+//! The stated limits, files that are no models, and writes that fail.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use unspool::{DType, Device, ErrorKind, ExportOptions, Model, Tensor, arrays};
+use unspool_onnx_proto::GraphProto;
 
-use fastrand::Rng;
-use prost::Message;
-use unspool::{
-    Batching, DType, Device, ErrorKind, ExportOptions, Model, Session, SessionOptions,
-    StateDictOptions, Tensor, Weights, arrays,
-};
-use unspool_onnx_proto::{GraphProto, ModelProto};
-
+use crate::operators::Case;
 use crate::support::onnx::{block, file, load};
-use crate::support::{
-    assert_refused, check_refused, floats, ints, named, path, programs, recurrent, run,
-};
-use crate::{import_forms, operators, sampling};
-
-const EDGES: [i64; 12] = [
-    0,
-    1,
-    -1,
-    2,
-    3,
-    -2,
-    16,
-    -17,
-    1 << 31,
-    1 << 40,
-    i64::MAX,
-    i64::MIN,
-];
-
-fn mutate_bytes(rng: &mut Rng, bytes: &mut Vec<u8>) {
-    // Headers come first, and are where the damage matters.
-    let at = rng.usize(..bytes.len()).min(rng.usize(..bytes.len()));
-    match rng.usize(..8) {
-        0 => bytes.truncate(at + 1),
-        1 => bytes.insert(at, rng.u8(..)),
-        2 => bytes[at] = rng.digit(10) as u8,
-        3 => bytes[at] = rng.u8(..),
-        _ => bytes[at] ^= 1 << rng.u8(..8),
-    }
-}
-
-/// Damage that leaves a valid protobuf, and so reaches the operators.
-fn mutate_graph(rng: &mut Rng, graph: &mut GraphProto) {
-    let names: Vec<_> = graph
-        .node
-        .iter()
-        .flat_map(|node| node.input.iter().chain(&node.output))
-        .cloned()
-        .collect();
-    let edge = EDGES[rng.usize(..EDGES.len())];
-    let Some(node) = rng.choice(&mut graph.node) else {
-        return;
-    };
-    match (rng.usize(..8), rng.choice(&mut node.attribute)) {
-        (0..6, Some(attribute)) if attribute.graph.is_some() => attribute
-            .graph
-            .iter_mut()
-            .for_each(|inner| mutate_graph(rng, inner)),
-        (0..3, Some(attribute)) => {
-            *rng.choice(&mut attribute.ints)
-                .unwrap_or(attribute.int.insert(0)) = edge
-        }
-        (3, _) => {
-            let names = unspool_onnx_decode::operators().map(|(name, _)| name);
-            let name = rng.choice(Vec::from_iter(names)).unwrap();
-            let (domain, op_type) = name.rsplit_once('.').unwrap_or(("", name));
-            node.domain = domain.into();
-            node.op_type = op_type.into();
-        }
-        (4, _) => _ = node.input.pop(),
-        (5, _) => {
-            let literals = graph
-                .node
-                .iter_mut()
-                .filter_map(|node| node.attribute.first_mut()?.tensor.as_deref_mut());
-            _ = rng
-                .choice(Vec::from_iter(literals.chain(&mut graph.initializer)))
-                .filter(|x| x.dims.len() < 2)
-                .map(|x| x.raw_data = Some(edge.to_le_bytes().to_vec().into()))
-        }
-        _ => {
-            _ = rng
-                .choice(&mut node.input)
-                .zip(rng.choice(names))
-                .map(|(input, other)| *input = other)
-        }
-    }
-}
-
-fn mutate_file(rng: &mut Rng, file: &mut ModelProto) {
-    let Some(function) = rng.choice(&mut file.functions).filter(|_| rng.bool()) else {
-        return mutate_graph(rng, file.graph.as_mut().unwrap());
-    };
-    let mut body = GraphProto {
-        node: std::mem::take(&mut function.node),
-        ..GraphProto::default()
-    };
-    mutate_graph(rng, &mut body);
-    function.node = body.node;
-}
-
-/// Files with what ONNX's own tests lack: functions, sampling, and ONNX Runtime's operators.
-fn beyond_onnx_tests() -> Vec<ModelProto> {
-    let cases = [
-        import_forms::nested_functions(),
-        sampling::every_kind(10),
-        operators::fused::every_kind(),
-        operators::quantised::dynamic(),
-        operators::quantised::fixed_scales(),
-        operators::quantised::lstm(operators::quantised::LSTM),
-        operators::sequences::split_and_erased(),
-        operators::sequences::optional_state(),
-    ];
-    cases.map(|case| case.file).into()
-}
-
-/// Does all that can be done with a model. Errors are welcome.
-fn exercise(model: &Model, rng: &mut Rng) -> unspool::Result<()> {
-    _ = (model.to_string(), model.to_onnx(&ExportOptions::new()));
-    let labels = model
-        .inputs()
-        .iter()
-        .flat_map(|port| port.axes.iter().flatten())
-        .filter_map(|axis| axis.label());
-    _ = model.batch(labels.fold(Batching::new(), Batching::ragged));
-    let input = |port: &unspool::Port| {
-        let shape = Vec::from_iter(
-            port.axes
-                .iter()
-                .flatten()
-                .map(|axis| axis.size().unwrap_or(2).min(64)),
-        );
-        let count = shape
-            .iter()
-            .try_fold(1_usize, |count, &size| count.checked_mul(size))
-            .unwrap_or(0)
-            .min(1 << 16);
-        Ok((
-            port.name.clone(),
-            Tensor::new(shape, (0..count).map(|_| rng.i64(0..3)).collect())?.cast(port.dtype),
-        ))
-    };
-    let inputs = model
-        .inputs()
-        .iter()
-        .map(input)
-        .collect::<unspool::Result<Vec<_>>>()?;
-    Session::with_options(model, &Device::cpu(), &SessionOptions::new().max_trips(8))?
-        .run(inputs)
-        .map(drop)
-}
-
-/// `UNSPOOL_MUTATIONS` sets the number of seeds, for a longer run.
-#[test]
-fn mutated_files_cause_no_panic() {
-    let export = |model: Model| {
-        model
-            .to_onnx(&ExportOptions::new())
-            .unwrap()
-            .to_bytes()
-            .unwrap()
-    };
-    let mut onnx: Vec<_> = (0..12)
-        .flat_map(|seed| {
-            [
-                export(Model::build(|g| programs::build(g, seed, true)).unwrap()),
-                export(recurrent::layer(seed).0),
-            ]
-        })
-        .collect();
-    onnx.extend(beyond_onnx_tests().iter().map(Message::encode_to_vec));
-    let own = onnx.len();
-    let cases = std::collections::BTreeSet::from_iter(
-        path("target/operator-tests")
-            .read_dir()
-            .unwrap()
-            .map(|case| case.unwrap().path()),
-    );
-    onnx.extend(
-        cases
-            .iter()
-            .filter_map(|case| std::fs::read(case.join("model.onnx")).ok()),
-    );
-    let others = ["lstm.safetensors", "batch.npz", "fortran.npy"]
-        .map(|name| std::fs::read(path("tests/data").join(name)).unwrap());
-    let scratch = tempfile::NamedTempFile::new().unwrap();
-    let seeds = std::env::var("UNSPOOL_MUTATIONS").map_or(6000, |count| count.parse().unwrap());
-    let survives = |seed: u64| {
-        let (mut rng, kind) = (Rng::with_seed(seed), seed as usize % 8);
-        let mut bytes = others
-            .get(kind)
-            .unwrap_or_else(|| &onnx[rng.usize(..if kind == 7 { own } else { onnx.len() })])
-            .clone();
-        if kind <= others.len() {
-            (0..rng.usize(1..4)).for_each(|_| mutate_bytes(&mut rng, &mut bytes));
-        } else {
-            let mut file = ModelProto::decode(&bytes[..]).unwrap();
-            (0..rng.usize(1..3)).for_each(|_| mutate_file(&mut rng, &mut file));
-            bytes = file.encode_to_vec();
-        }
-        let attempt = || match kind {
-            0 => exercise(
-                &Model::from_state_dict(
-                    &Weights::from_safetensors(&bytes)?,
-                    &StateDictOptions::new(),
-                )?,
-                &mut rng,
-            ),
-            1 => std::fs::write(scratch.path(), bytes)
-                .map(|()| _ = arrays::read_npz(scratch.path()))
-                .map_err(Into::into),
-            2 => std::fs::write(scratch.path(), bytes)
-                .map(|()| _ = arrays::read_npy(scratch.path()))
-                .map_err(Into::into),
-            _ => exercise(&Model::from_onnx(bytes)?, &mut rng),
-        };
-        catch_unwind(AssertUnwindSafe(attempt)).is_ok()
-    };
-    assert_eq!(
-        Vec::from_iter((0..seeds).filter(|&seed| !survives(seed))),
-        [0; 0]
-    );
-}
+use crate::support::{assert_refused, check_refused, floats, ints, named, run};
 
 #[test]
 fn a_graph_of_100_000_nodes_loads_runs_and_exports() {
@@ -329,6 +110,32 @@ fn each_limit_is_named() {
         Model::load(sparse.path()).unwrap_err().kind(),
         ErrorKind::Limit
     );
+}
+
+#[test]
+fn sampling_and_integer_sums_name_their_limits() {
+    let model = |inputs, nodes| load(&Case::new(17, inputs, nodes, &[]).file);
+    let zeros = |dtype, shape: [usize; 2]| named([("x", Tensor::zeros(dtype, shape).unwrap())]);
+
+    let many_samples = "y = Multinomial(x) sample_size=100000";
+    let limit = ["Multinomial", "limit of 268435456"];
+    assert_refused(model("x:float32[1,50000]", many_samples), &limit);
+    let any_size = model("x:float32[1,n]", many_samples).unwrap();
+    check_refused(&any_size, &zeros(DType::F32, [1, 50_000]), &limit);
+
+    let many_draws = model(
+        "x:float32[1,1]",
+        "z = RandomNormal() shape=[40000,40000]\ny = Add(x,z)",
+    );
+    check_refused(
+        &many_draws.unwrap(),
+        &zeros(DType::F32, [1, 1]),
+        &["[40000, 40000]", "limit"],
+    );
+
+    let product = model("x:uint8[1,n]", "t = Transpose(x)\ny = MatMulInteger(x,t)").unwrap();
+    let limit = ["MatMulInteger", "limit of 65536 terms"];
+    check_refused(&product, &zeros(DType::U8, [1, 65_537]), &limit);
 }
 
 #[test]

@@ -8,6 +8,9 @@ use unspool_ir::{Binary, DRAWN_BITS, DType, Op, Result, Var, ensure};
 use super::{Outputs, one, wide};
 use crate::call::Call;
 
+/// `Multinomial` compares each sample with each class.
+const MAX_COMPARISONS: usize = 1 << 28;
+
 /// New float32 numbers from 0 up to but not including 1.
 fn uniform<'g>(call: &Call<'_, 'g>, sizes: &[Var<'g>]) -> Var<'g> {
     let own_seed = call.optional_float("seed").map_or(0, f32::to_bits);
@@ -68,9 +71,16 @@ pub(super) fn bernoulli<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
 
 pub(super) fn multinomial<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let logits = call.of_rank(0, 2)?;
-    let samples = call
-        .draft
-        .int(call.positive("sample_size", Some(1))? as i64);
+    let sample_size = call.positive("sample_size", Some(1))?;
+    let samples = call.draft.int(sample_size as i64);
+    let logits = if sample_size == 1 {
+        logits
+    } else {
+        let comparisons = logits.size(0) * samples * logits.size(1);
+        let message =
+            format!("rows times samples times classes exceed the limit of {MAX_COMPARISONS}");
+        call.require(logits, comparisons.le(MAX_COMPARISONS), &message)
+    };
     let chances = logits.cast(DType::F32).softmax(1);
     // However the running sums are rounded, a class with no chance is never drawn.
     let ends = chances.gt(0).select(chances.cumsum(1), 0);
