@@ -1,9 +1,11 @@
 //! Chores, which `cargo xtask --help` lists. What they fetch goes under `target/`.
 
 mod bundle;
+mod cross;
 mod drivers;
 mod packages;
 mod setup;
+mod systems;
 mod web;
 mod wgsl;
 mod wheel;
@@ -56,8 +58,10 @@ enum Task {
     Bundle,
     /// Check that the packaged crates build and run outside this checkout
     Packages,
-    /// Check `cargo install --git`, and a path and a git dependency, outside this checkout
+    /// Check the command, the crate and the wheel by git URL, and the crate by path, outside this checkout
     Installs,
+    /// Lint the GitHub workflow, and the code as macOS and Windows compile it
+    Systems,
     /// Compile every kind of kernel with Tint, Chrome's WGSL compiler
     Wgsl,
     /// Report each hardware kernel's registers, spills, occupancy and multiply-adds, from AMD's compiler
@@ -133,7 +137,7 @@ fn build(words: &str, target: &str) -> Result<String> {
 
 /// Builds the tests and sets up all that they need. Gives the environment to run them in.
 fn prepare_tests(models: &[&str]) -> Result<setup::Python> {
-    setup::vulkan_driver(&build("test --workspace --no-run", "unspool")?)?;
+    setup::gpu_adapter(&build("test --workspace --no-run", "unspool")?)?;
     let python = setup::Python::install()?;
     python.operator_tests()?;
     python.fetch(models).map(|()| python)
@@ -170,7 +174,7 @@ fn main() -> Result<()> {
         }
         Task::Bench { arguments } => {
             let both = "build --release --package unspool --package unspool-benches";
-            setup::vulkan_driver(&build(both, "unspool")?)?;
+            setup::gpu_adapter(&build(both, "unspool")?)?;
             let python = setup::Python::install()?;
             python.fetch(&[])?;
             let mut benchmark = Command::new(build(both, "unspool-benches")?);
@@ -187,6 +191,7 @@ fn main() -> Result<()> {
         Task::Bundle => bundle::write(),
         Task::Packages => packages::check_packaged_crates(),
         Task::Installs => packages::check_installs(),
+        Task::Systems => systems::check(),
         Task::Wgsl => wgsl::check(),
         Task::Kernels => drivers::report_machine_code(),
         Task::Drivers { filter } => drivers::test(&filter),

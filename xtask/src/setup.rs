@@ -7,16 +7,22 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{output, run};
 
+/// On Windows, `python3` is usually a stub that opens a shop.
+pub const PYTHON: &str = if cfg!(windows) { "python" } else { "python3" };
 const REQUIREMENTS: &str = "xtask/python/requirements.txt";
 
-/// Installs Mesa's software driver if the `unspool` command finds no adapter.
-pub fn vulkan_driver(unspool: &str) -> Result<()> {
+/// Installs Mesa's software driver if the `unspool` command finds no adapter of any kind.
+pub fn gpu_adapter(unspool: &str) -> Result<()> {
     // The CPU path is listed after the adapters.
     let has_adapter =
         || anyhow::Ok(!output(Command::new(unspool).arg("devices"))?.starts_with("CPU\n"));
     if has_adapter()? {
         return Ok(());
     }
+    ensure!(
+        Path::new("/etc/debian_version").exists(),
+        "there is no GPU adapter; install a driver (Mesa's lavapipe is a software one), and check WGPU_BACKEND"
+    );
     eprintln!(
         "There is no GPU adapter, so a software Vulkan driver is being installed: Debian's mesa-vulkan-drivers."
     );
@@ -91,7 +97,7 @@ impl Python {
         let folder = std::path::absolute("target/python")?;
         cached(&folder, &std::fs::read_to_string(REQUIREMENTS)?, || {
             eprintln!("Installing the wheels of {REQUIREMENTS} under target/python.");
-            run(pip_install(Path::new("python3"), &folder).args(["--requirement", REQUIREMENTS]))
+            run(pip_install(Path::new(PYTHON), &folder).args(["--requirement", REQUIREMENTS]))
         })?;
         Ok(Self(folder))
     }
@@ -109,7 +115,7 @@ impl Python {
     /// All the models if no name is given.
     pub fn fetch(&self, names: &[&str]) -> Result<()> {
         run(self
-            .for_command(&mut Command::new("python3"))
+            .for_command(&mut Command::new(PYTHON))
             .args(["xtask/python/published.py", "target/published"])
             .args(names))
     }
@@ -135,7 +141,7 @@ impl Python {
         .concat();
         cached(Path::new(folder), &recipe, || {
             run(self
-                .for_command(&mut Command::new("python3"))
+                .for_command(&mut Command::new(PYTHON))
                 .args([script, folder])
                 .args(&operators))
         })

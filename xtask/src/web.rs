@@ -7,7 +7,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::setup::{Python, apt_install, cached, conda_create};
+use crate::cross::{self, WASM};
+use crate::setup::{PYTHON, Python, apt_install, cached};
 use crate::{cargo, output, run};
 
 const SOURCE: &str = "crates/web";
@@ -17,50 +18,11 @@ const GLUE: &str = "crates/web/library/wasm";
 const PACKAGE: &str = "target/web";
 const SITE: &str = "target/web-page";
 
-const TARGET: &str = "wasm32-unknown-unknown";
-const CONDA_RUST: &str = "1.94.0";
 const PEER: &str = "onnxruntime-web@1.31.1";
 
-/// Where to look for a Rust that has the wasm target: the system's, or else conda-forge's.
-fn path_with_wasm_rust() -> Result<OsString> {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    let rustc = |words: &[&str]| output(Command::new("rustc").arg("--print").args(words));
-    if Path::new(rustc(&["target-libdir", "--target", TARGET])?.trim()).exists() {
-        return Ok(path);
-    }
-    let folder = absolute("target/wasm-rust")?;
-    cached(&folder, CONDA_RUST, || {
-        eprintln!("Installing Rust {CONDA_RUST} for {TARGET} under target/wasm-rust.");
-        let host = rustc(&["host-tuple"])?;
-        let packages = [
-            "rust".into(),
-            format!("rust-std-{}", host.trim()),
-            format!("rust-std-{TARGET}"),
-        ];
-        let pinned = packages.map(|name| format!("{name}={CONDA_RUST}"));
-        run(conda_create(&folder).arg("--no-deps").args(pinned))
-            .with_context(|| format!("run `rustup target add {TARGET}`, or install micromamba"))
-    })?;
-    let folders = [folder.join("bin")]
-        .into_iter()
-        .chain(std::env::split_paths(&path));
-    Ok(std::env::join_paths(folders)?)
-}
-
-/// It has a folder of its own, since it may be another compiler's.
 fn wasm_cargo(verb: &str) -> Result<Command> {
-    let mut command = Command::new("cargo");
-    command
-        .env("PATH", path_with_wasm_rust()?)
-        .env("CARGO_TARGET_DIR", "target/wasm-build")
-        .args([
-            verb,
-            "--locked",
-            "--package",
-            "unspool-web",
-            "--target",
-            TARGET,
-        ]);
+    let mut command = cross::cargo(verb, WASM)?;
+    command.args(["--package", "unspool-web"]);
     Ok(command)
 }
 
@@ -105,7 +67,7 @@ fn copy_into(source: impl AsRef<Path>, folder: impl AsRef<Path>) -> Result<()> {
 }
 
 fn write_models(purpose: &str, folder: impl AsRef<Path>) -> Result<()> {
-    let mut python = Command::new("python3");
+    let mut python = Command::new(PYTHON);
     python
         .args(["xtask/python/web_models.py", purpose])
         .arg(folder.as_ref());
@@ -115,7 +77,7 @@ fn write_models(purpose: &str, folder: impl AsRef<Path>) -> Result<()> {
 /// Writes the package and the page.
 pub fn build() -> Result<()> {
     run(wasm_cargo("build")?.args(["--profile", "web"]))?;
-    let wasm = format!("target/wasm-build/{TARGET}/web/unspool_web.wasm");
+    let wasm = format!("target/cross/{WASM}/web/unspool_web.wasm");
     let bindgen = "run --quiet --locked --package xtask --bin bindgen --features bindgen";
     run(cargo(bindgen).args(["--", &wasm, GLUE]))?;
 

@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::run;
-use crate::setup::{cached, conda_create, pip_install};
+use crate::setup::{PYTHON, cached, conda_create, pip_install};
 
 const PYTORCH: &str = "pytorch-cpu=2.13";
 const MATURIN: &str = "maturin==1.17.1";
@@ -81,10 +81,10 @@ pub fn test(arguments: &[String]) -> Result<()> {
     run(pytest.args(["-m", "pytest"]).args(arguments))
 }
 
-/// The folders that give `python3` an optimised build of the package, and Dask.
+/// The folders that give the system's Python an optimised build of the package, and Dask.
 pub fn for_benchmark() -> Result<[PathBuf; 2]> {
     let (python, folder) = (
-        Path::new("python3"),
+        Path::new(PYTHON),
         std::path::absolute("target/python-package")?,
     );
     install(python, &folder, &["--release"])?;
