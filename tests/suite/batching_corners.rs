@@ -1,11 +1,11 @@
 //! Batching where some example, or every one, has nothing to do: untaken sides, loops of no trips,
 //! empty examples, and padding beside NaN.
 
-use unspool::{Batching, Builder, DType, Model, NamedTensors, Tensor, Var, axes};
+use unspool::{Batching, Builder, DType, Model, NamedTensors, Session, Tensor, Var, axes};
 use unspool_ir::{Draft, Lanes, Op};
 
 use crate::support::{
-    assert_refused, check_devices, check_everywhere, check_refused, floats, ints, named,
+    assert_refused, check_devices, check_everywhere, check_refused, devices, floats, ints, named,
 };
 
 /// The batched model of `x: [time]` and an integer `n`.
@@ -95,6 +95,51 @@ fn a_placeholder_may_be_read_by_a_side_that_no_example_takes() {
     let x = Tensor::new([1, 3], vec![1.0_f32, 2.0, 3.0]).unwrap();
     let inputs = named([("x", x.clone()), ("is_set", Tensor::scalar(false))]);
     assert_eq!(check_everywhere(&model, &inputs)["y"], x);
+}
+
+/// Appends each step as a row, and starts afresh at the first step, or at each that is negative.
+fn rows_since_restart(is_placeholder: bool, restarts: bool) -> Model {
+    let model = Model::build(|g| {
+        let x = g.input("x", DType::F32, ["time"]);
+        let unset = match is_placeholder {
+            true => g.uninitialized(DType::F32, 2),
+            false => g.zeros(DType::F32, [0, 0]),
+        };
+        let (rows, ()) = g.for_loop(x.size(0), unset, |rows, trip| {
+            let step = x.gather(0, trip);
+            let row = step.expand([1, 2]);
+            let is_first = if restarts { step.lt(0) } else { trip.equal(0) };
+            let appended = || g.concat(0, &[rows, row]);
+            (g.if_else(is_first, || row, appended), ())
+        });
+        g.output("y", rows.sum(0).sum(0));
+    });
+    model.unwrap()
+}
+
+#[test]
+fn a_carried_value_may_fit_a_side_only_after_the_first_trip() {
+    let examples = [floats(&[-1.0, 2.0, 4.0]), floats(&[-8.0, -16.0])];
+    let x = Tensor::new([2, 3], vec![-1.0_f32, 2.0, 4.0, -8.0, -16.0, 32.0]).unwrap();
+    for (restarts, even, ragged) in [(false, 16.0, -48.0), (true, 32.0, -32.0)] {
+        for is_placeholder in [false, true] {
+            let one = rows_since_restart(is_placeholder, restarts);
+            let model = one.batch(Batching::new()).unwrap();
+            let outputs = check_everywhere(&model, &named([("x", x.clone())]));
+            assert_eq!(numbers(&outputs, "y"), [10.0, even]);
+
+            let model = one.batch(Batching::new().ragged("time")).unwrap();
+            let inputs = named([("x", x.clone()), ("time_lengths", ints(&[3, 2]))]);
+            let outputs = check_everywhere(&model, &inputs);
+            assert_eq!(numbers(&outputs, "y"), [10.0, ragged]);
+            for device in devices() {
+                let mut session = Session::new(&model, &device).unwrap();
+                let each = session.run_sequences(&examples).unwrap();
+                let sums = each.iter().flat_map(|outputs| numbers(outputs, "y"));
+                assert_eq!(Vec::from_iter(sums), [10.0, ragged]);
+            }
+        }
+    }
 }
 
 #[test]

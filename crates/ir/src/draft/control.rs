@@ -241,19 +241,42 @@ impl Draft {
         max_trips: Var<'g>,
         condition: Var<'g>,
         initial: &[Var<'g>],
+        body: impl FnMut(Var<'g>, &[Var<'g>]) -> Trip<'g>,
+    ) -> Vec<Var<'g>> {
+        self.repeat_changing(max_trips, condition, initial, &[], body)
+    }
+
+    /// Like [`repeat`](Self::repeat), with some sizes known to change, so that `body` is never built
+    /// for their first values. Each is given by a position in `initial` and an axis.
+    #[track_caller]
+    pub fn repeat_changing<'g>(
+        &'g self,
+        max_trips: Var<'g>,
+        condition: Var<'g>,
+        initial: &[Var<'g>],
+        changing: &[(usize, usize)],
         mut body: impl FnMut(Var<'g>, &[Var<'g>]) -> Trip<'g>,
     ) -> Vec<Var<'g>> {
-        let start = |&value: &Var<'g>| {
+        let types = self.first_carried_types(initial, changing);
+        self.add_loop(max_trips, condition, initial, types, &mut body)
+    }
+
+    /// The types of the `initial` values, without their contents and the sizes that will change.
+    fn first_carried_types(&self, initial: &[Var<'_>], changing: &[(usize, usize)]) -> Vec<Type> {
+        let start = |&value: &Var<'_>| {
+            let is_placeholder = self.is_undefined(value);
             self.ty(value)
-                .forgetting(|_, is_size| !is_size || self.is_undefined(value))
+                .forgetting(|_, is_size| !is_size || is_placeholder)
         };
-        self.add_loop(
-            max_trips,
-            condition,
-            initial,
-            initial.iter().map(start).collect(),
-            &mut body,
-        )
+        let mut types: Vec<_> = initial.iter().map(start).collect();
+        for &(at, axis) in changing {
+            if let Type::Tensor(tensor) = &mut types[at]
+                && let Some(size) = tensor.shape.get_mut(axis)
+            {
+                *size = Dim::Unknown;
+            }
+        }
+        types
     }
 
     /// Like [`repeat`](Self::repeat), but assumes nothing about the carried sizes, so `body` is built once.

@@ -103,7 +103,7 @@ impl<'g> Batcher<'g> {
         let values = parts.initial.iter().zip(carried_kinds);
         let mut initial = Carried {
             values: values
-                .flat_map(|(&value, &kind)| self.flatten(&self.get(value), kind))
+                .flat_map(|(&value, &kind)| self.carried(self.get(value), kind))
                 .collect(),
             row_sizes: vec![draft.int(0); rows.iter().map(Rows::ragged_axes).sum()],
             progress: None,
@@ -142,17 +142,19 @@ impl<'g> Batcher<'g> {
         };
         let mut failure = Ok(());
         let state = initial.list();
-        let outputs = draft.repeat(max_trips, condition, &state, |trip, carried| {
-            let next = self.trip(&attempt, trip, initial.like(carried), found);
-            next.unwrap_or_else(|error| {
-                failure = Err(error);
-                Trip {
-                    condition,
-                    carried: carried.to_vec(),
-                    collected: vec![],
-                }
-            })
-        });
+        let changing = self.changing_sizes(parts, carried_kinds);
+        let outputs =
+            draft.repeat_changing(max_trips, condition, &state, &changing, |trip, carried| {
+                let next = self.trip(&attempt, trip, initial.like(carried), found);
+                next.unwrap_or_else(|error| {
+                    failure = Err(error);
+                    Trip {
+                        condition,
+                        carried: carried.to_vec(),
+                        collected: vec![],
+                    }
+                })
+            });
         failure?;
         if draft.has_failed() {
             return Ok(vec![]);
@@ -176,6 +178,35 @@ impl<'g> Batcher<'g> {
                 .filter_map(|rows| self.collected(rows, &mut stacks, trips)),
         );
         Ok(results)
+    }
+
+    /// The tensors that carry a value into a trip. That may select between it and a real value, so
+    /// even a placeholder needs a row for each example.
+    fn carried(&self, mut value: Value<'g>, kind: Kind) -> Vec<Var<'g>> {
+        if kind.each && !value.each && self.draft.is_undefined(value.data) {
+            value.data = self.repeated(value.data);
+            value.each = true;
+        }
+        self.flatten(&value, kind)
+    }
+
+    /// The carried sizes that start as fixed and do not stay so, by their tensor and its axis. A
+    /// side that the first trip does not take may be invalid for them.
+    fn changing_sizes(&self, parts: LoopParts, kinds: &[Kind]) -> Vec<(usize, usize)> {
+        let source = self.rewriter.source;
+        let mut changing = Vec::new();
+        let mut tensor = 0;
+        for (at, kind) in kinds.iter().enumerate() {
+            let first = source.shape(parts.initial[at]);
+            let later = source.shape(parts.params[at]);
+            for (axis, (first, later)) in first.iter().zip(later).enumerate() {
+                if first.fixed().is_some() && first != later {
+                    changing.push((tensor, axis + usize::from(kind.each)));
+                }
+            }
+            tensor += 1 + kind.ragged_axes().count();
+        }
+        changing
     }
 
     fn trip(
@@ -235,7 +266,7 @@ impl<'g> Batcher<'g> {
                 None => self.get(next),
             };
             found_carried[at].cover(&kept);
-            values.extend(self.flatten(&kept, attempt.carried_kinds[at]));
+            values.extend(self.carried(kept, attempt.carried_kinds[at]));
         }
 
         let mut row_sizes = before.row_sizes.clone();

@@ -238,8 +238,13 @@ impl<'g> Batcher<'g> {
                 Unsupported,
                 "cannot batch a shared value whose rank is not known"
             )),
-            _ => shared.expand([vec![self.count], shared.sizes()].concat()),
+            _ => self.repeated(shared),
         }
+    }
+
+    /// A tensor once for each example, on a new first axis.
+    pub(super) fn repeated(&self, shared: Var<'g>) -> Var<'g> {
+        shared.expand([vec![self.count], shared.sizes()].concat())
     }
 
     /// With `filler` in the padding and in inactive examples. A shared value gets it if no example is active.
