@@ -156,7 +156,7 @@ impl Narrow {
     }
 
     /// The elements, without keeping a wide copy.
-    fn values(&self) -> impl ExactSizeIterator<Item = f32> {
+    pub(crate) fn values(&self) -> impl ExactSizeIterator<Item = f32> {
         let codes = self.codes.iter().enumerate();
         codes.map(|(at, &code)| (f32::from(code) - self.zero_points.at(at)) * self.scales.at(at))
     }

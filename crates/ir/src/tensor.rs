@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use crate::dtype::DTypeInternals;
 use crate::limits::{MAX_TENSOR_BYTES, checked_len};
 use crate::storage::Storage;
-use crate::{Class, DType, Narrow, Result, allocate, ensure, error};
+use crate::{Class, DType, Result, allocate, ensure, error};
 
 /// The sizes of a tensor's axes.
 pub type Shape = SmallVec<[usize; 4]>;
@@ -246,27 +246,22 @@ impl Tensor {
     }
 
     /// Copies the elements, converting them as [`cast`](Self::cast) does.
+    ///
+    /// # Panics
+    ///
+    /// If there is no memory for the copy.
     pub fn to_vec<T: Element>(&self) -> Vec<T> {
-        // A copy is no reason to keep narrow elements wide as well.
-        let wide = self.storage.as_narrow().map(Narrow::widened);
-        let storage = wide.as_ref().unwrap_or(&self.storage);
-        with_stored!(self.dtype, S => S::elements(storage).iter().map(|value| T::narrow(value.convert())).collect())
+        self.try_to_vec().unwrap_or_else(|error| panic!("{error}"))
     }
 
     /// Converts the elements: floats are truncated to integers, integers wrap, and anything but zero is true.
+    ///
+    /// # Panics
+    ///
+    /// If the elements must be copied, and there is no memory for that.
     #[must_use]
     pub fn cast(&self, dtype: DType) -> Self {
-        let mut cast = Self {
-            dtype,
-            ..self.clone()
-        };
-        if dtype.storage_class() != self.dtype.storage_class() {
-            cast = with_stored!(dtype, T => T::tensor(dtype, &self.shape, self.to_vec::<T>()));
-        }
-        if dtype == DType::F16 || dtype != self.dtype {
-            cast.round_to_dtype();
-        }
-        cast
+        try_cast(self, dtype).unwrap_or_else(|error| panic!("{error}"))
     }
 
     /// Rounds or wraps elements that are held in a wider type than their own.
@@ -303,14 +298,18 @@ impl Tensor {
 
 /// [`Tensor::cast`], with an error if there is no memory for the copy.
 pub fn try_cast(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
+    let is_same_class = dtype.storage_class() == tensor.dtype.storage_class();
     let fills_its_storage = dtype.file_bytes() == dtype.storage_class().bytes();
-    if fills_its_storage && dtype.storage_class() == tensor.dtype.storage_class() {
-        return Ok(tensor.cast(dtype));
+    // Arithmetic leaves float16 unrounded, but keeps integers within their type.
+    let fits_already = dtype == tensor.dtype && dtype != DType::F16;
+    if is_same_class && fills_its_storage || fits_already {
+        return Ok(Tensor {
+            dtype,
+            ..tensor.clone()
+        });
     }
-    let mut copy = with_stored!(dtype, T => with_stored!(tensor.dtype, S => {
-        let values = S::view(tensor).iter().map(|value| value.convert::<T>());
-        T::tensor(dtype, &tensor.shape, allocate::collected(values)?)
-    }));
+    let mut copy =
+        with_stored!(dtype, T => T::tensor(dtype, &tensor.shape, tensor.try_to_vec::<T>()?));
     copy.round_to_dtype();
     Ok(copy)
 }
@@ -323,6 +322,8 @@ pub trait TensorInternals {
     fn storage_address(&self) -> usize;
     /// The host memory that the elements take.
     fn host_bytes(&self) -> u64;
+    /// [`Tensor::to_vec`], with an error if there is no memory for the copy.
+    fn try_to_vec<T: Element>(&self) -> Result<Vec<T>>;
 }
 
 impl TensorInternals for Tensor {
@@ -340,6 +341,16 @@ impl TensorInternals for Tensor {
 
     fn host_bytes(&self) -> u64 {
         (self.len() * self.dtype.storage_class().bytes()) as u64
+    }
+
+    fn try_to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        // A copy is no reason to keep narrow elements wide as well.
+        if let Some(narrow) = self.storage.as_narrow() {
+            return allocate::collected(narrow.values().map(|value| T::narrow(value.convert())));
+        }
+        with_stored!(self.dtype, S => {
+            allocate::collected(S::view(self).iter().map(|value| T::narrow(value.convert())))
+        })
     }
 }
 

@@ -14,6 +14,7 @@ use unspool_ir::internal::{DTypeInternals, TensorInternals};
 use unspool_ir::limits::MAX_TENSOR_BYTES;
 use unspool_ir::{
     DType, Layout, Op, Result, Stored, Tensor, TensorType, allocate, bail, ensure, infer_concrete,
+    try_cast,
 };
 
 pub use elementwise::{Number, integer_function, integer_unary, real_function};
@@ -72,7 +73,7 @@ fn compute(
         Op::Unary(function) => elementwise::unary(*function, inputs[0]),
         Op::Binary(function) => elementwise::binary(*function, inputs[0], inputs[1], shape)?,
         Op::Select => elementwise::select(inputs[0], inputs[1], inputs[2], shape),
-        Op::Cast(_) => inputs[0].cast(dtype),
+        Op::Cast(_) => try_cast(inputs[0], dtype)?,
         Op::AssumeRank(_) | Op::Reshape | Op::Squeeze(_) | Op::Unsqueeze(_) => {
             inputs[0].reshape(shape)?
         }
@@ -123,17 +124,14 @@ fn widened(
     compute: impl FnOnce(&[&Tensor]) -> Result<Tensor>,
 ) -> Result<Tensor> {
     let dtype = inputs[0].dtype();
-    let wide: Vec<_> = inputs
-        .iter()
-        .map(|x| {
-            x.cast(if dtype.is_float() {
-                DType::F64
-            } else {
-                DType::I64
-            })
-        })
-        .collect();
-    Ok(compute(&wide.iter().collect::<Vec<_>>())?.cast(dtype))
+    let widest = if dtype.is_float() {
+        DType::F64
+    } else {
+        DType::I64
+    };
+    let wide = inputs.iter().map(|x| try_cast(x, widest));
+    let wide: Vec<_> = wide.collect::<Result<_>>()?;
+    try_cast(&compute(&Vec::from_iter(&wide))?, dtype)
 }
 
 /// The sizes before an axis, of it, and after it.

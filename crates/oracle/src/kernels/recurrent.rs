@@ -1,6 +1,9 @@
 //! The recurrent layer in float64, one sequence at a time, as ONNX's equations give it.
 
-use unspool_ir::{Activation, Cell, DType, Recurrent, Result, Stored, Tensor, Unary};
+use unspool_ir::internal::TensorInternals;
+use unspool_ir::{
+    Activation, Cell, DType, Recurrent, Result, Stored, Tensor, Unary, allocate, try_cast,
+};
 
 use super::elementwise::real_function;
 use super::sequences::Sequences;
@@ -141,10 +144,11 @@ fn run_layer(
         inputs[0].shape()[2],
         inputs[1].shape()[1] / layer.cell.gates(),
     );
-    let wide: Vec<Vec<f64>> = inputs.iter().map(|input| input.to_vec()).collect();
+    let wide = inputs.iter().map(|input| input.try_to_vec());
+    let wide: Vec<Vec<f64>> = wide.collect::<Result<_>>()?;
     let given = layer.operands(&wide.iter().map(Vec::as_slice).collect::<Vec<_>>());
 
-    let mut y = vec![0.0; shape.iter().product()];
+    let mut y = allocate::zeroed(shape.iter().product())?;
     let mut h = given
         .h0
         .map_or_else(|| vec![0.0; directions * batch * width], <[f64]>::to_vec);
@@ -184,9 +188,9 @@ fn run_layer(
     let outputs = outputs
         .into_iter()
         .take(2 + usize::from(layer.cell.is_lstm()));
-    Ok(outputs
-        .map(|(shape, values)| f64::tensor(DType::F64, shape, values).cast(inputs[0].dtype()))
-        .collect())
+    outputs
+        .map(|(shape, values)| try_cast(&f64::tensor(DType::F64, shape, values), inputs[0].dtype()))
+        .collect()
 }
 
 fn share(all: &[f64], index: usize, count: usize) -> &[f64] {
