@@ -5,7 +5,7 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
-use crate::{Constant, DType, Op, Tensor, Type};
+use crate::{Constant, DType, Dim, Op, Tensor, Type};
 
 /// Names a value within one graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -203,6 +203,13 @@ impl Input {
             default: None,
         }
     }
+
+    /// The first axis that has this label.
+    pub fn axis_labelled(&self, label: &str) -> Option<usize> {
+        self.axes
+            .iter()
+            .position(|axis| axis.label() == Some(label))
+    }
 }
 
 /// An output of a graph.
@@ -256,7 +263,7 @@ impl Graph {
     }
 
     /// A value's shape; empty for anything but a tensor of known rank.
-    pub fn shape(&self, value: ValueId) -> &[crate::Dim] {
+    pub fn shape(&self, value: ValueId) -> &[Dim] {
         self.ty(value).tensor().map_or(&[], |tensor| &tensor.shape)
     }
 
@@ -274,9 +281,16 @@ impl Graph {
         }
     }
 
+    /// What is known of a scalar's content.
+    pub fn content(&self, value: ValueId) -> &Dim {
+        self.ty(value)
+            .tensor()
+            .map_or(&Dim::Unknown, |tensor| &tensor.value)
+    }
+
     /// The number that an integer or boolean scalar is known to be.
     pub fn integer(&self, value: ValueId) -> Option<i64> {
-        self.ty(value).tensor()?.value.fixed()
+        self.content(value).fixed()
     }
 
     /// The constants that anything reads.
@@ -301,7 +315,7 @@ impl Graph {
 
     /// The axes of a value, with the inputs' labels carried through. `None` if its rank is unknown.
     pub fn axes(&self, value: ValueId) -> Option<Vec<Axis>> {
-        let label = |dim: &crate::Dim| {
+        let label = |dim: &Dim| {
             let inputs = self.inputs.iter().zip(&self.body.params);
             let mut axes =
                 inputs.flat_map(|(input, &param)| input.axes.iter().zip(self.shape(param)));

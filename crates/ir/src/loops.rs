@@ -1,6 +1,6 @@
 //! The parts of a `Loop` by name. Only this module and the draft know where each stands in its list.
 
-use crate::{Block, Node, Op, ValueId};
+use crate::{Block, Dim, Graph, Node, Op, ValueId};
 
 /// A `Loop`'s operands, or whatever a pass holds for each of them.
 #[derive(Clone, Copy)]
@@ -50,6 +50,24 @@ pub struct LoopParts<'a> {
     pub finals: &'a [ValueId],
     /// The rows of all trips, stacked on a new first axis.
     pub stacks: &'a [ValueId],
+}
+
+impl LoopParts<'_> {
+    /// Whether it makes all of `max_trips`, because no condition ends it.
+    pub fn is_counted(&self, graph: &Graph) -> bool {
+        graph.integer(self.condition) == Some(1) && graph.integer(self.go_on) == Some(1)
+    }
+
+    /// Whether a value that the body reads is not one of its own.
+    pub fn is_outer(&self, graph: &Graph, value: ValueId) -> bool {
+        value < self.trip || graph.constant(value).is_some()
+    }
+
+    /// Whether a size or a scalar of the body follows from values outside it, and so is the same on
+    /// every trip.
+    pub fn is_steady(&self, dim: &Dim) -> bool {
+        !dim.mentions(&|value| value >= self.trip)
+    }
 }
 
 impl Node {

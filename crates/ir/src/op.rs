@@ -345,6 +345,16 @@ pub enum Hazard {
     Condition,
 }
 
+impl Hazard {
+    /// A content that is safe wherever the first operand has an element.
+    pub fn harmless(self) -> i64 {
+        match self {
+            Self::Index(_) => 0,
+            Self::Divisor | Self::Condition => 1,
+        }
+    }
+}
+
 impl Op {
     /// The plain matrix product.
     pub const MATMUL: Self = Self::MatMul {
@@ -430,6 +440,18 @@ impl Op {
             | Self::Tuple(_)
             | Self::List(_) => None,
         }
+    }
+
+    /// What the window of a convolution or a pooling sees beyond the ends of its operand.
+    pub fn window_padding(&self) -> f64 {
+        let is_max = matches!(
+            self,
+            Self::Pool {
+                kind: Pooling::Max,
+                ..
+            }
+        );
+        if is_max { f64::NEG_INFINITY } else { 0.0 }
     }
 
     /// A short name for messages and counts.

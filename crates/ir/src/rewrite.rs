@@ -34,12 +34,8 @@ impl Pass for Unchanged {
 /// Translates a whole graph, keeping its inputs and outputs.
 pub fn rewrite(graph: &Graph, pass: &mut impl Pass) -> Result<Graph> {
     let draft = Draft::new(graph.labels);
-    let inputs: Vec<_> = graph
-        .inputs
-        .iter()
-        .map(|input| draft.input(input.clone()))
-        .collect();
-    Rewriter::new(graph, &draft).finish(pass, &inputs)
+
+    Rewriter::new(graph, &draft).finish(pass, &draft.inputs_of(graph))
 }
 
 /// A translation in progress.

@@ -23,14 +23,6 @@ fn describe(activation: Activation) -> (&'static str, Option<f32>, Option<f32>) 
     }
 }
 
-fn op_type(cell: Cell) -> &'static str {
-    match cell {
-        Cell::Rnn => "RNN",
-        Cell::Gru { .. } => "GRU",
-        Cell::Lstm { .. } => "LSTM",
-    }
-}
-
 fn layer_settings(layer: &Recurrent, hidden: usize) -> Settings {
     let mut settings = vec![("hidden_size", Int(hidden as i64))];
     settings.extend(match layer.direction {
@@ -117,7 +109,7 @@ impl Writer<'_> {
         ]
         .concat();
         let mut outputs = self.add_many(
-            op_type(layer.cell),
+            layer.cell.name(),
             &operands,
             layer_settings(layer, hidden),
             node.outputs.len(),

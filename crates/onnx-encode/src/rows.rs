@@ -147,7 +147,7 @@ impl<'a, 'g> FirstTrip<'a, 'g> {
         let step = graph.integer(slice.inputs[3])?;
         let size = graph.shape(slice.inputs[0])[axis].evaluate(self)?;
         let [start, end] = [1, 2].map(|at| {
-            let bound = graph.ty(slice.inputs[at]).tensor()?.value.evaluate(self)?;
+            let bound = graph.content(slice.inputs[at]).evaluate(self)?;
             Some(self.writer.vector(&[Entry::Scalar(bound)]))
         });
         let [axes, steps] = [0, step].map(|number| self.writer.vector(&[Entry::Number(number)]));

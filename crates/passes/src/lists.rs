@@ -317,7 +317,7 @@ impl Lists {
         let [list, element] = append.inputs[..] else {
             return None;
         };
-        let steady = |dim: &Dim| !dim.mentions(&|value| value >= parts.trip);
+        let steady = |dim: &Dim| parts.is_steady(dim);
         let shape = graph.shape(element);
         let readers = self.readers.get(&output).map_or(&[][..], Vec::as_slice);
         let needs_one_shape = |reader: &Op| matches!(reader, Op::List(ListOp::Join { axis, new_axis }) if *new_axis || steady(&shape[*axis]));

@@ -2,8 +2,8 @@
 
 use unspool_ir::internal::VarInternals;
 use unspool_ir::{
-    AxisUse, Dim, Draft, Graph, Hazard, Node, Op, Pass, RecurrentOperands, Result, Rewriter, Type,
-    ValueId, Var, bail, rewrite,
+    AxisUse, Dim, Draft, Graph, Node, Op, Pass, RecurrentOperands, Result, Rewriter, Type, ValueId,
+    Var, bail, rewrite,
 };
 
 use crate::remove_dead;
@@ -108,15 +108,11 @@ impl Pass for Sink {
         };
         let mut padded: Vec<_> = packs.iter().zip(inputs).map(unpacked).collect();
         // Whatever the padding holds must not be a bad index or a zero divisor.
-        let harmless = node.op.hazard().map(|hazard| match hazard {
-            Hazard::Index(_) => 0,
-            Hazard::Divisor | Hazard::Condition => 1,
-        });
-        if let Some(harmless) = harmless
+        if let Some(hazard) = node.op.hazard()
             && packs[1].is_some()
             && !padded[1].dtype().is_float()
         {
-            padded[1] = valid_steps(padded[1], lengths).select(padded[1], harmless);
+            padded[1] = valid_steps(padded[1], lengths).select(padded[1], hazard.harmless());
         }
         let mut outputs = match &node.op {
             Op::Recurrent(layer) => draft.recurrent(

@@ -43,9 +43,8 @@ fn counters(graph: &Graph, parts: LoopParts) -> HashSet<ValueId> {
     };
     let carried = parts.params.iter().zip(parts.next);
     let mut counters: HashSet<_> = carried.filter_map(advances).chain([parts.trip]).collect();
-    let is_outer = |value| value < parts.trip || graph.constant(value).is_some();
     for node in &parts.body.nodes {
-        let moves = |value, other| counters.contains(&value) && is_outer(other);
+        let moves = |value, other| counters.contains(&value) && parts.is_outer(graph, other);
         let is_counter = match (&node.op, &node.inputs[..]) {
             (Op::Unary(Unary::Neg) | Op::Cast(DType::I32 | DType::I64), [x]) => {
                 counters.contains(x)
@@ -96,9 +95,8 @@ impl<'g> StepProduct<'g> {
             return None;
         };
         let weights = product.inputs[1];
-        let is_outer = |value| value < parts.trip || graph.constant(value).is_some();
-        let fits = is_outer(sequence)
-            && is_outer(weights)
+        let fits = parts.is_outer(graph, sequence)
+            && parts.is_outer(graph, weights)
             && graph.shape(weights).len() == 2
             && counters.contains(&index)
             && graph.shape(index).is_empty();

@@ -12,11 +12,7 @@ use crate::remove_dead;
 /// Removes every tuple. An output that is one becomes the outputs `name.0`, `name.1.0` and so on.
 pub fn lower_tuples(graph: &Graph) -> Result<Graph> {
     let draft = Draft::new(graph.labels);
-    let inputs: Vec<_> = graph
-        .inputs
-        .iter()
-        .map(|input| draft.input(input.clone()))
-        .collect();
+    let inputs = draft.inputs_of(graph);
     let results = Rewriter::new(graph, &draft).inline(&mut Everywhere, &graph.body, &inputs);
     graph
         .outputs

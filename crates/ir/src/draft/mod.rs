@@ -274,6 +274,12 @@ impl Draft {
         self.var(id)
     }
 
+    /// Adds all the inputs of another graph.
+    pub fn inputs_of(&self, graph: &Graph) -> Vec<Var<'_>> {
+        let inputs = graph.inputs.iter();
+        inputs.map(|input| self.input(input.clone())).collect()
+    }
+
     /// Adds an output to the graph.
     #[track_caller]
     pub fn output(&self, output: Output, value: Var<'_>) {

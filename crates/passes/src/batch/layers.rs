@@ -1,6 +1,6 @@
 //! Products, windows and recurrent layers. A shared weight stays one matrix, so the batch makes one product.
 
-use unspool_ir::{Op, Pooling, Recurrent, RecurrentOperands, Result, Scan, Var, Window, ensure};
+use unspool_ir::{Op, Recurrent, RecurrentOperands, Result, Scan, Var, Window, ensure};
 
 use super::Batcher;
 use super::value::{Value, column};
@@ -68,19 +68,12 @@ impl<'g> Batcher<'g> {
             "its filters differ between examples; they must be shared"
         );
         let mut x = inputs[0].clone();
-        let (kernel, padding): (Vec<_>, _) = match op {
-            Op::Pool { kind, kernel, .. } => (
-                kernel
-                    .iter()
-                    .map(|&size| self.draft.int(size as i64))
-                    .collect(),
-                if *kind == Pooling::Max {
-                    f64::NEG_INFINITY
-                } else {
-                    0.0
-                },
-            ),
-            _ => (inputs[1].data.sizes().split_off(2), 0.0),
+        let kernel = match op {
+            Op::Pool { kernel, .. } => kernel
+                .iter()
+                .map(|&size| self.draft.int(size as i64))
+                .collect(),
+            _ => inputs[1].data.sizes().split_off(2),
         };
         if let Op::Conv { groups, .. } = op {
             x = self.exactly(x, 1, inputs[1].padded(1) * *groups);
@@ -97,7 +90,7 @@ impl<'g> Batcher<'g> {
                 "an example is shorter than the window",
             );
             // Only a window that reaches past an example's end sees the padding.
-            x = x.filled_on((after > 0).then_some(axis).into_iter(), padding);
+            x = x.filled_on((after > 0).then_some(axis).into_iter(), op.window_padding());
             lengths[axis] = Some((own - least + stride).maximum(0) / stride);
         }
         let operands: Vec<_> = [x.data.flatten(0, 1)]

@@ -178,12 +178,8 @@ impl<'g> Batcher<'g> {
             return x.with(x.data.slice_by(axis + 1, start, end, step));
         }
         let source = self.rewriter.source;
-        let [known_start, known_end, known_step] = [1, 2, 3].map(|at| {
-            source
-                .ty(node.inputs[at])
-                .tensor()
-                .map_or(Dim::Unknown, |ty| ty.value.clone())
-        });
+        let [known_start, known_end, known_step] =
+            [1, 2, 3].map(|at| source.content(node.inputs[at]));
         let x = self.require(x, !step.equal(0), "a slice's step cannot be 0");
         let Span {
             first,
@@ -206,7 +202,7 @@ impl<'g> Batcher<'g> {
                 .with_lengths(axis, Some(lengths));
         }
         // A bound that is known now saves asking the device for the longest result.
-        let width = (&known_end - &known_start)
+        let width = (known_end - known_start)
             .fixed()
             .filter(|_| known_step.is(1) && known_start.is_natural());
         let last_few = known_start

@@ -75,8 +75,7 @@ impl<'g> Batcher<'g> {
 
     pub(super) fn repeat(&mut self, node: &'g Node) -> Result<Vec<Value<'g>>> {
         let parts = node.loop_parts();
-        let max_trips = self.rewriter.source.ty(parts.max_trips).tensor();
-        let bound = max_trips.map_or(Dim::Unknown, |count| count.value.clone());
+        let bound = self.rewriter.source.content(parts.max_trips).clone();
         self.counters.insert(parts.trip, bound);
         self.settle(node, |this, assumed, found| {
             found.diverges |= this.get(parts.max_trips).each || this.get(parts.condition).each;

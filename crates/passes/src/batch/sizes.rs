@@ -58,12 +58,12 @@ impl<'g> Batcher<'g> {
         let source = self.rewriter.source;
         let mut first = FirstTrip {
             batcher: self,
-            trip: parts.trip,
+            parts,
             known: HashMap::new(),
         };
         let mut dims = parts.rows.iter().flat_map(|&row| source.shape(row));
-        if dims.any(|dim| dim.mentions(&|value| value >= parts.trip)) {
-            first.start(parts);
+        if !dims.all(|dim| parts.is_steady(dim)) {
+            first.start();
             first.follow(parts.body);
         }
         let sizes = |&row: &ValueId| source.shape(row).iter().map(|dim| first.dim(dim)).collect();
@@ -75,7 +75,7 @@ impl<'g> Batcher<'g> {
 /// example's own. Nothing that it adds to the graph can fault.
 struct FirstTrip<'a, 'g> {
     batcher: &'a Batcher<'g>,
-    trip: ValueId,
+    parts: LoopParts<'g>,
     /// Sizes by value and axis, and contents by value alone.
     known: HashMap<(ValueId, Option<usize>), Var<'g>>,
 }
@@ -83,7 +83,7 @@ struct FirstTrip<'a, 'g> {
 impl<'g> FirstTrip<'_, 'g> {
     fn leaf(&self, value: ValueId, axis: Option<usize>) -> Option<Var<'g>> {
         let source = self.batcher.rewriter.source;
-        if value < self.trip || source.constant(value).is_some() {
+        if self.parts.is_outer(source, value) {
             return Some(self.batcher.measure(value, axis));
         }
         let axis = axis.filter(|_| !source.shape(value).is_empty());
@@ -110,7 +110,8 @@ impl<'g> FirstTrip<'_, 'g> {
         self.known.extend(number.map(|it| ((value, axis), it)));
     }
 
-    fn start(&mut self, parts: LoopParts) {
+    fn start(&mut self) {
+        let parts = self.parts;
         self.learn(parts.trip, None, Some(self.batcher.draft.int(0)));
         for (&param, &initial) in parts.params.iter().zip(parts.initial) {
             self.learn(param, None, self.content(initial));

@@ -214,13 +214,8 @@ impl<'g> Finished<'g> {
     fn is_past_the_end(&self, less: &Node) -> bool {
         let [left, right] = [less.inputs[0], less.inputs[1]];
         let is_mask = matches!(self.control, Control::Counts(counts) if counts == right);
-        let is_natural = self.scalar(left).is_natural();
+        let is_natural = self.graph.content(left).is_natural();
         is_mask && left == self.parts.trip || is_natural && self.content(right) == Number(0)
-    }
-
-    fn scalar(&self, value: ValueId) -> &Dim {
-        let tensor = self.graph.ty(value).tensor();
-        tensor.map_or(&Dim::Unknown, |tensor| &tensor.value)
     }
 
     /// The content of a result that is one of its operands, broadcast.
@@ -233,7 +228,7 @@ impl<'g> Finished<'g> {
         let after = self.graph.shape(node.outputs[0]);
         // To a size that is the same on every trip, only the first broadcasts, and all make that.
         let stays = |(before, after): (&Dim, &Dim)| {
-            before == after || !is_padded && !after.mentions(&|value| value >= self.parts.trip)
+            before == after || !is_padded && self.parts.is_steady(after)
         };
         let is_unchanged = before.len() == after.len() && before.iter().zip(after).all(stays);
         if is_unchanged { content } else { Unknown }
@@ -250,8 +245,8 @@ impl<'g> Finished<'g> {
         let loses_nothing = match (&node.op, rest) {
             (Op::Concat(_), _) => self.common(rest.iter().copied()) == Number(0),
             (Op::Slice(axis), &[start, end, step]) => {
-                self.scalar(start).is(0)
-                    && self.scalar(step).is(1)
+                self.graph.content(start).is(0)
+                    && self.graph.content(step).is(1)
                     && self.is_at_least(end, &self.graph.shape(param)[*axis])
             }
             // With all sizes but one the same, that one is too.
@@ -273,8 +268,9 @@ impl<'g> Finished<'g> {
         let is_larger = |node: &Node| {
             let mut operands = node.inputs.iter();
             node.op == Op::Binary(Binary::Max)
-                && operands.any(|&operand| size.at_most(self.scalar(operand)))
+                && operands.any(|&operand| size.at_most(self.graph.content(operand)))
         };
-        size.at_most(self.scalar(scalar)) || self.graph.definition(scalar).is_some_and(is_larger)
+        size.at_most(self.graph.content(scalar))
+            || self.graph.definition(scalar).is_some_and(is_larger)
     }
 }

@@ -79,7 +79,7 @@ fn candidates(graph: &Graph, parts: LoopParts) -> Vec<Control> {
         }
         _ => None,
     };
-    if [parts.condition, parts.go_on].map(|it| graph.integer(it)) == [Some(1); 2] {
+    if parts.is_counted(graph) {
         let nodes = parts.body.nodes.iter();
         return nodes.filter_map(|node| counts(node)).collect();
     }

@@ -51,10 +51,6 @@ impl<'a> Rows<'a> {
         }
     }
 
-    fn content(&self, value: ValueId) -> Option<&Dim> {
-        Some(&self.graph.ty(value).tensor()?.value)
-    }
-
     fn filled(&self, parts: LoopParts, at: usize) -> Option<Filled> {
         let graph = self.graph;
         let (buffer, next) = (parts.params[at], parts.next[at]);
@@ -71,15 +67,14 @@ impl<'a> Rows<'a> {
         }
         let mut one_row = graph.shape(buffer).to_vec();
         let size = std::mem::replace(&mut one_row[axis], Dim::Fixed(1));
-        let is_counted =
-            [parts.condition, parts.go_on].map(|flag| graph.integer(flag)) == [Some(1); 2];
+
         let is_private =
             target == buffer && [buffer, next].map(|it| self.uses[it.index()]) == [1, 1];
-        let is_whole = graph.shape(row) == one_row && *self.content(parts.max_trips)? == size;
-        let (index, trip) = (self.content(index)?, self.content(parts.trip)?);
+        let is_whole = graph.shape(row) == one_row && *graph.content(parts.max_trips) == size;
+        let [index, trip] = [index, parts.trip].map(|it| graph.content(it));
         let is_backwards = &(index + trip) + &Dim::Fixed(1) == size;
         let is_in_turn = index == trip || is_backwards;
-        (is_counted && is_private && is_whole && is_in_turn).then_some(Filled {
+        (parts.is_counted(graph) && is_private && is_whole && is_in_turn).then_some(Filled {
             axis,
             row,
             is_backwards,
@@ -208,9 +203,8 @@ impl Pass for Rows<'_> {
         match (&node.op, self.trips.last()) {
             (Op::Loop, _) => self.repeat(rewriter, node.loop_parts(), LoopInputs::new(inputs)),
             (&Op::Gather(axis), Some(&trip)) => {
-                let follows_trip = self
-                    .content(node.inputs[1])
-                    .is_some_and(|it| it.mentions(&|value| value == trip));
+                let index = self.graph.content(node.inputs[1]);
+                let follows_trip = index.mentions(&|value| value == trip);
                 match follows_trip && node.inputs[0] < trip {
                     true => vec![self.row(rewriter, node.inputs[0], axis, inputs[1])],
                     false => rewriter.copy(self, node, inputs),

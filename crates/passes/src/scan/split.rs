@@ -55,11 +55,7 @@ pub(super) fn tensor_operands(node: &Node) -> &[ValueId] {
 
 impl<'g> Split<'g> {
     pub fn new(graph: &'g Graph, parts: LoopParts<'g>) -> Result<Self, Refusal> {
-        let is_true = |flag| graph.integer(flag) == Some(1);
-        require!(
-            is_true(parts.condition) && is_true(parts.go_on),
-            "a condition ends it"
-        );
+        require!(parts.is_counted(graph), "a condition ends it");
         let mut split = Self {
             graph,
             parts,
@@ -93,14 +89,6 @@ impl<'g> Split<'g> {
             .shape(value)
             .iter()
             .position(|dim| Some(dim) == self.batch.as_ref())
-    }
-
-    /// The content of a scalar.
-    pub fn content(&self, value: ValueId) -> &'g Dim {
-        self.graph
-            .ty(value)
-            .tensor()
-            .map_or(&Dim::Unknown, |ty| &ty.value)
     }
 
     /// The elements of a value, for one sequence.
@@ -173,7 +161,7 @@ impl<'g> Split<'g> {
         };
         let [sequence, index] = [node.inputs[0], node.inputs[1]];
         let size = &self.graph.shape(sequence)[axis];
-        let trips = self.content(self.parts.max_trips);
+        let trips = self.graph.content(self.parts.max_trips);
         let is_bounded = trips.at_most(size) || trips.reads_data() && index == self.parts.trip;
         is_bounded && !self.varying.contains(&sequence) && self.varying.contains(&index)
     }
@@ -262,10 +250,9 @@ impl<'g> Split<'g> {
                 || self.repays_lifting(node)
                 || wanted.contains(&node.outputs[0])
             {
-                let is_steady = |dim: &Dim| !dim.mentions(&|value| value >= self.parts.trip);
                 let mut sizes = node.outputs.iter().flat_map(|&it| self.graph.shape(it));
                 require!(
-                    sizes.all(is_steady),
+                    sizes.all(|dim| self.parts.is_steady(dim)),
                     "a size changes from trip to trip: {node}"
                 );
                 let has_weights =
@@ -288,10 +275,8 @@ impl<'g> Split<'g> {
     }
 
     fn batch_or_fixed_size(&self, node: &Node) -> bool {
-        let is_outer = !self
-            .content(node.outputs[0])
-            .mentions(&|value| value >= self.parts.trip);
-        matches!(node.op, Op::Size(_)) && is_outer
+        let size = self.graph.content(node.outputs[0]);
+        matches!(node.op, Op::Size(_)) && self.parts.is_steady(size)
     }
 
     /// The values that the step hands on.
@@ -333,9 +318,9 @@ impl<'g> Split<'g> {
             .collect();
         let mut sizes = values.iter().flat_map(|&value| graph.shape(value));
         self.batch = sizes.find(|dim| dim.fixed().is_none()).cloned();
-        let changes = |dim: &Dim| dim.mentions(&|value| value >= self.parts.trip);
+
         require!(
-            !self.batch.as_ref().is_some_and(changes),
+            self.batch.iter().all(|dim| self.parts.is_steady(dim)),
             "a size changes from trip to trip"
         );
         for &value in &values {

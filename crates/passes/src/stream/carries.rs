@@ -26,7 +26,9 @@ impl<'g> Streamer<'g> {
             Some(node) if matches!(node.op, Op::Cast(_) | Op::Expand | Op::Unsqueeze(_)) => {
                 self.is_full(node.inputs[0], timing)
             }
-            _ => self.timings(&self.content(lengths)).any(|it| it == timing),
+            _ => self
+                .timings(self.graph.content(lengths))
+                .any(|it| it == timing),
         }
     }
 

@@ -1,6 +1,6 @@
 //! The nodes that treat each step alone, and those that make a time axis out of nothing.
 
-use unspool_ir::{AxisUse, Hazard, Node, Op, Result, ValueId};
+use unspool_ir::{AxisUse, Node, Op, Result, ValueId};
 
 use super::steps::{Steps, Timing};
 use super::{Streamer, refusal};
@@ -10,7 +10,8 @@ impl<'g> Streamer<'g> {
     fn new_axis(&self, node: &Node, sizes: &[ValueId]) -> Result<(usize, Timing)> {
         let mut axes = (0..sizes.len()).filter(|&axis| self.is_length(sizes[axis]));
         let only = axes.next().filter(|_| axes.next().is_none());
-        let timed = |axis: usize| Some((axis, self.timings(&self.content(sizes[axis])).next()?));
+        let timed =
+            |axis: usize| Some((axis, self.timings(self.graph.content(sizes[axis])).next()?));
         let reason = "it makes a tensor that does not grow by a step for each step";
         only.and_then(timed).ok_or_else(|| refusal(node, reason))
     }
@@ -103,12 +104,10 @@ impl<'g> Streamer<'g> {
         let mut inputs = self.rewriter.get_all(&node.inputs);
         for &(at, steps) in &operands {
             // What stands for the steps before the first must not make the node fail.
-            let harmless = match node.op.hazard().filter(|_| at == 1) {
-                Some(Hazard::Index(_)) => Some(0),
-                Some(Hazard::Divisor | Hazard::Condition) => Some(1),
-                None => None,
+            inputs[at] = match node.op.hazard().filter(|_| at == 1) {
+                Some(hazard) => self.filled(steps, hazard.harmless()),
+                None => steps.data,
             };
-            inputs[at] = harmless.map_or(steps.data, |filler| self.filled(steps, filler));
         }
         if matches!(node.op, Op::Reshape | Op::Expand) {
             inputs[1 + axis] = self.size(like.timing);

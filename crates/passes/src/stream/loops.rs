@@ -51,10 +51,8 @@ fn read(graph: &Graph, trip: ValueId, node: &Node) -> Option<Read> {
             (axis, fixed_sizes(graph.shape(index))?)
         }
         (&Op::Slice(axis), &[_, start, end, stride]) => {
-            let content = |value| Some(&graph.ty(value).tensor()?.value);
-            let is_one_step = content(start)? == content(trip)?
-                && (content(end)? - content(trip)?).is(1)
-                && content(stride)?.is(1);
+            let [start, end, stride, trip] = [start, end, stride, trip].map(|it| graph.content(it));
+            let is_one_step = start == trip && (end - trip).is(1) && stride.is(1);
             is_one_step.then(|| (axis, vec![1]))?
         }
         _ => return None,
@@ -194,10 +192,9 @@ impl<'g> Streamer<'g> {
 
     pub(super) fn repeat(&mut self, node: &'g Node) -> Result<()> {
         let parts = node.loop_parts();
-        let is_counted =
-            [parts.condition, parts.go_on].map(|it| self.graph.integer(it)) == [Some(1); 2];
-        let clock = self.clock_of(&self.content(parts.max_trips));
-        let Some(clock) = clock.filter(|_| is_counted) else {
+
+        let clock = self.clock_of(self.graph.content(parts.max_trips));
+        let Some(clock) = clock.filter(|_| parts.is_counted(self.graph)) else {
             return Err(refusal(node, "it does not make one trip for each step"));
         };
         let body = Body::new(self.graph, parts);

@@ -163,12 +163,6 @@ impl<'g> Streamer<'g> {
         }
     }
 
-    /// What a scalar is known to be.
-    fn content(&self, scalar: ValueId) -> Dim {
-        let tensor = self.graph.ty(scalar).tensor();
-        tensor.map_or(Dim::Unknown, |tensor| tensor.value.clone())
-    }
-
     /// The timings of an axis whose whole size is `length`.
     fn timings(&self, length: &Dim) -> impl Iterator<Item = Timing> {
         let shifted = move |(known, timing): &(Dim, Timing)| {
@@ -244,7 +238,7 @@ impl<'g> Streamer<'g> {
         let runs_along = |axis| first.filter(|steps| steps.axis == axis);
         match &node.op {
             _ if !has_steps && !has_summary && !has_length => self.copy(node, Role::Steady),
-            Op::Size(_) | Op::Rank if self.content(result).fixed().is_some() => {
+            Op::Size(_) | Op::Rank if self.graph.content(result).fixed().is_some() => {
                 self.copy(node, Role::Steady);
             }
             Op::Size(_) if !has_summary => self.copy(node, Role::Length),

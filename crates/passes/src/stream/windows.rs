@@ -2,7 +2,7 @@
 
 use unspool_ir::internal::VarInternals;
 use unspool_ir::limits::MAX_SIZE;
-use unspool_ir::{Dim, Node, Op, Pooling, Result, ValueId, Var};
+use unspool_ir::{Dim, Node, Op, Result, ValueId, Var};
 
 use super::steps::{Steps, Timing, part};
 use super::{Streamer, refusal};
@@ -99,15 +99,15 @@ impl<'g> Streamer<'g> {
 
     /// The steps that a slice drops at the front and at the end, and its stride.
     fn cuts(&self, node: &Node, timing: Timing) -> Option<[i64; 3]> {
-        let [start, end, stride] = [1, 2, 3].map(|at| self.content(node.inputs[at]));
+        let [start, end, stride] = [1, 2, 3].map(|at| self.graph.content(node.inputs[at]));
         let back = match end.fixed() {
             Some(FAR..) => 0,
             Some(end) => (-FAR..0).contains(&end).then(|| -end)?,
-            None => self.excess(timing, &end)?,
+            None => self.excess(timing, end)?,
         };
         let front = match start.fixed() {
             Some(start) => (0..FAR).contains(&start).then_some(start)?,
-            None => self.excess(timing, &(&Dim::Fixed(0) - &start))?,
+            None => self.excess(timing, &(&Dim::Fixed(0) - start))?,
         };
         let stride = stride.fixed().filter(|stride| (1..FAR).contains(stride))?;
         Some([front, back, stride])
@@ -140,16 +140,10 @@ impl<'g> Streamer<'g> {
         let axis = steps.axis;
         let own = axis - 2;
         let mut op = node.op.clone();
-        let (window, taps, filler) = match &mut op {
-            Op::Conv { window, .. } => (window, self.graph.shape(node.inputs[1])[axis].size(), 0.0),
-            Op::Pool {
-                window,
-                kernel,
-                kind,
-            } => match kind {
-                Pooling::Max => (window, Some(kernel[own]), f64::NEG_INFINITY),
-                Pooling::Mean => (window, Some(kernel[own]), 0.0),
-            },
+        let filler = op.window_padding();
+        let (window, taps) = match &mut op {
+            Op::Conv { window, .. } => (window, self.graph.shape(node.inputs[1])[axis].size()),
+            Op::Pool { window, kernel, .. } => (window, Some(kernel[own])),
             _ => unreachable!("only these have windows"),
         };
         let are_filters_steady = node.inputs[1..].iter().all(|&it| self.is_steady(it));

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use unspool_ir::{Graph, Node, Op, Pooling, ValueId, Window};
+use unspool_ir::{Graph, Node, Op, ValueId, Window};
 
 use super::Joiner;
 use super::layout::{Layout, Rows, Spacing};
@@ -166,14 +166,7 @@ impl<'g> Joiner<'g> {
             .check(rows.data, fits, "an example is shorter than the window");
         rows = self.spaced_for(node, rows, slide);
         if slide.before + slide.after > 0 {
-            let is_max = matches!(
-                node.op,
-                Op::Pool {
-                    kind: Pooling::Max,
-                    ..
-                }
-            );
-            rows = rows.filled(if is_max { f64::NEG_INFINITY } else { 0.0 });
+            rows = rows.filled(node.op.window_padding());
         }
         let data = self
             .draft
