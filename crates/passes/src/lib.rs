@@ -20,6 +20,7 @@ mod batch;
 mod byte_weights;
 mod dead;
 mod hoist;
+mod lengths;
 mod lists;
 mod narrow;
 mod nesting;

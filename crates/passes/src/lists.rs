@@ -11,6 +11,7 @@ use unspool_ir::{
     Rewriter, Trip, Type, ValueId, Var, bail, error, resolve_index, rewrite,
 };
 
+use crate::lengths::from_start;
 use crate::remove_dead;
 use crate::tuples::choose;
 
@@ -171,7 +172,7 @@ impl<'g> Form<Var<'g>> {
                 Some(-1) => all.slice(0, 0, -1),
                 Some(0) => all.slice(0, 1, i64::MAX),
                 _ => {
-                    let at = position.lt(0).select(position + count, position);
+                    let at = from_start(position, count);
                     g.concat(0, &[all.slice(0, 0, at), all.slice(0, at + 1, i64::MAX)])
                 }
             }

@@ -6,6 +6,7 @@ use unspool_ir::{
     Var, bail, rewrite,
 };
 
+use crate::lengths::{checked_lengths, longest, valid_steps};
 use crate::remove_dead;
 
 /// Moves each `Pack` below the operators that treat every step alone, and below recurrent layers, which get its
@@ -42,28 +43,6 @@ fn packed_from(value: Var<'_>) -> Option<(Var<'_>, Var<'_>)> {
         .definition(value)
         .filter(|(op, _)| *op == Op::Pack)
         .map(|(_, inputs)| (inputs[0], inputs[1]))
-}
-
-/// Which steps of `[time, batch, ...]` hold data.
-pub(crate) fn valid_steps<'g>(x: Var<'g>, lengths: Var<'g>) -> Var<'g> {
-    x.builder()
-        .range(x.size(0))
-        .unsqueeze(1)
-        .lt(lengths)
-        .widen_to(x.rank())
-}
-
-pub(crate) fn longest(lengths: Var<'_>) -> Var<'_> {
-    lengths.max(0).maximum(0)
-}
-
-/// `lengths`, or an error unless they fit a time axis.
-pub(crate) fn checked_lengths<'g>(lengths: Var<'g>, time: Var<'g>) -> Var<'g> {
-    Draft::of(time).check(
-        lengths,
-        lengths.ge(0) & lengths.le(time),
-        "expected lengths from 0 to the size of the time axis",
-    )
 }
 
 struct Sink;

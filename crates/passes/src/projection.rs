@@ -5,7 +5,7 @@ use unspool_ir::{
     rewrite,
 };
 
-use crate::packing::checked_lengths;
+use crate::lengths::checked_lengths;
 
 /// Replaces each LSTM that has a projection by one loop for each direction.
 pub fn projections_to_loops(graph: &Graph) -> Result<Graph> {

@@ -10,6 +10,7 @@ use unspool_ir::{
     Var, rewrite,
 };
 
+use crate::lengths::from_start;
 use crate::nesting::spare_depth;
 use crate::remove_dead;
 
@@ -192,7 +193,7 @@ impl<'g> Blocked<'g> {
         let (position, is_missing) = if is_trip {
             (index, index.ge(held_end))
         } else {
-            let position = index.lt(0).select(index + size, index);
+            let position = from_start(index, size);
             (position, position.lt(held.first) | position.ge(held_end))
         };
         let block = draft.branch(is_missing, |is_missing| {

@@ -5,6 +5,7 @@ use unspool_ir::{Dim, Lanes, Node, Op, Reduction, Var};
 
 use super::value::{Extent, Value, column};
 use super::{Batcher, Context};
+use crate::lengths::from_start;
 
 impl<'g> Batcher<'g> {
     /// Indices that are 0 wherever they do not count, for an axis that is not ragged.
@@ -28,7 +29,7 @@ impl<'g> Batcher<'g> {
     fn own_indices(&self, indices: Value<'g>, x: &Value<'g>, axis: usize) -> Value<'g> {
         let indices = self.lifted(indices);
         let size = column(x.size(axis), indices.rank());
-        let resolved = indices.data.lt(0).select(indices.data + size, indices.data);
+        let resolved = from_start(indices.data, size);
         let fit = self
             .filled(&indices.with(resolved.ge(0) & resolved.lt(size)), true)
             .data;

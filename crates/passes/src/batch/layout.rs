@@ -5,6 +5,7 @@ use unspool_ir::{Dim, Node, Var};
 
 use super::Batcher;
 use super::value::{Extent, Value, column, positions, same};
+use crate::lengths::longest;
 
 /// The elements that a slice takes. Each field is `[batch]`, or a scalar for all.
 pub(super) struct Span<'g> {
@@ -213,7 +214,7 @@ impl<'g> Batcher<'g> {
         let padded = match dim.fixed().or(width).or(last_few) {
             Some(bound) => x.padded(axis).minimum(bound.max(0)),
             None if x.each => x.padded(axis),
-            None => lengths.max(0).maximum(0),
+            None => longest(lengths),
         };
         let indices =
             self.g.range(padded) * column(step, 1) + column(first.expand([self.count]), 1);

@@ -27,7 +27,7 @@ use unspool_ir::{
     Output, Result, Rewriter, Type, ValueId, Var, bail, ensure,
 };
 
-use crate::packing::checked_lengths;
+use crate::lengths::{checked_lengths, longest};
 use edges::{Kinds, any};
 pub use joined::{Form, Joined, join};
 pub(crate) use joined::{Layout, Rows};
@@ -320,11 +320,7 @@ impl<'g> Batcher<'g> {
             }
             Op::Seed => {
                 // An example is several where a batch is batched again.
-                let stride = if x.each {
-                    x.data.max(0).maximum(0)
-                } else {
-                    x.data
-                };
+                let stride = if x.each { longest(x.data) } else { x.data };
                 let first = self.draft.apply(Op::Seed, &[stride * self.count]);
                 Value::each(first + self.g.range(self.count) * stride, [])
             }
@@ -404,9 +400,8 @@ impl<'g> Batcher<'g> {
         }
         let is_clean = self.zero_padded.contains(&value.data.value_id());
         for axis in 0..value.rank() {
-            value = value.lengths[axis].map_or(value.clone(), |lengths| {
-                value.cut(axis, lengths.max(0).maximum(0))
-            });
+            value = value.lengths[axis]
+                .map_or(value.clone(), |lengths| value.cut(axis, longest(lengths)));
         }
         let sizes: Vec<_> = (0..value.rank())
             .map(|axis| value.size(axis).expand([self.count]))

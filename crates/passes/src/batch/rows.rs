@@ -6,6 +6,7 @@ use unspool_ir::{LoopParts, Var};
 use super::Batcher;
 use super::edges::Kind;
 use super::value::{Extent, Value};
+use crate::lengths::longest;
 
 /// What is known of one collected value before its loop.
 pub(super) struct Rows<'g> {
@@ -129,7 +130,7 @@ impl<'g> Batcher<'g> {
                 let lengths = Value::each(lengths.expand([self.count]), []);
                 let lengths = self.filled(&lengths, 0).data;
                 value
-                    .at_least(axis, lengths.max(0).maximum(0))
+                    .at_least(axis, longest(lengths))
                     .with_lengths(axis, Some(lengths))
             }
         }

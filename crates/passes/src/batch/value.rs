@@ -4,6 +4,7 @@ use unspool_ir::internal::VarInternals;
 use unspool_ir::{Dim, Dims, Draft, Op, Operand, Var, error};
 
 use super::Batcher;
+use crate::lengths::longest;
 
 /// Axes are always numbered as the example's are, without the batch axis.
 #[derive(Clone)]
@@ -321,7 +322,7 @@ impl<'g> Batcher<'g> {
                 .check(lengths, lengths.ge(0), "a size is negative");
             Extent {
                 lengths: Some(lengths),
-                padded: lengths.max(0).maximum(0),
+                padded: longest(lengths),
             }
         })
     }

@@ -10,7 +10,7 @@ use unspool_ir::{
 };
 
 use crate::batch::{Layout, Rows};
-use crate::packing::{checked_lengths, longest, valid_steps};
+use crate::lengths::{checked_lengths, longest, valid_steps};
 use crate::remove_dead;
 
 /// Replaces each packed value by its rows, `[rows, 1, ...]`. The graph must have no tuples or lists,

@@ -9,6 +9,7 @@ use super::Joiner;
 use super::layout::{Layout, Rows, Spacing};
 use crate::batch::layout::Span;
 use crate::batch::value::{column, same};
+use crate::lengths::from_start;
 
 /// A reduction combines blocks of this many rows, twice, before it pads what is left.
 const REDUCED_BLOCK: usize = 16;
@@ -188,7 +189,7 @@ impl<'g> Joiner<'g> {
         let draft = self.draft;
         let picked = |indices: Var<'g>, own: &dyn Fn(Var<'g>) -> Var<'g>| {
             let size = own(rows.layout.lengths);
-            let resolved = indices.lt(0).select(indices + size, indices);
+            let resolved = from_start(indices, size);
             let fit = resolved.ge(0) & resolved.lt(size);
             let resolved = draft.check(resolved, fit, "an index is out of range for its example");
             rows.data.gather(axis, resolved + own(rows.layout.starts))

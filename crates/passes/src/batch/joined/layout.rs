@@ -7,6 +7,7 @@ use unspool_ir::internal::VarInternals;
 use unspool_ir::{DType, Draft, Op, Operand, Reduction, Var};
 
 use crate::batch::value::Value;
+use crate::lengths::longest;
 
 /// The free rows between examples, which let one window slide over them all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -150,7 +151,7 @@ impl<'g> Rows<'g> {
     pub(in crate::batch) fn to_value(&self) -> Value<'g> {
         let lengths = self.layout.lengths;
         let own = (0..self.data.rank()).map(|axis| (axis == self.axis).then_some(lengths));
-        Value::each(self.padded(lengths.max(0).maximum(0)), own)
+        Value::each(self.padded(longest(lengths)), own)
     }
 
     /// With a row, if it had none.

@@ -20,6 +20,7 @@ use unspool_ir::{
 
 use super::Batcher;
 use super::value::{Extent, Value};
+use crate::lengths::longest;
 use layout::Spacing;
 pub(crate) use layout::{Layout, Rows};
 
@@ -184,7 +185,7 @@ impl<'g> Joiner<'g> {
     fn layout_with(&mut self, dim: &Dim, make: impl FnOnce() -> Rc<Layout<'g>>) -> Rc<Layout<'g>> {
         let layout = self.layouts.entry(dim.clone()).or_insert_with(make).clone();
         if self.batcher.known_extent(dim).is_none() {
-            let padded = layout.lengths.max(0).maximum(0);
+            let padded = longest(layout.lengths);
             self.batcher.remember(
                 dim.clone(),
                 Extent {
