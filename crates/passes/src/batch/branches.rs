@@ -103,10 +103,11 @@ impl<'g> Batcher<'g> {
     /// The results of a side that runs only if some example is `active`. If none is, they are zeros.
     fn guarded(&mut self, side: &'g Block, active: Var<'g>) -> Vec<Value<'g>> {
         let draft = self.draft;
-        // Values are numbered in order, so the side's own come after this one.
         let is_taken = any(active);
+        // Values are numbered in order, so the side's own come after that one.
         let is_inner = |tensor: Var| tensor.value_id() > is_taken.value_id();
         let mut results = Vec::new();
+        // The taken side is built first, and lists what the other must stand in for.
         let mut leaving = Vec::new();
         let outputs = draft.branch(is_taken, |taken| {
             if !taken {
@@ -214,10 +215,8 @@ impl<'g> Batcher<'g> {
 
     /// Pads a stand-in where it is empty, though the two sides are known to give one size.
     fn match_sizes(&self, yes: &mut Value<'g>, no: &mut Value<'g>) {
-        let is_real = |value: &Value<'g>| {
-            matches!(self.draft.ty(value.data), Type::Tensor(_))
-                && !self.draft.is_undefined(value.data)
-        };
+        let is_real =
+            |value: &Value<'g>| self.is_ranked(value) && !self.draft.is_undefined(value.data);
         if !is_real(yes) || !is_real(no) || yes.rank() != no.rank() {
             return;
         }

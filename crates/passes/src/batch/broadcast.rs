@@ -1,9 +1,9 @@
 //! Making operands agree on an axis, exactly or by broadcasting, and the rules that need little else.
 
-use unspool_ir::{Dim, Hazard, Op};
+use unspool_ir::{Dim, Hazard, Op, Var};
 
 use super::Batcher;
-use super::value::{Extent, Value, column, positions, same};
+use super::value::{Extent, Value, column, positions, same, with_extents};
 
 impl<'g> Batcher<'g> {
     /// Makes operands agree on axes that must have one size in each example. Gives that axis.
@@ -12,45 +12,48 @@ impl<'g> Batcher<'g> {
             .iter()
             .map(|(value, axis)| value.extent(*axis))
             .collect();
-        let leader = extents
-            .iter()
-            .position(|extent| extent.lengths.is_none())
-            .unwrap_or(0);
-        let (dim, mut common) = (
-            operands[leader].0.dims[operands[leader].1].clone(),
-            extents[leader],
-        );
-        if common.lengths.is_some() {
-            common.padded = extents
-                .iter()
-                .fold(common.padded, |least, extent| least.minimum(extent.padded));
-            // Only an inactive example, whose operands need not agree, can be longer.
-            if self.draft.content(common.padded) != self.draft.content(extents[leader].padded) {
-                common.lengths = Some(common.size().minimum(common.padded));
+        // If one operand is not ragged, the others need not stay so.
+        let even = extents.iter().position(|extent| extent.lengths.is_none());
+        let leader = even.unwrap_or(0);
+        let (leading, leading_axis) = &operands[leader];
+        let dim = leading.dims[*leading_axis].clone();
+        let common = match even {
+            Some(even) => extents[even],
+            None => self.least_padded(&extents),
+        };
+        for (index, (value, axis)) in operands.iter_mut().enumerate() {
+            if extents[index].lengths.is_none() {
+                continue;
             }
-        }
-        for (index, (value, axis)) in operands
-            .iter_mut()
-            .enumerate()
-            .filter(|(index, _)| extents[*index].lengths.is_some())
-        {
             if index != leader && !same(&value.dims[*axis], &dim) {
                 let holds = extents[index].size().equal(extents[leader].size());
                 **value = self.require(value.clone(), holds, "the operands' sizes differ");
             }
-            let fitted = if common.lengths.is_some() {
-                value.cut(*axis, common.padded)
-            } else {
-                value.resized(*axis, common.padded)
+            let fitted = match even {
+                Some(_) => value.resized(*axis, common.padded),
+                None => value.cut(*axis, common.padded),
             };
             **value = fitted.with_lengths(*axis, common.lengths);
         }
         common
     }
 
+    /// The first of some ragged extents, with the least padding of them all.
+    fn least_padded(&self, extents: &[Extent<'g>]) -> Extent<'g> {
+        let first = extents[0];
+        let sizes = extents.iter().map(|extent| extent.padded);
+        let padded = sizes.fold(first.padded, Var::minimum);
+        if self.draft.content(padded) == self.draft.content(first.padded) {
+            return Extent { padded, ..first };
+        }
+        // Only an inactive example, whose operands need not agree, can be longer.
+        Extent::ragged(first.size().minimum(padded), padded)
+    }
+
     /// Repeats an axis in the examples where it has size 1. In the others it must have the size of `target`.
     fn spread(&self, value: Value<'g>, axis: usize, target: Extent<'g>) -> Value<'g> {
-        let (own, rank) = (value.size(axis), value.rank());
+        let own = value.size(axis);
+        let rank = value.rank();
         let value = self.require(
             self.lifted(value),
             own.equal(target.size()) | own.equal(1),
@@ -67,11 +70,7 @@ impl<'g> Batcher<'g> {
     }
 
     /// Makes operands of one rank broadcast on an axis. Gives the lengths of the result.
-    pub(super) fn broadcast(
-        &self,
-        operands: &mut [Value<'g>],
-        axis: usize,
-    ) -> Option<unspool_ir::Var<'g>> {
+    pub(super) fn broadcast(&self, operands: &mut [Value<'g>], axis: usize) -> Option<Var<'g>> {
         let mut sized: Vec<_> = operands
             .iter_mut()
             .filter(|value| !value.dims[axis].is(1))
@@ -79,13 +78,15 @@ impl<'g> Batcher<'g> {
             .collect();
         if sized.iter().all(|(value, _)| value.lengths[axis].is_none()) {
             return None;
-        } else if sized.len() == 1
-            || sized
-                .iter()
-                .all(|(value, _)| same(&value.dims[axis], &sized[0].0.dims[axis]))
-        {
+        }
+        let first = &sized[0].0.dims[axis];
+        let agree = sized
+            .iter()
+            .all(|(value, _)| same(&value.dims[axis], first));
+        if sized.len() == 1 || agree {
             return self.unify(&mut sized).lengths;
         }
+        // Each example may broadcast a different operand.
         let join = |a: Extent<'g>, b: Extent<'g>| Extent {
             lengths: Some(a.size().equal(1).select(b.size(), a.size())),
             padded: a.padded.maximum(b.padded),
@@ -98,9 +99,9 @@ impl<'g> Batcher<'g> {
             lengths: Some(target.size().expand([self.count])),
             ..target
         };
-        sized
-            .into_iter()
-            .for_each(|(value, _)| *value = self.spread(value.clone(), axis, target));
+        for (value, _) in sized {
+            *value = self.spread(value.clone(), axis, target);
+        }
         target.lengths
     }
 
@@ -125,41 +126,29 @@ impl<'g> Batcher<'g> {
     }
 
     pub(super) fn elementwise(&self, op: &Op, inputs: Vec<Value<'g>>) -> Value<'g> {
-        let (rank, originals) = (
-            inputs.iter().map(Value::rank).max().unwrap_or(0),
-            inputs.clone(),
-        );
+        let rank = inputs.iter().map(Value::rank).max().unwrap_or(0);
         let mut operands: Vec<_> = inputs
-            .into_iter()
-            .map(|input| input.with_rank(rank))
+            .iter()
+            .map(|input| input.clone().with_rank(rank))
             .collect();
         let lengths: Vec<_> = (0..rank)
             .map(|axis| self.broadcast(&mut operands, axis))
             .collect();
         // A shared operand broadcasts as it is.
-        operands
-            .iter_mut()
-            .zip(originals)
-            .filter(|(operand, _)| !operand.each)
-            .for_each(|(operand, original)| *operand = original);
+        for (operand, input) in operands.iter_mut().zip(inputs) {
+            if !operand.each {
+                *operand = input;
+            }
+        }
         if op.hazard() == Some(Hazard::Divisor) && !self.is_safe_divisor(&operands[1]) {
             operands[1] = self.safe_divisor(&operands[0], operands[1].clone());
         }
-        Value::each(
-            self.draft.apply(
-                op.clone(),
-                &Vec::from_iter(operands.iter().map(|operand| operand.data)),
-            ),
-            lengths,
-        )
+        let operands: Vec<_> = operands.iter().map(|operand| operand.data).collect();
+        Value::each(self.draft.apply(op.clone(), &operands), lengths)
     }
 
     pub(super) fn expand(&self, x: Value<'g>, sizes: &[Value<'g>], dims: &[Dim]) -> Value<'g> {
-        let extents: Vec<_> = sizes
-            .iter()
-            .zip(dims)
-            .map(|(size, dim)| self.extent(dim, size))
-            .collect();
+        let extents = self.extents_of(dims, sizes);
         let mut x = x.with_rank(dims.len());
         for (axis, &extent) in extents.iter().enumerate() {
             if same(&x.dims[axis], &dims[axis]) {
@@ -168,12 +157,6 @@ impl<'g> Batcher<'g> {
                 x = self.spread(x, axis, extent);
             }
         }
-        let padded = [self.count]
-            .into_iter()
-            .chain(extents.iter().map(|extent| extent.padded));
-        Value::each(
-            x.data.expand(padded),
-            extents.iter().map(|extent| extent.lengths),
-        )
+        with_extents(x.data.expand(self.padded_sizes(&extents)), &extents)
     }
 }

@@ -5,8 +5,7 @@
 
 use std::collections::HashMap;
 
-use unspool_ir::internal::VarInternals;
-use unspool_ir::{DType, Node, Op, Result, Type, Var, ensure};
+use unspool_ir::{DType, Node, Op, Result, Var, ensure};
 
 use super::value::{Value, column};
 use super::{Batcher, Context};
@@ -24,14 +23,12 @@ impl Kind {
         (0..16).filter(move |axis| self.ragged >> axis & 1 == 1)
     }
 
+    /// Widens this form until it can hold `value`.
     pub fn cover(&mut self, value: &Value) {
         self.each |= value.each;
-        self.ragged |= value
-            .lengths
-            .iter()
-            .enumerate()
-            .map(|(axis, lengths)| u16::from(lengths.is_some()) << axis)
-            .sum::<u16>();
+        for (axis, lengths) in value.lengths.iter().enumerate() {
+            self.ragged |= u16::from(lengths.is_some()) << axis;
+        }
     }
 }
 
@@ -103,13 +100,10 @@ impl<'g> Batcher<'g> {
                 self.draft.int(0)
             }
         };
-        [data]
-            .into_iter()
-            .chain(
-                kind.ragged_axes()
-                    .map(|axis| size(axis).expand([self.count])),
-            )
-            .collect()
+        let lengths = kind
+            .ragged_axes()
+            .map(|axis| size(axis).expand([self.count]));
+        [data].into_iter().chain(lengths).collect()
     }
 
     /// The inverse of [`flatten`](Self::flatten).
@@ -134,39 +128,23 @@ impl<'g> Batcher<'g> {
     pub(super) fn merge(
         &self,
         condition: Var<'g>,
-        yes: Value<'g>,
-        no: Value<'g>,
+        mut yes: Value<'g>,
+        mut no: Value<'g>,
     ) -> Result<Value<'g>> {
-        if self.draft.is_undefined(yes.data) || self.draft.is_undefined(no.data) {
-            let (placeholder, value) = if self.draft.is_undefined(yes.data) {
-                (yes, no)
-            } else {
-                (no, yes)
-            };
-            // The placeholder may stand for a side that can only fail.
-            return Ok(match self.draft.definition(placeholder.data) {
-                Some((check @ Op::Check(_), operands)) => {
-                    value.with(self.draft.apply(check, &[value.data, operands[1]]))
-                }
-                _ => value,
-            });
+        if self.draft.is_undefined(yes.data) {
+            return Ok(self.instead_of(&yes, no));
+        } else if self.draft.is_undefined(no.data) {
+            return Ok(self.instead_of(&no, yes));
         }
-        let is_ranked = |value: &Value<'g>| matches!(self.draft.ty(value.data), Type::Tensor(_));
         ensure!(
-            is_ranked(&yes) && is_ranked(&no) && yes.rank() == no.rank(),
+            self.is_ranked(&yes) && self.is_ranked(&no) && yes.rank() == no.rank(),
             Unsupported,
             "the rank of a result would differ between examples"
         );
-        let ids = |value: &Value| {
-            (
-                value.data.value_id(),
-                Vec::from_iter(value.lengths.iter().map(|own| own.map(Var::value_id))),
-            )
-        };
-        if ids(&yes) == ids(&no) {
+        if yes.is_same(&no) {
             return Ok(yes);
         }
-        let (mut yes, mut no, mut lengths) = (yes, no, Vec::new());
+        let mut lengths = Vec::new();
         for axis in 0..yes.rank() {
             let (a, b) = (yes.extent(axis), no.extent(axis));
             lengths.push(if yes.shares_size(&no, axis) {
@@ -179,9 +157,18 @@ impl<'g> Batcher<'g> {
                 (yes, no) = (yes.resized(axis, padded), no.resized(axis, padded));
             }
         }
-        Ok(Value::each(
-            column(condition, yes.rank()).select(yes.data, no.data),
-            lengths,
-        ))
+        let data = column(condition, yes.rank()).select(yes.data, no.data);
+        Ok(Value::each(data, lengths))
+    }
+
+    /// `value` for all examples. The placeholder may stand for a side that can only fail, and then
+    /// its check is kept.
+    fn instead_of(&self, placeholder: &Value<'g>, value: Value<'g>) -> Value<'g> {
+        match self.draft.definition(placeholder.data) {
+            Some((check @ Op::Check(_), operands)) => {
+                value.with(self.draft.apply(check, &[value.data, operands[1]]))
+            }
+            _ => value,
+        }
     }
 }

@@ -1,7 +1,7 @@
-//! Gathers, scatters, and the functions of one axis.
+//! Gathers and scatters, whose indices count within each example.
 
 use unspool_ir::internal::VarInternals;
-use unspool_ir::{Dim, Lanes, Node, Op, Reduction, Var};
+use unspool_ir::{Dim, Node, Op, Reduction, Var};
 
 use super::value::{Extent, Value, column};
 use super::{Batcher, Context};
@@ -30,17 +30,11 @@ impl<'g> Batcher<'g> {
         let indices = self.lifted(indices);
         let size = column(x.size(axis), indices.rank());
         let resolved = from_start(indices.data, size);
-        let fit = self
-            .filled(&indices.with(resolved.ge(0) & resolved.lt(size)), true)
-            .data;
-        self.filled(
-            &indices.with(self.draft.check(
-                resolved,
-                fit,
-                "an index is out of range for its example",
-            )),
-            0,
-        )
+        let fit = indices.with(resolved.ge(0) & resolved.lt(size));
+        let fit = self.filled(&fit, true).data;
+        let message = "an index is out of range for its example";
+        let checked = self.draft.check(resolved, fit, message);
+        self.filled(&indices.with(checked), 0)
     }
 
     /// `x` and indices that can be used on its padded data. `others` are the result's axes that do
@@ -103,25 +97,21 @@ impl<'g> Batcher<'g> {
         let data = match (x.each, indices.each) {
             (_, false) => x.data.gather(axis + 1, indices.data),
             (false, true) => x.data.gather(axis, indices.data).move_axis(axis, 0),
-            (true, true) => {
-                let sizes: Vec<_> = (0..indices.rank())
-                    .map(|axis| indices.padded(axis))
-                    .collect();
-                let flat = indices
-                    .data
-                    .reshape([self.count, x.data.size_product(sizes.clone())]);
-                let spread = (0..axis)
-                    .fold(flat, |flat, _| flat.unsqueeze(1))
-                    .widen_to(x.rank() + 1);
-                let picked = x.data.gather_along(axis + 1, spread);
-                if sizes.is_empty() {
-                    picked.squeeze(axis + 1)
-                } else {
-                    picked.unflatten(axis + 1, sizes)
-                }
-            }
+            (true, true) => self.gather_own(&x, axis, &indices),
         };
         Value::each(data, lengths)
+    }
+
+    /// A gather in which each example has its own operand and its own indices.
+    fn gather_own(&self, x: &Value<'g>, axis: usize, indices: &Value<'g>) -> Var<'g> {
+        let sizes: Vec<_> = (0..indices.rank()).map(|at| indices.padded(at)).collect();
+        let total = x.data.size_product(sizes.clone());
+        let picked = x.picked(axis, indices.data.reshape([self.count, total]));
+        if sizes.is_empty() {
+            picked.squeeze(axis + 1)
+        } else {
+            picked.unflatten(axis + 1, sizes)
+        }
     }
 
     pub(super) fn gather_along(&mut self, axis: usize, mut operands: Vec<Value<'g>>) -> Value<'g> {
@@ -177,127 +167,5 @@ impl<'g> Batcher<'g> {
             &[x.data.pad(axis + 1, 0, 1, 0), indices.data, updates.data],
         );
         x.with(scattered).cut(axis, spare)
-    }
-
-    pub(super) fn lanes(
-        &self,
-        axis: usize,
-        function: Lanes,
-        inputs: &[Value<'g>],
-        dims: &[Dim],
-    ) -> Vec<Value<'g>> {
-        let x = self.lifted(inputs[0].clone());
-        let (own, rank) = (x.lengths[axis], x.rank());
-        let apply = |function, x: &Value<'g>, k: &[Var<'g>]| {
-            self.draft
-                .apply_many(Op::Lanes(axis + 1, function), &[&[x.data], k].concat())
-        };
-        let neutral = |x: &Value<'g>, reduction: Reduction| {
-            x.filled_on(
-                axis..axis + 1,
-                self.draft.constant(reduction.identity(x.data.dtype())),
-            )
-        };
-        // The padding is at the end, so it loses every tie to the first index.
-        let losing = |x: Value<'g>, largest: bool, least_size: Var<'g>, padded: Var<'g>| {
-            let x = own.map_or(x.clone(), |own| {
-                self.require(
-                    self.roomy(x, axis, padded),
-                    own.ge(least_size),
-                    "an example has too few elements",
-                )
-            });
-            neutral(
-                &x,
-                if largest {
-                    Reduction::Max
-                } else {
-                    Reduction::Min
-                },
-            )
-        };
-        let (results, lengths) = match function {
-            Lanes::Reduce(reduction) => (apply(function, &neutral(&x, reduction), &[]), None),
-            Lanes::ArgBest { largest, last } => {
-                let best = apply(
-                    function,
-                    &losing(x.clone(), largest, self.draft.int(1), self.draft.int(1)),
-                    &[],
-                )[0];
-                (
-                    vec![
-                        own.filter(|_| last)
-                            .map_or(best, |own| best.minimum(column(own - 1, rank))),
-                    ],
-                    None,
-                )
-            }
-            Lanes::TopK { largest } => {
-                let k = self.extent(&dims[axis], &inputs[1]);
-                let padded = if k.lengths.is_some() {
-                    k.padded.minimum(x.padded(axis))
-                } else {
-                    k.padded
-                };
-                let x = self.require(
-                    x.clone(),
-                    k.size().le(x.size(axis)),
-                    "an example has too few elements",
-                );
-                let x = losing(x, largest, k.size(), padded);
-                let results = if own.is_some() && !largest && x.data.dtype().is_float() {
-                    self.smallest(x.data, axis + 1, padded, x.within(axis..axis + 1))
-                } else {
-                    apply(function, &x, &[padded])
-                };
-                (results, k.lengths.map(|lengths| lengths.minimum(padded)))
-            }
-            Lanes::CumSum => (apply(function, &x, &[]), own),
-            Lanes::Softmax { .. } => (apply(function, &neutral(&x, Reduction::Max), &[]), own),
-            Lanes::Normalize { .. } if own.is_none() => (apply(function, &x, &[]), own),
-            Lanes::Normalize { epsilon } => {
-                let count = column(x.size(axis), rank).cast(x.data.dtype());
-                let mean = |data| {
-                    apply(
-                        Lanes::Reduce(Reduction::Sum),
-                        &neutral(&x.with(data), Reduction::Sum),
-                        &[],
-                    )[0] / count
-                };
-                let centred = x.data - mean(x.data);
-                (
-                    vec![centred / (mean(centred * centred) + epsilon.0).sqrt()],
-                    own,
-                )
-            }
-        };
-        results
-            .into_iter()
-            .map(|data| x.with(data).with_lengths(axis, lengths))
-            .collect()
-    }
-
-    /// The `k` smallest floats and their indices, where all but those `inside` is infinite padding.
-    ///
-    /// NaN comes after infinity, but must come before the padding. Padding with NaN would say so,
-    /// but ONNX gives NaN no order. So the numbers are ranked first, and what is left by its class.
-    fn smallest(
-        &self,
-        x: Var<'g>,
-        axis: usize,
-        k: Var<'g>,
-        inside: Option<Var<'g>>,
-    ) -> Vec<Var<'g>> {
-        let ranked = |keys: Var<'g>| {
-            let op = Op::Lanes(axis, Lanes::TopK { largest: false });
-            self.draft.apply_many(op, &[keys, k])
-        };
-        let is_nan = x.is_nan();
-        let by_number = ranked(is_nan.select(f64::INFINITY, x));
-        let is_last = inside.map_or(is_nan, |inside| is_nan | !inside);
-        let classes = is_last.select(2.0, x.lt(f64::INFINITY).select(0.0, 1.0));
-        let is_number = by_number[0].lt(f64::INFINITY);
-        let indices = is_number.select(by_number[1], ranked(classes)[1]);
-        vec![x.gather_along(axis, indices), indices]
     }
 }

@@ -19,20 +19,22 @@ impl<'g> Batcher<'g> {
                 inputs[at].clone()
             }
         });
+        // With the shared matrix on the right, the rows of all examples make one product.
         if !a.each && a.rank() == 2 {
             return transposed(&self.matmul([true; 2], vec![b, a]));
         }
-        let (a_depth, b_depth, rank) = (a.rank() - 1, b.rank() - 2, a.rank().max(b.rank()));
+        let rank = a.rank().max(b.rank());
+        let (a_depth, b_depth) = (a.rank() - 1, b.rank() - 2);
         self.unify(&mut [(&mut a, a_depth), (&mut b, b_depth)]);
-        let (a, b) = (
-            a.filled_on(a_depth..a_depth + 1, 0),
-            b.filled_on(b_depth..b_depth + 1, 0),
-        );
+        // Both are filled, since 0 times what padding may hold can be NaN.
+        let a = a.filled_on([a_depth], 0);
+        let b = b.filled_on([b_depth], 0);
         let mut operands = [a.clone().with_rank(rank), b.clone().with_rank(rank)];
         let mut lengths: Vec<_> = (0..rank - 2)
             .map(|axis| self.broadcast(&mut operands, axis))
             .collect();
         lengths.extend([operands[0].lengths[rank - 2], operands[1].lengths[rank - 1]]);
+        // A shared operand broadcasts as it is.
         let [a, b] = [(&operands[0], a), (&operands[1], b)].map(|(aligned, given)| {
             if aligned.each {
                 aligned.data
@@ -48,12 +50,9 @@ impl<'g> Batcher<'g> {
         let Some(lengths) = x.lengths[axis] else {
             return x;
         };
-        self.require(
-            x.resized(axis, size),
-            lengths.equal(size),
-            "an example's size does not fit the weights",
-        )
-        .with_lengths(axis, None)
+        let message = "an example's size does not fit the weights";
+        let x = self.require(x.resized(axis, size), lengths.equal(size), message);
+        x.with_lengths(axis, None)
     }
 
     pub(super) fn windowed(
@@ -80,8 +79,9 @@ impl<'g> Batcher<'g> {
         }
         let mut lengths = x.lengths.clone();
         for (index, taps) in kernel.into_iter().enumerate() {
-            let (axis, (before, after), stride) =
-                (index + 2, window.pads[index], window.strides[index]);
+            let axis = index + 2;
+            let (before, after) = window.pads[index];
+            let stride = window.strides[index];
             let Some(own) = x.lengths[axis] else { continue };
             let least = (taps - 1) * window.dilations[index] + 1 - (before + after);
             x = self.require(
@@ -90,19 +90,16 @@ impl<'g> Batcher<'g> {
                 "an example is shorter than the window",
             );
             // Only a window that reaches past an example's end sees the padding.
-            x = x.filled_on((after > 0).then_some(axis).into_iter(), op.window_padding());
+            if after > 0 {
+                x = x.filled_on([axis], op.window_padding());
+            }
             lengths[axis] = Some((own - least + stride).maximum(0) / stride);
         }
-        let operands: Vec<_> = [x.data.flatten(0, 1)]
-            .into_iter()
-            .chain(inputs[1..].iter().map(|weights| weights.data))
-            .collect();
-        Ok(Value::each(
-            self.draft
-                .apply(op.clone(), &operands)
-                .unflatten(0, [self.count, x.padded(0)]),
-            lengths,
-        ))
+        let mut operands = vec![x.data.flatten(0, 1)];
+        operands.extend(inputs[1..].iter().map(|weights| weights.data));
+        let all = self.draft.apply(op.clone(), &operands);
+        let data = all.unflatten(0, [self.count, x.padded(0)]);
+        Ok(Value::each(data, lengths))
     }
 
     /// Like a recurrent layer. The step cannot fail, so sequences of padding do no harm.
@@ -112,9 +109,8 @@ impl<'g> Batcher<'g> {
             .map(|input| self.lifted(input.clone()))
             .collect();
         let first_sequence = 1 + scan.states;
-        let time = self.unify(&mut Vec::from_iter(
-            operands[first_sequence..].iter_mut().map(|x| (x, 0)),
-        ));
+        let by_time = operands[first_sequence..].iter_mut().map(|x| (x, 0));
+        let time = self.unify(&mut Vec::from_iter(by_time));
         let by_sequence = operands
             .iter_mut()
             .enumerate()
@@ -160,40 +156,19 @@ impl<'g> Batcher<'g> {
             .permuted(&[batch_axis, time_axis, 2]);
         let mut x = self.exactly(x, 2, given.input_weights.padded(2));
         let mut lengths = given.lengths.map(|lengths| self.lifted(lengths.clone()));
-        let widths = [
-            Some(given.hidden_weights),
-            given.projection.or(Some(given.hidden_weights)),
-        ];
-        let mut states =
-            [given.h0, given.c0].map(|state| state.map(|state| self.lifted(state.clone())));
-        for (state, weights) in states.iter_mut().zip(widths.into_iter().flatten()) {
-            let fit = |state| {
-                self.exactly(
-                    self.exactly(state, 0, weights.padded(0)),
-                    2,
-                    weights.padded(2),
-                )
-            };
-            *state = state.take().map(fit);
-        }
-        let others = lengths
-            .iter_mut()
-            .map(|lengths| (lengths, 0))
-            .chain(states.iter_mut().flatten().map(|state| (state, 1)));
-        let sequences =
-            self.unify(&mut [(&mut x, 0)].into_iter().chain(others).collect::<Vec<_>>());
+        let [h0, c0] = [given.h0, given.c0].map(|state| Some(self.lifted(state?.clone())));
+        let cell_weights = given.projection.unwrap_or(given.hidden_weights);
+        let mut h0 = h0.map(|state| self.fitted_state(state, given.hidden_weights));
+        let mut c0 = c0.map(|state| self.fitted_state(state, cell_weights));
 
-        let time = column(x.size(1), 1);
-        let lengths = match lengths.map(|lengths| self.filled(&lengths, 0).data) {
-            Some(own) => Some(self.draft.check(
-                own,
-                own.le(time),
-                "a length is past the end of its example's time axis",
-            )),
-            None => x.lengths[1].map(|_| time.expand([self.count, sequences.padded])),
-        };
-        let [h0, c0] =
-            states.map(|state| state.map(|state| state.data.transpose(0, 1).flatten(1, 2)));
+        // An example may have several sequences, on which all these must agree.
+        let mut counted = vec![(&mut x, 0)];
+        counted.extend(lengths.iter_mut().map(|lengths| (lengths, 0)));
+        counted.extend(h0.iter_mut().chain(&mut c0).map(|state| (state, 1)));
+        let sequences = self.unify(&mut counted);
+
+        let lengths = self.sequence_lengths(&x, lengths, sequences.padded);
+        let [h0, c0] = [h0, c0].map(|state| Some(state?.data.transpose(0, 1).flatten(1, 2)));
         let shared = layer.operands(&Vec::from_iter(inputs.iter().map(|input| input.data)));
         let operands = RecurrentOperands {
             x: x.data.flatten(0, 1),
@@ -202,27 +177,43 @@ impl<'g> Batcher<'g> {
             c0,
             ..shared
         };
-        let outputs = self.draft.recurrent(
-            &Recurrent {
-                batch_first: true,
-                ..layer.clone()
-            },
-            operands,
-        );
-        let split = [self.count, sequences.padded];
-        let y = Value::each(
-            outputs[0].unflatten(0, split),
-            [sequences.lengths, x.lengths[1], None, None],
-        );
-        let last = |state: &Var<'g>| {
-            Value::each(
-                state.unflatten(1, split).transpose(0, 1),
-                [None, sequences.lengths, None],
-            )
+        let layer = Recurrent {
+            batch_first: true,
+            ..layer.clone()
         };
-        Ok([y.permuted(&[batch_axis, time_axis, 2, 3])]
-            .into_iter()
-            .chain(outputs[1..].iter().map(last))
-            .collect())
+        let outputs = self.draft.recurrent(&layer, operands);
+
+        let split = [self.count, sequences.padded];
+        let y_lengths = [sequences.lengths, x.lengths[1], None, None];
+        let y = Value::each(outputs[0].unflatten(0, split), y_lengths);
+        let mut results = vec![y.permuted(&[batch_axis, time_axis, 2, 3])];
+        for last in &outputs[1..] {
+            let data = last.unflatten(1, split).transpose(0, 1);
+            results.push(Value::each(data, [None, sequences.lengths, None]));
+        }
+        Ok(results)
+    }
+
+    /// A first state, with as many directions and units as the weights that read it.
+    fn fitted_state(&self, state: Value<'g>, weights: &Value<'g>) -> Value<'g> {
+        let state = self.exactly(state, 0, weights.padded(0));
+        self.exactly(state, 2, weights.padded(2))
+    }
+
+    /// `[batch, sequences]`: the steps of each sequence of an example's `x: [sequences, time, features]`,
+    /// whose `own` lengths may say so. `None` if all have every step.
+    fn sequence_lengths(
+        &self,
+        x: &Value<'g>,
+        own: Option<Value<'g>>,
+        sequences: Var<'g>,
+    ) -> Option<Var<'g>> {
+        let time = column(x.size(1), 1);
+        let Some(own) = own else {
+            return x.lengths[1].map(|_| time.expand([self.count, sequences]));
+        };
+        let own = self.filled(&own, 0).data;
+        let message = "a length is past the end of its example's time axis";
+        Some(self.draft.check(own, own.le(time), message))
     }
 }

@@ -3,8 +3,8 @@
 
 use unspool_ir::{DType, Dim, LoopParts, Node, Result, Trip, ValueId, Var, bail};
 
+use super::collected::Collection;
 use super::edges::{Kind, Kinds, any};
-use super::rows::Rows;
 use super::value::Value;
 use super::{Batcher, Context};
 
@@ -58,12 +58,20 @@ impl<'g> Carried<'g> {
     }
 }
 
+/// How the batched loop is entered.
+struct Start<'g> {
+    control: Control<'g>,
+    max_trips: Var<'g>,
+    condition: Var<'g>,
+    progress: Option<Progress<'g>>,
+}
+
 /// What every trip of one attempt at a loop has in common.
 struct Attempt<'a, 'g> {
     parts: LoopParts<'g>,
     control: Control<'g>,
     carried_kinds: &'a [Kind],
-    rows: &'a [Rows<'g>],
+    rows: &'a [Collection<'g>],
 }
 
 impl<'g> Batcher<'g> {
@@ -85,6 +93,7 @@ impl<'g> Batcher<'g> {
             if found == assumed {
                 this.attempt_loop(parts, assumed, found)
             } else {
+                // It is tried again at once, with the wider forms.
                 Ok(vec![])
             }
         })
@@ -98,41 +107,23 @@ impl<'g> Batcher<'g> {
     ) -> Result<Vec<Value<'g>>> {
         let draft = self.draft;
         let (carried_kinds, row_kinds) = assumed.results.split_at(parts.initial.len());
-        let rows = self.rows_of(parts, row_kinds);
+        let rows = self.collections(parts, row_kinds);
         let values = parts.initial.iter().zip(carried_kinds);
         let mut initial = Carried {
             values: values
                 .flat_map(|(&value, &kind)| self.carried(self.get(value), kind))
                 .collect(),
-            row_sizes: vec![draft.int(0); rows.iter().map(Rows::ragged_axes).sum()],
+            row_sizes: vec![draft.int(0); rows.iter().map(Collection::ragged_axes).sum()],
             progress: None,
         };
 
-        let count = self.get(parts.max_trips);
-        let condition = self.get(parts.condition);
-        let starts = || self.filled(&self.lifted(condition.clone()), false).data;
-        let (control, max_trips, condition) = if !assumed.diverges {
-            (Control::Shared, count.data, condition.data)
-        } else if self.rewriter.source.integer(parts.go_on) == Some(1) {
-            let all_start = self.context.active.is_none() && draft.content(condition.data).is(1);
-            let counts = if all_start {
-                count.data
-            } else {
-                starts().select(count.data, 0)
-            };
-            (Control::Counted(counts), counts.max(0), draft.flag(true))
-        } else {
-            let active = starts() & count.data.gt(0);
-            let trips = self.g.zeros(DType::I64, [self.count]);
-            initial.progress = Some(Progress { active, trips });
-            let most = if count.each {
-                count.data.max(0)
-            } else {
-                count.data
-            };
-            (Control::Flagged, most, any(active))
-        };
-
+        let Start {
+            control,
+            max_trips,
+            condition,
+            progress,
+        } = self.start(parts, assumed.diverges);
+        initial.progress = progress;
         let attempt = Attempt {
             parts,
             control,
@@ -177,6 +168,48 @@ impl<'g> Batcher<'g> {
                 .filter_map(|rows| self.collected(rows, &mut stacks, trips)),
         );
         Ok(results)
+    }
+
+    /// `diverges` is whether the examples may end at different trips.
+    fn start(&self, parts: LoopParts, diverges: bool) -> Start<'g> {
+        let count = self.get(parts.max_trips);
+        let condition = self.get(parts.condition);
+        if !diverges {
+            return Start {
+                control: Control::Shared,
+                max_trips: count.data,
+                condition: condition.data,
+                progress: None,
+            };
+        }
+        let starts = || self.filled(&self.lifted(condition.clone()), false).data;
+        if self.rewriter.source.integer(parts.go_on) == Some(1) {
+            let all_start =
+                self.context.active.is_none() && self.draft.content(condition.data).is(1);
+            let counts = if all_start {
+                count.data
+            } else {
+                starts().select(count.data, 0)
+            };
+            return Start {
+                control: Control::Counted(counts),
+                max_trips: counts.max(0),
+                condition: self.draft.flag(true),
+                progress: None,
+            };
+        }
+        let active = starts() & count.data.gt(0);
+        let trips = self.g.zeros(DType::I64, [self.count]);
+        Start {
+            control: Control::Flagged,
+            max_trips: if count.each {
+                count.data.max(0)
+            } else {
+                count.data
+            },
+            condition: any(active),
+            progress: Some(Progress { active, trips }),
+        }
     }
 
     /// The tensors that carry a value into a trip. That may select between it and a real value, so

@@ -8,123 +8,32 @@
 
 mod branches;
 mod broadcast;
+mod collected;
 mod edges;
 mod harmless;
 mod indexing;
 mod joined;
+mod lanes;
 mod layers;
 mod layout;
 mod loops;
-mod rows;
+mod padded;
 mod sizes;
 mod value;
 
 use std::collections::HashMap;
 
-use unspool_ir::internal::{BuilderInternals, VarInternals};
+use unspool_ir::internal::BuilderInternals;
 use unspool_ir::{
-    Axis, Block, Builder, DType, Dim, Draft, Graph, Hazard, Input, Labels, Node, Op, Origin,
-    Output, Result, Rewriter, Type, ValueId, Var, bail, ensure,
+    Block, Builder, Dim, Draft, Hazard, Node, Op, Origin, Result, Rewriter, ValueId, Var, bail,
 };
 
-use crate::lengths::{checked_lengths, longest};
+use crate::lengths::longest;
 use edges::{Kinds, any};
 pub use joined::{Form, Joined, join};
 pub(crate) use joined::{Layout, Rows};
+pub use padded::batch;
 use value::{Extent, Value};
-
-/// Gives every input but the `shared` ones, and every output, a first axis labelled `batch_label`.
-///
-/// Each `ragged` label adds the input `LABEL_lengths`. An output whose shape can differ between examples is padded
-/// with zeros and comes with `NAME_shape`. The graph must have only tensors, and labels that are trusted.
-pub fn batch(
-    graph: &Graph,
-    batch_label: &str,
-    ragged: &[String],
-    shared: &[String],
-) -> Result<Graph> {
-    let draft = Draft::new(Labels::Trusted);
-    let _origin = draft.at(Some(Origin::Internal));
-    let is_shared = |input: &Input| shared.contains(&input.name) || input.default.is_some();
-    let add_input = |input: &Input| {
-        let axes = (!is_shared(input))
-            .then(|| batch_label.into())
-            .into_iter()
-            .chain(input.axes.clone());
-        draft.input(Input {
-            axes: axes.collect(),
-            ..input.clone()
-        })
-    };
-    let data: Vec<_> = graph.inputs.iter().map(add_input).collect();
-    let Some((_, first)) = graph
-        .inputs
-        .iter()
-        .zip(&data)
-        .find(|(input, _)| !is_shared(input))
-    else {
-        bail!(
-            Invalid,
-            "every input is shared, so there is nothing to batch"
-        )
-    };
-    let mut batcher = Batcher::new(Rewriter::new(graph, &draft), first.size(0));
-
-    let mut lengths = HashMap::new();
-    for label in ragged {
-        let has_label = |(input, &data): (&Input, _)| {
-            Some((
-                is_shared(input),
-                data,
-                input
-                    .axes
-                    .iter()
-                    .position(|axis| axis.label() == Some(label))?,
-            ))
-        };
-        let holders: Vec<_> = graph
-            .inputs
-            .iter()
-            .zip(&data)
-            .filter_map(has_label)
-            .collect();
-        let Some(&(_, holder, axis)) = holders.first() else {
-            bail!(Invalid, "no input has an axis labelled '{label}'")
-        };
-        ensure!(
-            holders.iter().all(|holder| !holder.0),
-            Invalid,
-            "'{label}' cannot be ragged, because a shared input has it"
-        );
-        let name = format!("{label}_lengths");
-        let _origin = draft.at(Some(Origin::Named(format!("input '{name}'").into())));
-        let given = draft.input(Input::new(name, DType::I64, [Axis::from(batch_label)]));
-        lengths.insert(
-            label.as_str(),
-            checked_lengths(given, Var::size(holder, axis + 1)),
-        );
-    }
-    let argument = |(input, &data): (&Input, &Var<'_>)| match is_shared(input) {
-        true => Value::shared(draft.var(data.value_id())),
-        false => Value::each(
-            draft.var(data.value_id()),
-            input
-                .axes
-                .iter()
-                .map(|axis| lengths.get(axis.label()?).copied()),
-        ),
-    };
-    let results = batcher.block(
-        &graph.body,
-        graph.inputs.iter().zip(&data).map(argument).collect(),
-    );
-    graph
-        .outputs
-        .iter()
-        .zip(results)
-        .for_each(|(output, value)| _ = batcher.output(output, value));
-    crate::remove_dead(&draft.finish()?)
-}
 
 /// Translates some nodes of a loop's body for all of its `trips` at once, as if each trip were an
 /// example. Their results get the trips as a first axis. `outer` has all else that they read.
@@ -139,12 +48,10 @@ pub(crate) fn for_all_trips<'g>(
     batcher.set(trip, Value::each(numbers, []));
     outer.set(trip, numbers);
     for node in nodes {
-        for &input in node
-            .inputs
-            .iter()
-            .filter(|input| !batcher.values.contains_key(input))
-        {
-            batcher.rewriter.set(input, outer.get(input));
+        for &input in &node.inputs {
+            if !batcher.values.contains_key(&input) {
+                batcher.rewriter.set(input, outer.get(input));
+            }
         }
         batcher.translate(node);
         for &output in &node.outputs {
@@ -200,22 +107,21 @@ struct Batcher<'g> {
 
 impl<'g> Batcher<'g> {
     fn new(rewriter: Rewriter<'g>, count: Var<'g>) -> Self {
-        let (draft, (values, context, counters, kinds, zero_padded)) =
-            (rewriter.draft, Default::default());
         Self {
+            draft: rewriter.draft,
+            g: Builder::for_draft(rewriter.draft),
             rewriter,
-            draft,
-            g: Builder::for_draft(draft),
             count,
-            values,
-            context,
+            values: HashMap::new(),
+            context: Context::default(),
             extents: vec![HashMap::new()],
-            counters,
-            kinds,
-            zero_padded,
+            counters: HashMap::new(),
+            kinds: HashMap::new(),
+            zero_padded: Vec::new(),
         }
     }
 
+    /// The translation of a value. One that has not been set is a constant, or comes from outside.
     fn get(&self, id: ValueId) -> Value<'g> {
         let constant = || Value {
             dims: self.rewriter.source.shape(id).into(),
@@ -224,27 +130,21 @@ impl<'g> Batcher<'g> {
         self.values.get(&id).cloned().unwrap_or_else(constant)
     }
 
+    /// Says what a value translates to, and learns the ragged sizes that it brings.
     fn set(&mut self, id: ValueId, mut value: Value<'g>) {
-        value.dims = self.rewriter.source.shape(id).into();
-        value.lengths.resize(value.dims.len(), None);
-        for axis in 0..value.dims.len() {
-            let (dim, Some(lengths)) = (value.dims[axis].clone(), value.lengths[axis]) else {
+        let dims = self.rewriter.source.shape(id);
+        value.dims = dims.into();
+        value.lengths.resize(dims.len(), None);
+        for (axis, dim) in dims.iter().enumerate() {
+            if value.lengths[axis].is_none() {
                 continue;
-            };
-            match dim.fixed() {
-                Some(size) => {
-                    value = value
-                        .resized(axis, self.draft.int(size))
-                        .with_lengths(axis, None)
-                }
-                None if self.known_extent(&dim).is_none() => self.remember(
-                    dim,
-                    Extent {
-                        lengths: Some(lengths),
-                        padded: value.padded(axis),
-                    },
-                ),
-                None => {}
+            }
+            if let Some(size) = dim.fixed() {
+                // The example's types know more than the rule did.
+                value = value.resized(axis, self.draft.int(size));
+                value.lengths[axis] = None;
+            } else if self.known_extent(dim).is_none() {
+                self.remember(dim.clone(), value.extent(axis));
             }
         }
         self.values.insert(id, value);
@@ -252,20 +152,16 @@ impl<'g> Batcher<'g> {
 
     /// Translates a block into the draft's open one. After a mistake there are no results.
     fn block(&mut self, block: &'g Block, arguments: Vec<Value<'g>>) -> Vec<Value<'g>> {
-        block
-            .params
-            .iter()
-            .zip(arguments)
-            .for_each(|(&param, argument)| self.set(param, argument));
+        for (&param, argument) in block.params.iter().zip(arguments) {
+            self.set(param, argument);
+        }
         for node in &block.nodes {
             self.translate(node);
         }
-        block
-            .results
-            .iter()
-            .filter(|_| !self.draft.has_failed())
-            .map(|&result| self.get(result))
-            .collect()
+        if self.draft.has_failed() {
+            return vec![];
+        }
+        block.results.iter().map(|&id| self.get(id)).collect()
     }
 
     fn translate(&mut self, node: &'g Node) {
@@ -281,39 +177,29 @@ impl<'g> Batcher<'g> {
                 }
             }
             Err(error) => {
-                _ = self
-                    .draft
-                    .record(error.within(format_args!("cannot batch {node}")))
+                let error = error.within(format_args!("cannot batch {node}"));
+                self.draft.record(error);
             }
         }
     }
 
+    #[deny(clippy::wildcard_enum_match_arm)]
     fn node(&mut self, node: &'g Node) -> Result<Vec<Value<'g>>> {
         let inputs: Vec<_> = node.inputs.iter().map(|&id| self.get(id)).collect();
         let is_shared = inputs.iter().all(|input| !input.each) && node.op != Op::Seed;
         if node.blocks.is_empty() && is_shared {
             return Ok(self.shared(&node.op, inputs));
         }
-        let (x, dims) = (
-            inputs[0].clone(),
-            self.rewriter.source.shape(node.outputs[0]),
-        );
+        let x = inputs[0].clone();
+        let dims = self.rewriter.source.shape(node.outputs[0]);
         let one = match &node.op {
-            Op::Check(message) => Value {
-                data: self
-                    .draft
-                    .check(x.data, self.filled(&inputs[1], true).data, message),
-                ..x
-            },
-            Op::Size(axis) => x.lengths[*axis].map_or_else(
-                || Value::shared(x.padded(*axis)),
-                |lengths| Value::each(lengths, []),
-            ),
+            Op::Check(message) => {
+                let holds = self.filled(&inputs[1], true).data;
+                x.with(self.draft.check(x.data, holds, message))
+            }
+            Op::Size(axis) => Value::of_numbers(x.size(*axis)),
             Op::Rank => Value::shared(self.draft.apply(Op::Rank, &[x.data]) - 1),
-            Op::AssumeRank(rank) => Value {
-                data: self.draft.apply(Op::AssumeRank(rank + 1), &[x.data]),
-                ..x
-            },
+            Op::AssumeRank(rank) => x.with(self.draft.apply(Op::AssumeRank(rank + 1), &[x.data])),
             Op::Iota => {
                 let Extent { lengths, padded } = self.extent(&dims[0], &x);
                 Value::each(self.g.range(padded).expand([self.count, padded]), [lengths])
@@ -376,48 +262,8 @@ impl<'g> Batcher<'g> {
             }
             Some(Hazard::Divisor) | None => {}
         }
-        self.draft
-            .apply_many(
-                op.clone(),
-                &Vec::from_iter(inputs.iter().map(|input| input.data)),
-            )
-            .into_iter()
-            .map(Value::shared)
-            .collect()
-    }
-
-    /// Gives whether the output comes with one of shapes.
-    fn output(&self, output: &Output, value: Value<'g>) -> bool {
-        let declared = output
-            .declared
-            .as_ref()
-            .map(|axes| vec![Axis::Any; axes.len() + 1]);
-        let mut value = self.lifted(value);
-        if !matches!(self.draft.ty(value.data), Type::Tensor(_)) || !value.is_ragged() {
-            let name = output.name.clone();
-            self.draft.output(Output { name, declared }, value.data);
-            return false;
-        }
-        let is_clean = self.zero_padded.contains(&value.data.value_id());
-        for axis in 0..value.rank() {
-            value = value.lengths[axis]
-                .map_or(value.clone(), |lengths| value.cut(axis, longest(lengths)));
-        }
-        let sizes: Vec<_> = (0..value.rank())
-            .map(|axis| value.size(axis).expand([self.count]))
-            .collect();
-        self.draft.output(
-            Output::new(&output.name),
-            if is_clean {
-                value.data
-            } else {
-                value.filled(0).data
-            },
-        );
-        self.draft.output(
-            Output::new(format!("{}_shape", output.name)),
-            self.g.stack(1, &sizes),
-        );
-        true
+        let operands: Vec<_> = inputs.iter().map(|input| input.data).collect();
+        let results = self.draft.apply_many(op.clone(), &operands);
+        results.into_iter().map(Value::shared).collect()
     }
 }

@@ -1,7 +1,7 @@
 //! A value of the one-example program as the batched graph holds it, and the small steps that all rules share.
 
 use unspool_ir::internal::VarInternals;
-use unspool_ir::{Dim, Dims, Draft, Op, Operand, Var, error};
+use unspool_ir::{Dim, Dims, Draft, Op, Operand, Type, Var, error};
 
 use super::Batcher;
 use crate::lengths::longest;
@@ -26,6 +26,21 @@ pub(super) struct Extent<'g> {
 }
 
 impl<'g> Extent<'g> {
+    /// An axis that has one size in all examples.
+    pub fn even(size: Var<'g>) -> Self {
+        Self {
+            lengths: None,
+            padded: size,
+        }
+    }
+
+    pub fn ragged(lengths: Var<'g>, padded: Var<'g>) -> Self {
+        Self {
+            lengths: Some(lengths),
+            padded,
+        }
+    }
+
     /// `[batch]`, or a scalar for all.
     pub fn size(self) -> Var<'g> {
         self.lengths.unwrap_or(self.padded)
@@ -40,6 +55,11 @@ pub(super) fn same(a: &Dim, b: &Dim) -> bool {
 /// The positions along an axis of a batched tensor of `rank` axes besides the batch's, for broadcasting against it.
 pub(super) fn positions(padded: Var<'_>, axis: usize, rank: usize) -> Var<'_> {
     padded.builder().range(padded).widen_to(rank - axis)
+}
+
+/// A tensor whose example's axes have these extents.
+pub(super) fn with_extents<'g>(data: Var<'g>, extents: &[Extent<'g>]) -> Value<'g> {
+    Value::each(data, extents.iter().map(|extent| extent.lengths))
 }
 
 /// A number for each example, or one for all, for broadcasting against such a tensor.
@@ -68,6 +88,15 @@ impl<'g> Value<'g> {
             each: true,
             dims: vec![Dim::Unknown; lengths.len()].into(),
             lengths,
+        }
+    }
+
+    /// A scalar of the example, given as `[batch]`, or as a scalar for all.
+    pub fn of_numbers(numbers: Var<'g>) -> Self {
+        if numbers.rank() == 0 {
+            Self::shared(numbers)
+        } else {
+            Self::each(numbers, [])
         }
     }
 
@@ -103,6 +132,13 @@ impl<'g> Value<'g> {
     pub fn shares_size(&self, other: &Self, axis: usize) -> bool {
         same(&self.dims[axis], &other.dims[axis])
             && self.lengths[axis].map(Var::value_id) == other.lengths[axis].map(Var::value_id)
+    }
+
+    /// Whether the two are made of the same tensors.
+    pub fn is_same(&self, other: &Self) -> bool {
+        let id = |lengths: &Option<Var>| lengths.map(Var::value_id);
+        self.data.value_id() == other.data.value_id()
+            && self.lengths.iter().map(id).eq(other.lengths.iter().map(id))
     }
 
     /// With zeros for the examples that are not `active`. Saying that nothing reads their rows lets
@@ -141,9 +177,9 @@ impl<'g> Value<'g> {
     }
 
     pub fn permuted(&self, order: &[usize]) -> Self {
-        let data = self
-            .data
-            .permute((0..usize::from(self.each)).chain(order.iter().map(|&axis| self.at(axis))));
+        let batch = 0..usize::from(self.each);
+        let own = order.iter().map(|&axis| self.at(axis));
+        let data = self.data.permute(batch.chain(own));
         let (lengths, dims) = order
             .iter()
             .map(|&axis| (self.lengths[axis], self.dims[axis].clone()))
@@ -171,45 +207,64 @@ impl<'g> Value<'g> {
         if draft.content(size).at_most(&draft.dim(self.data, at)) {
             return self.clone();
         }
-        self.with(
-            self.data
-                .pad(at, 0, (size - self.padded(axis)).maximum(0), 0),
-        )
+        let missing = (size - self.padded(axis)).maximum(0);
+        self.with(self.data.pad(at, 0, missing, 0))
     }
 
+    /// With exactly `size` on an axis, whether that is more or less than it has.
     pub fn resized(&self, axis: usize, size: Var<'g>) -> Self {
         self.at_least(axis, size).cut(axis, size)
     }
 
+    /// The data at positions `[batch, count]` along an axis, for a value with a batch axis.
+    pub fn picked(&self, axis: usize, positions: Var<'g>) -> Var<'g> {
+        let lined_up = (0..axis).fold(positions, |positions, _| positions.unsqueeze(1));
+        self.data
+            .gather_along(axis + 1, lined_up.widen_to(self.rank() + 1))
+    }
+
     /// Which elements lie within their example on these axes.
-    pub fn within(&self, axes: impl Iterator<Item = usize>) -> Option<Var<'g>> {
+    pub fn within(&self, axes: impl IntoIterator<Item = usize>) -> Option<Var<'g>> {
         let inside = |axis: usize| {
             self.lengths[axis].map(|lengths| {
                 positions(self.padded(axis), axis, self.rank()).lt(column(lengths, self.rank()))
             })
         };
-        axes.filter_map(inside)
+        axes.into_iter()
+            .filter_map(inside)
             .reduce(|all: Var<'g>, one| all & one)
     }
 
     /// With `filler` in the padding of these axes.
     pub fn filled_on(
         &self,
-        axes: impl Iterator<Item = usize>,
+        axes: impl IntoIterator<Item = usize>,
         filler: impl Into<Operand<'g>>,
     ) -> Self {
-        self.with(
-            self.within(axes)
-                .map_or(self.data, |inside| inside.select(self.data, filler)),
-        )
+        match self.within(axes) {
+            Some(inside) => self.with(inside.select(self.data, filler)),
+            None => self.clone(),
+        }
     }
 
+    /// With `filler` in all the padding.
     pub fn filled(&self, filler: impl Into<Operand<'g>>) -> Self {
         self.filled_on(0..self.rank(), filler)
     }
 }
 
 impl<'g> Batcher<'g> {
+    /// Whether a value has one rank, whichever branches were taken.
+    pub(super) fn is_ranked(&self, value: &Value<'g>) -> bool {
+        matches!(self.draft.ty(value.data), Type::Tensor(_))
+    }
+
+    /// The sizes of a batched tensor whose example's axes have these extents.
+    pub(super) fn padded_sizes(&self, extents: &[Extent<'g>]) -> Vec<Var<'g>> {
+        let own = extents.iter().map(|extent| extent.padded);
+        [self.count].into_iter().chain(own).collect()
+    }
+
     /// The value with a batch axis.
     pub(super) fn lifted(&self, value: Value<'g>) -> Value<'g> {
         if value.each {
@@ -267,15 +322,8 @@ impl<'g> Batcher<'g> {
 
     /// `value`, or an error unless `holds` for every active example. It is `[batch]`, or a scalar for all.
     pub(super) fn require(&self, value: Value<'g>, holds: Var<'g>, message: &str) -> Value<'g> {
-        let holds = if holds.rank() == 0 {
-            Value::shared(holds)
-        } else {
-            Value::each(holds, [])
-        };
-        value.with(
-            self.draft
-                .check(value.data, self.filled(&holds, true).data, message),
-        )
+        let holds = self.filled(&Value::of_numbers(holds), true).data;
+        value.with(self.draft.check(value.data, holds, message))
     }
 
     /// A value with the `size` that an operator needs on a ragged axis. An active example that is
@@ -298,32 +346,30 @@ impl<'g> Batcher<'g> {
     }
 
     pub(super) fn remember(&mut self, dim: Dim, extent: Extent<'g>) {
-        self.extents
-            .last_mut()
-            .map(|known| known.insert(dim, extent));
+        if let Some(innermost) = self.extents.last_mut() {
+            innermost.insert(dim, extent);
+        }
     }
 
     /// The axis that a scalar gives the size of, which the one-example program knows as `dim`.
     pub(super) fn extent(&self, dim: &Dim, size: &Value<'g>) -> Extent<'g> {
-        if let Some(size) = dim
-            .fixed()
-            .map(|size| self.draft.int(size))
-            .or((!size.each).then_some(size.data))
-        {
-            return Extent {
-                lengths: None,
-                padded: size,
-            };
+        if let Some(size) = dim.fixed() {
+            return Extent::even(self.draft.int(size));
+        } else if !size.each {
+            return Extent::even(size.data);
         }
         self.known_extent(dim).unwrap_or_else(|| {
             let lengths = self.filled(size, 0).data;
             let lengths = self
                 .draft
                 .check(lengths, lengths.ge(0), "a size is negative");
-            Extent {
-                lengths: Some(lengths),
-                padded: longest(lengths),
-            }
+            Extent::ragged(lengths, longest(lengths))
         })
+    }
+
+    /// The [`extent`](Self::extent) of each axis of a `Reshape` or an `Expand`.
+    pub(super) fn extents_of(&self, dims: &[Dim], sizes: &[Value<'g>]) -> Vec<Extent<'g>> {
+        let axes = dims.iter().zip(sizes);
+        axes.map(|(dim, size)| self.extent(dim, size)).collect()
     }
 }

@@ -9,7 +9,7 @@ use super::value::{Extent, Value};
 use crate::lengths::longest;
 
 /// What is known of one collected value before its loop.
-pub(super) struct Rows<'g> {
+pub(super) struct Collection<'g> {
     kind: Kind,
     /// For each ragged axis, its size if some value outside the loop has it too.
     outer: Vec<Option<Extent<'g>>>,
@@ -17,21 +17,21 @@ pub(super) struct Rows<'g> {
     idle_sizes: Vec<Option<Var<'g>>>,
 }
 
-impl Rows<'_> {
+impl Collection<'_> {
     pub fn ragged_axes(&self) -> usize {
         self.outer.len()
     }
 }
 
 impl<'g> Batcher<'g> {
-    pub(super) fn rows_of(&self, parts: LoopParts<'g>, kinds: &[Kind]) -> Vec<Rows<'g>> {
+    pub(super) fn collections(&self, parts: LoopParts<'g>, kinds: &[Kind]) -> Vec<Collection<'g>> {
         let rows = parts.rows.iter().zip(kinds);
         let described = rows
             .zip(self.first_row_sizes(parts))
             .map(|((&row, &kind), idle_sizes)| {
                 let dims = self.rewriter.source.shape(row);
                 let outer = kind.ragged_axes().map(|at| self.known_extent(&dims[at]));
-                Rows {
+                Collection {
                     kind,
                     outer: outer.collect(),
                     idle_sizes,
@@ -45,7 +45,7 @@ impl<'g> Batcher<'g> {
     /// Each ragged axis is padded as on the first trip, which the next of `row_sizes` remembers.
     pub(super) fn collect<'a>(
         &self,
-        rows: &Rows<'g>,
+        rows: &Collection<'g>,
         mut row: Value<'g>,
         trip: Var<'g>,
         row_sizes: &mut impl Iterator<Item = &'a mut Var<'g>>,
@@ -71,7 +71,7 @@ impl<'g> Batcher<'g> {
     /// example's number of them, if they can differ.
     pub(super) fn collected(
         &mut self,
-        rows: &Rows<'g>,
+        rows: &Collection<'g>,
         stacks: &mut impl Iterator<Item = Var<'g>>,
         trips: Option<Var<'g>>,
     ) -> Option<Value<'g>> {
