@@ -72,15 +72,8 @@ impl<'g> Layout<'g> {
     pub(super) fn spaced(lengths: Var<'g>, spacing: Spacing) -> (Rc<Self>, Var<'g>) {
         let blocks = (lengths + (spacing.gap + spacing.align - 1)) / spacing.align;
         let starts = (blocks.cumsum(0) - blocks) * spacing.align;
-        (
-            Self::new(
-                lengths,
-                starts,
-                blocks.sum(0) * spacing.align,
-                Some(spacing),
-            ),
-            blocks,
-        )
+        let total = blocks.sum(0) * spacing.align;
+        (Self::new(lengths, starts, total, Some(spacing)), blocks)
     }
 
     pub fn tables(&self) -> Tables<'g> {

@@ -7,192 +7,47 @@
 
 mod across;
 mod layout;
+mod ports;
+mod recurrences;
+mod reductions;
 mod row_wise;
 mod windows;
 
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use unspool_ir::{
-    Axis, DType, Dim, Draft, Graph, Input, Labels, Node, Op, Origin, Output, Result, Rewriter,
-    ValueId, Var, error,
-};
+use unspool_ir::{Dim, Draft, Graph, Node, Op, Origin, ValueId, Var};
 
 use super::Batcher;
 use super::value::{Extent, Value};
 use crate::lengths::longest;
-use layout::Spacing;
 pub(crate) use layout::{Layout, Rows};
+pub use ports::{Form, Joined, join};
 
-/// How a tensor holds the values of a batch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Form {
-    /// One value for all.
-    Shared,
-    /// On a new first axis. The examples have one shape.
-    Stacked,
-    /// The same, with each padded at its ends. The next output gives their shapes, `[batch, rank]`.
-    Padded,
-    /// One after another along this axis. The next output gives their sizes on it.
-    Joined(usize),
-}
-
-/// A graph for a batch of ragged examples.
-pub struct Joined {
-    /// It takes the inputs of the example's graph, and then the lengths for each ragged label. The
-    /// batch must not be empty, and the lengths must fit.
-    pub graph: Graph,
-    /// One for each input of the example's graph.
-    pub inputs: Vec<Form>,
-    /// One for each of its outputs.
-    pub outputs: Vec<Form>,
-    /// Whether some of its work grows with the longest example, for every example.
-    pub pads: bool,
-    /// The most rows that it leaves free after an example.
-    pub spare_rows: usize,
-}
+/// A ragged axis that is never longer than this costs little to pad.
+const SHORT_AXIS: i64 = 16;
 
 struct Joiner<'g> {
+    /// Holds the values that are not rows, and translates the nodes that have no rule here.
     batcher: Batcher<'g>,
     source: &'g Graph,
     draft: &'g Draft,
+    /// The values that are joined. One that is needed padded is in the batcher too.
     rows: HashMap<ValueId, Rows<'g>>,
     /// The compact layout of each ragged size, as the example's graph knows it.
     layouts: HashMap<Dim, Rc<Layout<'g>>>,
     windows: windows::Spacings<'g>,
+    /// See [`Joined::pads`].
     pads: bool,
 }
 
-/// Batches a graph for one example, in which the axes with the `ragged` labels differ between
-/// examples. The graph must have only tensors, and labels that are trusted.
-pub fn join(graph: &Graph, ragged: &[String], shared: &[String]) -> Result<Joined> {
-    let draft = Draft::new(Labels::Trusted);
-    let _origin = draft.at(Some(Origin::Internal));
-    // No label of a model holds a null character, so these are free.
-    let batch = Axis::from("\0batch");
-    let ragged_label = |axis: &Axis| ragged.iter().position(|label| axis.label() == Some(label));
-    let mut inputs = Vec::new();
-    let mut tensors = Vec::new();
-    for input in &graph.inputs {
-        let mut axes = input.axes.clone();
-        let own: Vec<_> = (0..axes.len())
-            .filter(|&at| ragged_label(&axes[at]).is_some())
-            .collect();
-        let form = match own[..] {
-            _ if shared.contains(&input.name) => Form::Shared,
-            [] => Form::Stacked,
-            [axis] => Form::Joined(axis),
-            _ => Form::Padded,
-        };
-        match form {
-            Form::Shared => {}
-            Form::Stacked | Form::Padded => axes.insert(0, batch.clone()),
-            Form::Joined(axis) => axes[axis] = Axis::Named(format!("\0{}", axes[axis])),
-        }
-        inputs.push(form);
-        tensors.push(draft.input(Input::new(&input.name, input.dtype, axes)));
-    }
-    let lengths_input = |label| {
-        draft.input(Input::new(
-            format!("\0{label}"),
-            DType::I64,
-            [batch.clone()],
-        ))
-    };
-    let lengths: Vec<_> = ragged.iter().map(lengths_input).collect();
-    let count = lengths
-        .first()
-        .ok_or_else(|| error!(Invalid, "no axis is ragged"))?
-        .size(0);
-
-    let mut joiner = Joiner {
-        batcher: Batcher::new(Rewriter::new(graph, &draft), count),
-        source: graph,
-        draft: &draft,
-        rows: HashMap::new(),
-        layouts: HashMap::new(),
-        windows: windows::Spacings::new(graph),
-        pads: inputs.contains(&Form::Padded),
-    };
-    for (at, &param) in graph.body.params.iter().enumerate() {
-        let own: Vec<_> = graph.inputs[at]
-            .axes
-            .iter()
-            .map(|axis| Some(lengths[ragged_label(axis)?]))
-            .collect();
-        joiner.set_input(param, tensors[at], inputs[at], own);
-    }
-    for node in &graph.body.nodes {
-        joiner.node(node);
-    }
-    let mut outputs = Vec::new();
-    for (number, &result) in graph
-        .body
-        .results
-        .iter()
-        .enumerate()
-        .filter(|_| !draft.has_failed())
-    {
-        outputs.push(joiner.output(&number.to_string(), result));
-    }
-    Ok(Joined {
-        inputs,
-        outputs,
-        pads: joiner.pads,
-        spare_rows: joiner.windows.spare_rows,
-        graph: crate::remove_dead(&draft.finish()?)?,
-    })
-}
-
 impl<'g> Joiner<'g> {
-    fn set_input(
-        &mut self,
-        param: ValueId,
-        data: Var<'g>,
-        form: Form,
-        lengths: Vec<Option<Var<'g>>>,
-    ) {
-        match form {
-            Form::Shared => self.batcher.set(param, Value::shared(data)),
-            Form::Stacked | Form::Padded => self.batcher.set(param, Value::each(data, lengths)),
-            Form::Joined(axis) => {
-                let lengths = lengths[axis].expect("a joined axis is ragged");
-                let dim = &self.source.shape(param)[axis];
-                let layout = self.layout_with(dim, || Layout::compact(lengths, data.size(axis)));
-                self.rows.insert(param, Rows { data, axis, layout });
-            }
-        }
-    }
-
-    fn output(&mut self, name: &str, result: ValueId) -> Form {
-        if let Some(rows) = self.rows.get(&result).cloned() {
-            let rows = self.compacted(result, &rows);
-            self.draft.output(Output::new(name), rows.data);
-            self.draft
-                .output(Output::new(format!("{name}_lengths")), rows.layout.lengths);
-            return Form::Joined(rows.axis);
-        }
-        match self
-            .batcher
-            .output(&Output::new(name), self.batcher.get(result))
-        {
-            true => Form::Padded,
-            false => Form::Stacked,
-        }
-    }
-
     /// The compact layout of a size, which `make` gives if it has none yet.
     fn layout_with(&mut self, dim: &Dim, make: impl FnOnce() -> Rc<Layout<'g>>) -> Rc<Layout<'g>> {
         let layout = self.layouts.entry(dim.clone()).or_insert_with(make).clone();
         if self.batcher.known_extent(dim).is_none() {
-            let padded = longest(layout.lengths);
-            self.batcher.remember(
-                dim.clone(),
-                Extent {
-                    lengths: Some(layout.lengths),
-                    padded,
-                },
-            );
+            let extent = Extent::ragged(layout.lengths, longest(layout.lengths));
+            self.batcher.remember(dim.clone(), extent);
         }
         layout
     }
@@ -258,10 +113,8 @@ impl<'g> Joiner<'g> {
             return;
         }
         for value in node.reads() {
-            if let Some(rows) = self
-                .rows
-                .get(&value)
-                .filter(|_| !self.batcher.values.contains_key(&value))
+            if let Some(rows) = self.rows.get(&value)
+                && !self.batcher.values.contains_key(&value)
             {
                 self.batcher.set(value, rows.to_value());
             }
@@ -300,10 +153,11 @@ impl<'g> Joiner<'g> {
     /// Says what a node's first result is. Its size must be one that can differ between examples.
     fn set_rows(&mut self, node: &Node, rows: Rows<'g>) -> Option<()> {
         let result = node.outputs[0];
-        self.source.shape(result)[rows.axis]
-            .fixed()
-            .is_none()
-            .then(|| _ = self.rows.insert(result, rows))
+        if self.source.shape(result)[rows.axis].fixed().is_some() {
+            return None;
+        }
+        self.rows.insert(result, rows);
+        Some(())
     }
 
     /// Says what a result is that has a batch axis, and no ragged one.
@@ -311,11 +165,4 @@ impl<'g> Joiner<'g> {
         let value = Value::each(data, vec![None; data.rank().saturating_sub(1)]);
         self.batcher.set(result, value);
     }
-
-    fn need_of(&self, node: &Node) -> Spacing {
-        self.windows.need(node.outputs[0])
-    }
 }
-
-/// A ragged axis that is never longer than this costs little to pad.
-const SHORT_AXIS: i64 = 16;

@@ -51,7 +51,7 @@ impl<'g> Joiner<'g> {
         let is_float = self.source.ty(node.outputs[0]).dtype()?.is_float();
         let may_fail = node.op.hazard().is_some() && !(node.op.is_elementwise() && is_float);
         let wastes_gaps = matches!(node.op, Op::MatMul { .. } | Op::Conv { .. })
-            && self.need_of(node) == Spacing::NONE;
+            && self.windows.need(node.outputs[0]) == Spacing::NONE;
         let reads_rows = node
             .inputs
             .get(1)
@@ -122,14 +122,8 @@ impl<'g> Joiner<'g> {
         let mut operands = Vec::new();
         for (operand, &input) in node.inputs.iter().enumerate() {
             operands.push(match self.rows_of(input) {
-                Some(rows) => {
-                    let moved = rows.moved_to(&layout);
-                    if node.op == Op::Reshape {
-                        moved.data
-                    } else {
-                        self.sized_like(&moved)
-                    }
-                }
+                Some(rows) if node.op == Op::Reshape => rows.moved_to(&layout).data,
+                Some(rows) => self.sized_like(&rows.moved_to(&layout)),
                 None => self.even_operand(node, operand, axis, &layout)?,
             });
         }
@@ -141,14 +135,8 @@ impl<'g> Joiner<'g> {
             _ => self.draft.apply_many(node.op.clone(), &operands),
         };
         for (&output, data) in node.outputs.iter().zip(results) {
-            self.rows.insert(
-                output,
-                Rows {
-                    data,
-                    axis,
-                    layout: layout.clone(),
-                },
-            );
+            let layout = layout.clone();
+            self.rows.insert(output, Rows { data, axis, layout });
         }
         Some(())
     }

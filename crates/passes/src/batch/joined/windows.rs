@@ -77,11 +77,16 @@ pub(super) struct Spacings<'g> {
     pub spare_rows: usize,
 }
 
-fn is_modest(spacing: &Spacing) -> bool {
-    spacing.align.max(spacing.gap) <= MAX_SPACING
+/// A guess at the axis that will be joined. A wrong one only costs a move.
+fn last_unfixed_axis(graph: &Graph, value: ValueId) -> Option<usize> {
+    graph
+        .shape(value)
+        .iter()
+        .rposition(|dim| dim.fixed().is_none())
 }
 
 impl Spacings<'_> {
+    /// Follows the needs of the windows backwards through the graph.
     pub fn new(graph: &Graph) -> Self {
         let mut spacings = Self {
             needs: HashMap::new(),
@@ -91,17 +96,12 @@ impl Spacings<'_> {
         };
         for node in graph.body.nodes.iter().rev() {
             let later = spacings.need(node.outputs[0]);
-            let unfixed = |value| {
-                graph
-                    .shape(value)
-                    .iter()
-                    .rposition(|dim| dim.fixed().is_none())
-            };
-            let unfixed_size = |value| Some(&graph.shape(value)[unfixed(value)?]);
-            let slide = node
+            let unfixed_size = |value| Some(&graph.shape(value)[last_unfixed_axis(graph, value)?]);
+            let axis = node
                 .inputs
                 .first()
-                .and_then(|&x| Slide::of(graph, node, unfixed(x)?));
+                .and_then(|&x| last_unfixed_axis(graph, x));
+            let slide = axis.and_then(|axis| Slide::of(graph, node, axis));
             if let Some(slide) = slide {
                 spacings.add_need(node.inputs[0], slide.need(later));
             } else if !matches!(node.op, Op::Recurrent(_) | Op::Scan(_)) && later != Spacing::NONE {
@@ -121,17 +121,18 @@ impl Spacings<'_> {
 
     fn add_need(&mut self, value: ValueId, more: Spacing) {
         let known = self.need(value);
-        let multiples = (1..=known.align).map(|times| times * more.align);
+        // The least common multiple.
+        let mut multiples = (1..=known.align).map(|times| times * more.align);
         let align = multiples
-            .into_iter()
             .find(|it| it.is_multiple_of(known.align))
             .unwrap_or(more.align);
         let both = Spacing {
             align,
             gap: known.gap.max(more.gap),
         };
-        self.needs
-            .extend(Some(both).filter(is_modest).map(|both| (value, both)));
+        if both.align.max(both.gap) <= MAX_SPACING {
+            self.needs.insert(value, both);
+        }
     }
 }
 
