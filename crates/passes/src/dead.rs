@@ -20,7 +20,8 @@ pub(crate) fn live_values(graph: &Graph, roots: &[ValueId]) -> Vec<bool> {
             sources.insert(param, [parts.initial[at], parts.next[at]]);
         }
     }
-    let (mut live, mut pending) = (vec![false; graph.value_count()], roots.to_vec());
+    let mut live = vec![false; graph.value_count()];
+    let mut pending = roots.to_vec();
     while let Some(value) = pending.pop() {
         if std::mem::replace(&mut live[value.index()], true) {
             continue;
@@ -42,6 +43,7 @@ pub(crate) fn live_values(graph: &Graph, roots: &[ValueId]) -> Vec<bool> {
     live
 }
 
+/// See [`live_values`].
 struct Live(Vec<bool>);
 
 impl Live {

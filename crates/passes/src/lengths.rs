@@ -21,6 +21,12 @@ pub(crate) fn checked_lengths<'g>(lengths: Var<'g>, time: Var<'g>) -> Var<'g> {
     Draft::of(time).check(lengths, fit, message)
 }
 
+/// `x`, or an error unless `lengths` fit the `total` length that it is to be unpacked to.
+pub(crate) fn within_total<'g>(x: Var<'g>, lengths: Var<'g>, total: Var<'g>) -> Var<'g> {
+    let message = "the total length is less than the longest sequence";
+    Draft::of(x).check(x, lengths.le(total), message)
+}
+
 /// Indices into an axis of `size`, with the negative ones counted from its end. They are not checked.
 pub(crate) fn from_start<'g>(indices: Var<'g>, size: Var<'g>) -> Var<'g> {
     indices.lt(0).select(indices + size, indices)

@@ -6,7 +6,7 @@ use unspool_ir::{
     Var, bail, rewrite,
 };
 
-use crate::lengths::{checked_lengths, longest, valid_steps};
+use crate::lengths::{checked_lengths, longest, valid_steps, within_total};
 use crate::remove_dead;
 
 /// Moves each `Pack` below the operators that treat every step alone, and below recurrent layers, which get its
@@ -64,21 +64,14 @@ impl Pass for Sink {
         } else if !treats_steps_alone(rewriter.source, node) {
             return rewriter.copy(self, node, inputs);
         }
-        let same_time = packs
-            .iter()
-            .flatten()
-            .all(|(x, _)| draft.dim(*x, 0) == draft.dim(first, 0));
-        let first_lengths = lengths;
-        for &(_, other) in packs
-            .iter()
-            .flatten()
-            .filter(|(_, other)| other.value_id() != first_lengths.value_id())
-        {
-            lengths = draft.check(
-                lengths,
-                lengths.equal(other),
-                "the packed operands have different lengths",
-            );
+        let first_lengths = lengths.value_id();
+        let mut same_time = true;
+        for &(x, other) in packs.iter().flatten() {
+            same_time &= draft.dim(x, 0) == draft.dim(first, 0);
+            if other.value_id() != first_lengths {
+                let message = "the packed operands have different lengths";
+                lengths = draft.check(lengths, lengths.equal(other), message);
+            }
         }
         let unpacked = |(pack, &input): (&Option<(Var<'g>, _)>, &Var<'g>)| match *pack {
             Some((x, _)) if same_time => x,
@@ -144,14 +137,12 @@ impl Pass for Cancel {
         inputs: &[Var<'g>],
     ) -> Vec<Var<'g>> {
         let draft = rewriter.draft;
-        let Some((mut x, mut lengths)) = inputs
-            .first()
-            .filter(|_| node.op == Op::Unpack)
-            .and_then(|&x| packed_from(x))
-        else {
+        let pack = (node.op == Op::Unpack).then(|| packed_from(inputs[0]));
+        let Some((mut x, mut lengths)) = pack.flatten() else {
             return rewriter.copy(self, node, inputs);
         };
-        let (padding, time) = (inputs[1], x.size(0));
+        let padding = inputs[1];
+        let time = x.size(0);
         let pads_with_zero = draft
             .as_constant(padding)
             .is_some_and(|c| c.tensor.to_vec::<f64>() == [0.0]);
@@ -159,22 +150,16 @@ impl Pass for Cancel {
             lengths = checked_lengths(lengths, time);
             x = valid_steps(x, lengths).select(x, padding);
         }
+        let is_time = |total| {
+            draft.content(total) == draft.content(time) && draft.content(time) != Dim::Unknown
+        };
         x = match inputs.get(2) {
             None => x.slice(0, 0, longest(lengths)),
-            Some(&total)
-                if draft.content(total) == draft.content(time)
-                    && draft.content(time) != Dim::Unknown =>
-            {
-                x
-            }
+            Some(&total) if is_time(total) => x,
             Some(&total) => {
-                let x = draft.check(
-                    x,
-                    lengths.le(total),
-                    "the total length is less than the longest sequence",
-                );
-                x.pad(0, 0, (total - time).maximum(0), padding)
-                    .slice(0, 0, total)
+                let x = within_total(x, lengths, total);
+                let missing = (total - time).maximum(0);
+                x.pad(0, 0, missing, padding).slice(0, 0, total)
             }
         };
         vec![x, lengths]

@@ -1,8 +1,8 @@
 //! Writes an LSTM with a projection as a loop, because ONNX's LSTM has none.
 
 use unspool_ir::{
-    Cell, Graph, Node, Op, Pass, Recurrent, RecurrentOperands, Result, Rewriter, Trip, Var, error,
-    rewrite,
+    Cell, Draft, Graph, Node, Op, Pass, Recurrent, RecurrentOperands, Result, Rewriter, Trip, Var,
+    error, rewrite,
 };
 
 use crate::lengths::checked_lengths;
@@ -28,15 +28,7 @@ impl Pass for Projections {
         let Some(projection) = given.projection else {
             return rewriter.copy(self, node, inputs);
         };
-        let usual = Recurrent::new(
-            Cell::Lstm {
-                input_forget: false,
-            },
-            layer.direction,
-        );
-        if (layer.cell, &layer.activations, layer.clip) != (usual.cell, &usual.activations, None)
-            || given.peepholes.is_some()
-        {
+        if !is_usual_lstm(layer) || given.peepholes.is_some() {
             return vec![rewriter.draft.fail(error!(
                 Unsupported,
                 "only the usual LSTM exports with a projection"
@@ -66,6 +58,14 @@ impl Pass for Projections {
     }
 }
 
+fn is_usual_lstm(layer: &Recurrent) -> bool {
+    let cell = Cell::Lstm {
+        input_forget: false,
+    };
+    let usual = Recurrent::new(cell, layer.direction);
+    layer.cell == cell && layer.activations == usual.activations && layer.clip.is_none()
+}
+
 /// One direction's `y`, `h` and `c`. Read backwards, a sequence waits until the loop reaches its last step.
 fn one_direction<'g>(
     given: RecurrentOperands<Var<'g>>,
@@ -73,8 +73,9 @@ fn one_direction<'g>(
     index: usize,
     reversed: bool,
 ) -> Vec<Var<'g>> {
-    let (g, dtype) = (projection.builder(), projection.dtype());
-    let draft = unspool_ir::Draft::of(projection);
+    let g = projection.builder();
+    let dtype = projection.dtype();
+    let draft = Draft::of(projection);
     let matrix = |weights: Var<'g>| weights.gather(0, index).transpose(0, 1);
     let (time, batch, width) = (given.x.size(0), given.x.size(1), projection.size(1));
     let mut sums = given.x.matmul(matrix(given.input_weights));

@@ -14,11 +14,9 @@ pub fn lower_tuples(graph: &Graph) -> Result<Graph> {
     let draft = Draft::new(graph.labels);
     let inputs = draft.inputs_of(graph);
     let results = Rewriter::new(graph, &draft).inline(&mut Everywhere, &graph.body, &inputs);
-    graph
-        .outputs
-        .iter()
-        .zip(results)
-        .for_each(|(output, value)| add_outputs(&draft, output.clone(), value));
+    for (output, value) in graph.outputs.iter().zip(results) {
+        add_outputs(&draft, output.clone(), value);
+    }
     remove_dead(&draft.finish()?)
 }
 
@@ -108,13 +106,8 @@ impl Pass for Everywhere {
         let flat = match &node.op {
             Op::Tuple(TupleOp::Choose) => {
                 let options = elements(inputs[0]).unwrap_or_default();
-                choose(
-                    inputs[1],
-                    &options
-                        .iter()
-                        .map(|&option| leaves(&[option]))
-                        .collect::<Vec<_>>(),
-                )
+                let options: Vec<_> = options.iter().map(|&it| leaves(&[it])).collect();
+                choose(inputs[1], &options)
             }
             Op::If => draft.lenient_branch(inputs[0], |taken| {
                 leaves(&rewriter.inline(self, node.side(taken), &[]))

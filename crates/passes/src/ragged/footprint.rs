@@ -1,6 +1,6 @@
 //! Estimates the memory that an example takes while it runs, to cut lists into groups.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 
 use unspool_ir::internal::DTypeInternals;
 use unspool_ir::{Arithmetic, Binary, Dim, Graph, Op, ValueId};
@@ -20,7 +20,10 @@ pub struct Footprint {
 }
 
 /// Takes every size that is not fixed to be the example's length.
-struct AtLength<'a>(&'a Footprint, i64);
+struct AtLength<'a> {
+    batch: &'a [(ValueId, usize)],
+    length: i64,
+}
 
 impl Arithmetic for AtLength<'_> {
     type Number = i64;
@@ -30,20 +33,36 @@ impl Arithmetic for AtLength<'_> {
     }
 
     fn size(&mut self, value: ValueId, axis: usize) -> Option<i64> {
-        Some(if self.0.batch.contains(&(value, axis)) {
-            1
-        } else {
-            self.1
-        })
+        let counts_examples = self.batch.contains(&(value, axis));
+        Some(if counts_examples { 1 } else { self.length })
     }
 
     fn content(&mut self, _: ValueId) -> Option<i64> {
-        Some(self.1)
+        Some(self.length)
     }
 
     fn binary(&mut self, function: Binary, a: i64, b: i64) -> i64 {
         i64::arithmetic(function, a, b)
     }
+}
+
+/// The values that take memory of their own for each example.
+fn stored_values(graph: &Graph) -> Vec<ValueId> {
+    // Whatever follows from constants alone is the same for all examples.
+    let mut common: HashSet<_> = graph.constants().map(|(value, _)| value).collect();
+    let mut values = graph.body.params.clone();
+    for node in graph.body.all_nodes() {
+        let is_view = matches!(
+            node.op,
+            Op::Expand | Op::Squeeze(_) | Op::Unsqueeze(_) | Op::Transpose(_)
+        );
+        if node.reads().all(|value| common.contains(&value)) {
+            common.extend(&node.outputs);
+        } else if !is_view {
+            values.extend(&node.outputs);
+        }
+    }
+    values
 }
 
 impl Footprint {
@@ -58,19 +77,7 @@ impl Footprint {
                 .filter(|&at| batch_label.is_some() && input.axes[at].label() == batch_label);
             footprint.batch.extend(axes.map(|axis| (param, axis)));
         }
-        // Whatever follows from constants alone is the same for all examples.
-        let mut is_own: HashMap<_, _> =
-            graph.constants().map(|(value, _)| (value, false)).collect();
-        let mut values = graph.body.params.clone();
-        for node in graph.body.all_nodes() {
-            let own = node.reads().any(|value| is_own.get(&value) != Some(&false));
-            is_own.extend(node.outputs.iter().map(|&output| (output, own)));
-            let is_view = matches!(
-                node.op,
-                Op::Expand | Op::Squeeze(_) | Op::Unsqueeze(_) | Op::Transpose(_)
-            );
-            values.extend(node.outputs.iter().filter(|_| own && !is_view));
-        }
+        let values = stored_values(graph);
         let tensors = values.iter().filter_map(|&value| graph.ty(value).tensor());
         let mut all: Vec<_> = tensors
             .map(|ty| (ty.dtype.storage_class().bytes(), ty.shape.to_vec()))
@@ -86,13 +93,14 @@ impl Footprint {
     }
 
     fn bytes_of(&self, (element, dims): &(usize, Vec<Dim>), length: usize) -> u64 {
+        let length = length as i64;
+        let batch = &self.batch;
         let size = |dim: &Dim| {
-            dim.evaluate(&mut AtLength(self, length as i64))
-                .unwrap_or(length as i64)
+            dim.evaluate(&mut AtLength { batch, length })
+                .unwrap_or(length)
         };
-        dims.iter().fold(*element as u64, |bytes, dim| {
-            bytes.saturating_mul(size(dim).max(1) as u64)
-        })
+        let sizes = dims.iter().map(|dim| size(dim).max(1) as u64);
+        sizes.fold(*element as u64, u64::saturating_mul)
     }
 
     /// For an example whose ragged axes are at most this long.

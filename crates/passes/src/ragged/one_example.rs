@@ -1,9 +1,7 @@
 //! Makes a graph that takes a padded batch take one example, by giving it a batch of one that has
 //! no padding. Its masks then say nothing, and `find_scalars` removes them.
 
-use unspool_ir::{
-    Draft, Graph, Input, Labels, Origin, Output, Result, Rewriter, Unchanged, Var, error,
-};
+use unspool_ir::{Draft, Graph, Input, Labels, Origin, Output, Result, Rewriter, Unchanged, bail};
 
 /// How a graph's inputs and outputs hold a batch.
 pub struct Padding<'a> {
@@ -20,15 +18,9 @@ pub struct Padding<'a> {
 pub fn one_example(graph: &Graph, padding: &Padding) -> Result<Graph> {
     let draft = Draft::new(Labels::Trusted);
     let _origin = draft.at(Some(Origin::Internal));
-    let position = |input: &Input, label| {
-        input
-            .axes
-            .iter()
-            .position(|axis| axis.label() == Some(label))
-    };
     let measured = |input: &Input| padding.lengths.iter().find(|(name, _)| *name == input.name);
     let add_input = |input: &Input| {
-        let Some(axis) = position(input, padding.label) else {
+        let Some(axis) = input.axis_labelled(padding.label) else {
             return draft.input(input.clone());
         };
         let mut axes = input.axes.clone();
@@ -44,26 +36,24 @@ pub fn one_example(graph: &Graph, padding: &Padding) -> Result<Graph> {
         .collect();
     let size_of = |label| {
         let mut inputs = graph.inputs.iter().zip(&given);
-        inputs.find_map(|(input, &x)| Some(x?.size(position(input, label)?)))
+        inputs.find_map(|(input, &x)| Some(x?.size(input.axis_labelled(label)?)))
     };
-    let argument = |(input, &x): (&Input, &Option<Var>)| {
-        let lengths = || Some(size_of(measured(input)?.1)?.cast(input.dtype).unsqueeze(0));
-        let missing = || {
-            error!(
+    // The one example is as long as the axis that its length measures.
+    let lengths_for = |input: &Input| {
+        let &(_, label) = measured(input)?;
+        Some(size_of(label)?.cast(input.dtype).unsqueeze(0))
+    };
+    let mut arguments = Vec::new();
+    for (input, x) in graph.inputs.iter().zip(&given) {
+        let Some(argument) = x.or_else(|| lengths_for(input)) else {
+            bail!(
                 Invalid,
-                "no input has the axis that '{}' measures", input.name
+                "no input has the axis that '{}' measures",
+                input.name
             )
         };
-        x.map(|x| draft.var(unspool_ir::internal::VarInternals::value_id(x)))
-            .or_else(lengths)
-            .ok_or_else(missing)
-    };
-    let arguments: Vec<_> = graph
-        .inputs
-        .iter()
-        .zip(&given)
-        .map(argument)
-        .collect::<Result<_>>()?;
+        arguments.push(argument);
+    }
     let results = Rewriter::new(graph, &draft).inline(&mut Unchanged, &graph.body, &arguments);
     for &(position, axis, shapes) in &padding.outputs {
         let mut own = results[position].gather(axis, 0);

@@ -5,19 +5,19 @@ use std::rc::Rc;
 
 use unspool_ir::internal::VarInternals;
 use unspool_ir::{
-    AxisUse, Graph, Node, Op, Pass, Recurrent, RecurrentOperands, Result, Rewriter, Type, ValueId,
-    Var, error, rewrite,
+    AxisUse, Graph, Node, Op, Pass, Recurrent, RecurrentOperands, Rewriter, Type, ValueId, Var,
+    error, rewrite,
 };
 
 use crate::batch::{Layout, Rows};
-use crate::lengths::{checked_lengths, longest, valid_steps};
+use crate::lengths::{checked_lengths, longest, valid_steps, within_total};
 use crate::remove_dead;
 
 /// Replaces each packed value by its rows, `[rows, 1, ...]`. The graph must have no tuples or lists,
 /// and be one whose packs cancel. It is `None` if it mixes packed values in a way that only their
 /// padded forms can follow.
 pub fn packs_to_rows(graph: &Graph) -> Option<Graph> {
-    let rows: Result<Graph> = rewrite(graph, &mut Packs(HashMap::new()));
+    let rows = rewrite(graph, &mut Packs(HashMap::new()));
     remove_dead(&rows.ok()?).ok()
 }
 
@@ -31,6 +31,7 @@ struct Packed {
     total: ValueId,
 }
 
+/// By the source's value.
 struct Packs(HashMap<ValueId, Packed>);
 
 impl Packed {
@@ -69,8 +70,7 @@ impl Packs {
         }
         .never_empty();
         let size = inputs.get(2).copied().unwrap_or_else(|| longest(lengths));
-        let message = "the total length is less than the longest sequence";
-        rows.data = rewriter.draft.check(rows.data, lengths.le(size), message);
+        rows.data = within_total(rows.data, lengths, size);
         let padded = rows.padded(size).transpose(0, 1);
         vec![
             valid_steps(padded, lengths).select(padded, inputs[1]),
@@ -101,19 +101,18 @@ impl Packs {
                 },
             ));
         }
-        let mut operands = inputs.to_vec();
-        for (operand, &input) in node.inputs.iter().enumerate() {
-            let by_sequence =
-                |&axis: &usize| graph.axis_use(node, operand, axis) == AxisUse::Kept(1);
-            match self.0.get(&input) {
-                Some(other) if other.given_lengths != packed.given_lengths => return None,
-                Some(_) => {}
-                None if (0..graph.shape(input).len()).any(|axis| by_sequence(&axis)) => {
-                    return None;
-                }
-                None => {}
+        // Rows have no axis of sequences for another packing, or for a plain tensor, to line up with.
+        let fits = |(operand, input): (usize, &ValueId)| match self.0.get(input) {
+            Some(other) => other.given_lengths == packed.given_lengths,
+            None => {
+                let by_sequence = |axis| graph.axis_use(node, operand, axis) == AxisUse::Kept(1);
+                !(0..graph.shape(*input).len()).any(by_sequence)
             }
+        };
+        if !node.inputs.iter().enumerate().all(fits) {
+            return None;
         }
+        let mut operands = inputs.to_vec();
         if matches!(node.op, Op::Reshape | Op::Expand) {
             operands[1..3].copy_from_slice(&[inputs[0].size(0), draft.int(1)]);
         }

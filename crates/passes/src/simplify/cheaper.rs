@@ -1,6 +1,6 @@
 //! Operators that run faster than those that a model names, and that an export should not show.
 
-use unspool_ir::{Binary, Draft, Op, Var};
+use unspool_ir::{Binary, Draft, Op, Var, Window};
 
 use super::identities::is_zero;
 
@@ -66,28 +66,25 @@ pub(super) fn absorb<'g>(draft: &'g Draft, op: &mut Op, inputs: &mut Vec<Var<'g>
                 inputs[1] = inputs[0];
             }
         }
-        // A convolution pads for itself, with no copy of a ragged batch.
-        Op::Conv { window, .. } => {
-            while let Some((Op::Concat(axis @ 2..), parts)) = draft.definition(inputs[0]) {
-                let zeros = |part| {
-                    is_zero(part)
-                        .then(|| draft.dim(part, axis).size())
-                        .flatten()
-                };
-                let (before, x, after) = match parts[..] {
-                    [before, x, after] => (zeros(before), x, zeros(after)),
-                    [before, x] if zeros(before).is_some() => (zeros(before), x, Some(0)),
-                    [x, after] => (Some(0), x, zeros(after)),
-                    _ => return,
-                };
-                let (Some(before), Some(after)) = (before, after) else {
-                    return;
-                };
-                window.pads[axis - 2].0 += before;
-                window.pads[axis - 2].1 += after;
-                inputs[0] = x;
-            }
-        }
+        Op::Conv { window, .. } => while absorb_padding(draft, window, &mut inputs[0]).is_some() {},
         _ => {}
     }
+}
+
+/// Lets a convolution add the zeros around `x` for itself, with no copy of a ragged batch.
+fn absorb_padding<'g>(draft: &'g Draft, window: &mut Window, x: &mut Var<'g>) -> Option<()> {
+    let (Op::Concat(axis @ 2..), parts) = draft.definition(*x)? else {
+        return None;
+    };
+    let zeros = |part| draft.dim(part, axis).size().filter(|_| is_zero(part));
+    let (before, inner, after) = match parts[..] {
+        [before, inner, after] => (zeros(before)?, inner, zeros(after)?),
+        [before, inner] if zeros(before).is_some() => (zeros(before)?, inner, 0),
+        [inner, after] => (0, inner, zeros(after)?),
+        _ => return None,
+    };
+    window.pads[axis - 2].0 += before;
+    window.pads[axis - 2].1 += after;
+    *x = inner;
+    Some(())
 }

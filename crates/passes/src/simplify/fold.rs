@@ -2,7 +2,7 @@
 
 use unspool_ir::internal::TensorInternals;
 use unspool_ir::limits::{MAX_FOLDED_BYTES, MAX_TOTAL_FOLDED_BYTES, checked_len};
-use unspool_ir::{Constant, Draft, Graph, Narrow, Node, Op, Tensor, Type, Var};
+use unspool_ir::{Constant, Draft, Graph, Narrow, Node, Op, Tensor, Type, ValueId, Var};
 
 use super::Rule;
 use crate::dead::live_values;
@@ -48,6 +48,16 @@ fn is_left_to_runtime(op: &Op, count: usize, operands: &[&Tensor]) -> bool {
     }
 }
 
+fn recurrent_weights(graph: &Graph) -> Vec<ValueId> {
+    let mut weights = Vec::new();
+    for node in graph.body.all_nodes() {
+        if let Op::Recurrent(layer) = &node.op {
+            weights.extend(layer.operands(&node.inputs).weights());
+        }
+    }
+    weights
+}
+
 pub(super) struct Folder {
     /// The source values into which named parameters may be folded; `None` for all.
     may_absorb_names: Option<Vec<bool>>,
@@ -56,17 +66,9 @@ pub(super) struct Folder {
 
 impl Folder {
     pub fn new(graph: &Graph, rules: &[Rule]) -> Option<Self> {
-        let may_absorb_names = rules.contains(&Rule::FoldKeepingNames).then(|| {
-            let weights = graph
-                .body
-                .all_nodes()
-                .into_iter()
-                .filter_map(|node| match &node.op {
-                    Op::Recurrent(layer) => Some(layer.operands(&node.inputs).weights()),
-                    _ => None,
-                });
-            live_values(graph, &weights.flatten().collect::<Vec<_>>())
-        });
+        let may_absorb_names = rules
+            .contains(&Rule::FoldKeepingNames)
+            .then(|| live_values(graph, &recurrent_weights(graph)));
         let folds = may_absorb_names.is_some() || rules.contains(&Rule::Fold);
         folds.then_some(Self {
             may_absorb_names,
@@ -111,12 +113,9 @@ impl Folder {
             .collect::<Option<_>>()?;
         let name = operands.iter().find_map(|operand| operand.name.as_deref());
         let name = name.map(|name| format!("{}_folded", name.trim_end_matches("_folded")));
-        if name.is_some()
-            && self
-                .may_absorb_names
-                .as_ref()
-                .is_some_and(|may| !may[node.outputs[0].index()])
-        {
+        let absorbers = self.may_absorb_names.as_ref();
+        let may_absorb_name = absorbers.is_none_or(|may| may[node.outputs[0].index()]);
+        if name.is_some() && !may_absorb_name {
             return None;
         }
         let operands: Vec<_> = operands.iter().map(|operand| &operand.tensor).collect();

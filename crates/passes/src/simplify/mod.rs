@@ -3,13 +3,14 @@
 mod cheaper;
 mod fold;
 mod identities;
+mod views;
 
 use std::collections::HashMap;
 
 use unspool_ir::internal::VarInternals;
 use unspool_ir::{
-    Dim, Draft, Graph, LoopInputs, LoopParts, Node, Op, Pass, Result, Rewriter, Trip, ValueId, Var,
-    rewrite,
+    DType, Dim, Draft, Graph, LoopInputs, LoopParts, Node, Op, Pass, Result, Rewriter, ValueId,
+    Var, rewrite,
 };
 
 use crate::remove_dead;
@@ -76,13 +77,11 @@ impl Pass for Simplifier<'_> {
     ) -> Vec<Var<'g>> {
         let draft = rewriter.draft;
         match &node.op {
-            Op::If => match draft
-                .content(inputs[0])
-                .fixed()
-                .filter(|_| self.folder.is_some())
-            {
-                Some(taken) => rewriter.inline(self, node.side(taken != 0), &[]),
-                None => rewriter.copy(self, node, inputs),
+            Op::If => match draft.content(inputs[0]).fixed() {
+                Some(taken) if self.folder.is_some() => {
+                    rewriter.inline(self, node.side(taken != 0), &[])
+                }
+                _ => rewriter.copy(self, node, inputs),
             },
             Op::Loop if self.rules.contains(&Rule::Identities) => {
                 self.repeat(rewriter, node.loop_parts(), LoopInputs::new(inputs))
@@ -102,12 +101,12 @@ impl Simplifier<'_> {
     fn absorb_operands<'g>(&self, draft: &'g Draft, op: &mut Op, inputs: &mut Vec<Var<'g>>) {
         for rule in self.rules {
             match rule {
-                Rule::Transposes => merge_transposes(draft, op, inputs),
+                Rule::Transposes => views::merge_transposes(draft, op, inputs),
                 Rule::Products => {
-                    merge_rows(draft, op, inputs);
-                    fold_transposes(draft, op, inputs);
+                    views::merge_rows(draft, op, inputs);
+                    views::fold_transposes(draft, op, inputs);
                 }
-                Rule::Expands if op.is_elementwise() => drop_expands(draft, inputs),
+                Rule::Expands if op.is_elementwise() => views::drop_expands(draft, inputs),
                 Rule::Identities => identities::absorb(draft, op, inputs),
                 Rule::Cheaper => cheaper::absorb(draft, op, inputs),
                 Rule::Expands | Rule::Fold | Rule::FoldKeepingNames | Rule::Repeats => {}
@@ -115,6 +114,7 @@ impl Simplifier<'_> {
         }
     }
 
+    /// Adds `op` in place of `node`, unless an earlier or a simpler value will do.
     fn emit<'g>(
         &mut self,
         draft: &'g Draft,
@@ -124,10 +124,8 @@ impl Simplifier<'_> {
     ) -> Vec<Var<'g>> {
         let merges = self.rules.contains(&Rule::Repeats);
         let key = (op, inputs.iter().map(|&input| input.value_id()).collect());
-        if let Some(earlier) = self
-            .seen
-            .get(&key)
-            .filter(|earlier| earlier.iter().all(|&id| draft.is_visible(id)))
+        if let Some(earlier) = self.seen.get(&key)
+            && earlier.iter().all(|&id| draft.is_visible(id))
         {
             return earlier.iter().map(|&id| draft.var(id)).collect();
         }
@@ -137,40 +135,43 @@ impl Simplifier<'_> {
         if draft.has_failed() {
             return outputs;
         }
+        if let Some(simpler) = self.simpler(node, op, inputs, &outputs) {
+            outputs = simpler;
+        } else if merges {
+            outputs[0] = self.equal_scalar(draft, outputs[0]);
+        }
+        if merges {
+            let ids = outputs.iter().map(|&output| output.value_id());
+            self.seen.insert(key, ids.collect());
+        }
+        outputs
+    }
+
+    /// The operand or the constants that the `outputs` of `op` are equal to.
+    fn simpler<'g>(
+        &mut self,
+        node: &Node,
+        op: &Op,
+        inputs: &[Var<'g>],
+        outputs: &[Var<'g>],
+    ) -> Option<Vec<Var<'g>>> {
         let rule = if matches!(op, Op::Transpose(_)) {
             Rule::Transposes
         } else {
             Rule::Identities
         };
-        if let Some(same) = self
-            .rules
-            .contains(&rule)
-            .then(|| identities::same_as(op, inputs, outputs[0]))
-            .flatten()
+        if self.rules.contains(&rule)
+            && let Some(same) = identities::same_as(op, inputs, outputs[0])
         {
-            outputs = vec![same];
-        } else if let Some(folded) = self
-            .folder
-            .as_mut()
-            .and_then(|folder| folder.fold(node, op, inputs, &outputs))
-        {
-            outputs = folded;
-        } else if merges {
-            outputs[0] = self.equal_scalar(draft, outputs[0]);
+            return Some(vec![same]);
         }
-        if merges {
-            self.seen.insert(
-                key,
-                outputs.iter().map(|&output| output.value_id()).collect(),
-            );
-        }
-        outputs
+        self.folder.as_mut()?.fold(node, op, inputs, outputs)
     }
 
     /// An earlier scalar that is known to equal `value`, or else `value`.
     fn equal_scalar<'g>(&mut self, draft: &'g Draft, value: Var<'g>) -> Var<'g> {
         let content = draft.content(value);
-        if value.dtype() != unspool_ir::DType::I64 || !matches!(content, Dim::Symbolic(_)) {
+        if value.dtype() != DType::I64 || !matches!(content, Dim::Symbolic(_)) {
             return value;
         }
         let itself = content
@@ -202,93 +203,26 @@ impl Simplifier<'_> {
                 .map(|at| all[at])
                 .collect::<Vec<_>>()
         };
+        // Puts the unchanged values back among `some`. What is collected follows them as it is.
         let restore = |some: &[Var<'g>]| {
             let mut some = some.iter().copied();
-            let all = (0..initial.len()).filter_map(|at| {
-                if changes(at) {
+            let mut all = Vec::new();
+            for (at, &first) in initial.iter().enumerate() {
+                all.extend(if changes(at) {
                     some.next()
                 } else {
-                    Some(initial[at])
-                }
-            });
-            let all: Vec<_> = all.collect();
-            all.into_iter().chain(some).collect::<Vec<_>>()
+                    Some(first)
+                });
+            }
+            all.extend(some);
+            all
         };
-        restore(&rewriter.draft.repeat(
-            given.max_trips,
-            given.condition,
-            &changing(initial),
-            |trip, carried| {
-                let trip = rewriter.inline_trip(self, parts, trip, &restore(carried));
-                Trip {
-                    carried: changing(&trip.carried),
-                    ..trip
-                }
-            },
-        ))
-    }
-}
-
-fn merge_transposes<'g>(draft: &'g Draft, op: &mut Op, inputs: &mut Vec<Var<'g>>) {
-    if let Op::Transpose(outer) = op
-        && let Some((Op::Transpose(inner), source)) = draft.definition(inputs[0])
-    {
-        outer.iter_mut().for_each(|axis| *axis = inner[*axis]);
-        *inputs = source;
-    }
-}
-
-/// A vector's product, once batched, is a stack of one-row matrices. Their rows are better off as one matrix.
-fn merge_rows<'g>(draft: &'g Draft, op: &mut Op, inputs: &mut Vec<Var<'g>>) {
-    if let Op::Squeeze(axis @ 1..) = *op
-        && let Some((
-            product @ Op::MatMul {
-                transpose_a: false, ..
-            },
-            factors,
-        )) = draft.definition(inputs[0])
-        && let Some((Op::Unsqueeze(inserted), rows)) = draft.definition(factors[0])
-        && (inserted, factors[0].rank(), factors[1].rank()) == (axis, axis + 2, 2)
-    {
-        (*op, *inputs) = (product, vec![rows[0], factors[1]]);
-    }
-}
-
-fn fold_transposes<'g>(draft: &'g Draft, op: &mut Op, inputs: &mut [Var<'g>]) {
-    let Op::MatMul {
-        transpose_a,
-        transpose_b,
-    } = op
-    else {
-        return;
-    };
-    for (input, transposed) in inputs.iter_mut().zip([transpose_a, transpose_b]) {
-        if let Some((Op::Transpose(order), source)) = draft.definition(*input)
-            && let [outer @ .., row, column] = &order[..]
-            && outer.iter().copied().eq(0..outer.len())
-            && row > column
-        {
-            (*input, *transposed) = (source[0], !*transposed);
-        }
-    }
-}
-
-fn drop_expands<'g>(draft: &'g Draft, inputs: &mut [Var<'g>]) {
-    for index in 0..inputs.len() {
-        let Some((Op::Expand, source)) = draft.definition(inputs[index]) else {
-            continue;
+        let body = |trip, carried: &[Var<'g>]| {
+            let mut next = rewriter.inline_trip(self, parts, trip, &restore(carried));
+            next.carried = changing(&next.carried);
+            next
         };
-        let wanted = draft.shape(inputs[index]);
-        let shapes: Vec<_> = (0..inputs.len())
-            .map(|at| draft.shape(if at == index { source[0] } else { inputs[at] }))
-            .collect();
-        let covered = |(back, dim): (usize, &Dim)| {
-            shapes
-                .iter()
-                .any(|shape| shape.iter().rev().nth(back) == Some(dim))
-        };
-        if wanted.iter().rev().enumerate().all(covered) {
-            inputs[index] = source[0];
-        }
+        let draft = rewriter.draft;
+        restore(&draft.repeat(given.max_trips, given.condition, &changing(initial), body))
     }
 }

@@ -5,32 +5,40 @@ use unspool_ir::{Dim, Draft, Lanes, Op, Reduction, Unary, Var};
 use super::bounds::Bounds;
 use super::views::{behind_views, like, scalar_of};
 
-/// The condition that an export turned into an index, which is out of range unless it holds.
-/// Also gives the value whose node is named after the check.
-fn exported_condition(index: Var<'_>) -> Option<(Var<'_>, Option<Var<'_>>)> {
+/// A check, as an export wrote it.
+pub(super) struct ExportedCheck<'g> {
+    pub condition: Var<'g>,
+    /// The value whose node is named after the check.
+    pub named: Option<Var<'g>>,
+}
+
+/// The check that an export turned into an index, which is out of range unless it holds.
+fn behind_index(index: Var<'_>) -> Option<ExportedCheck<'_>> {
     let draft = Draft::of(index);
     let (op, operands) = draft.definition(behind_views(index))?;
     match op {
-        Op::Lanes(_, Lanes::Reduce(Reduction::Sum)) => exported_condition(operands[0]),
+        Op::Lanes(_, Lanes::Reduce(Reduction::Sum)) => behind_index(operands[0]),
         Op::Gather(0) if draft.as_constant(operands[0])?.tensor.to_vec::<i64>() == [0] => {
-            Some((exported_condition(operands[1])?.0, Some(index)))
+            Some(ExportedCheck {
+                named: Some(index),
+                ..behind_index(operands[1])?
+            })
         }
         Op::Cast(_) => {
-            let (negation, condition) = draft.definition(operands[0])?;
-            (negation == Op::Unary(Unary::Not)).then(|| (condition[0], None))
+            let (negation, negated) = draft.definition(operands[0])?;
+            (negation == Op::Unary(Unary::Not)).then(|| ExportedCheck {
+                condition: negated[0],
+                named: None,
+            })
         }
         _ => None,
     }
 }
 
-/// The condition of a gather that stands for a check, and the value whose node is named after it.
-pub(super) fn as_check<'g>(
-    axis: usize,
-    x: Var<'g>,
-    index: Var<'g>,
-) -> Option<(Var<'g>, Option<Var<'g>>)> {
-    let draft = Draft::of(x);
-    (index.rank() == 0 && draft.dim(x, axis).is(1)).then(|| exported_condition(index))?
+/// The check that a gather stands for.
+pub(super) fn as_check<'g>(axis: usize, x: Var<'g>, index: Var<'g>) -> Option<ExportedCheck<'g>> {
+    let picks_only_element = index.rank() == 0 && Draft::of(x).dim(x, axis).is(1);
+    picks_only_element.then(|| behind_index(index))?
 }
 
 pub(super) fn squeezed(x: Var<'_>, axis: usize) -> Var<'_> {

@@ -62,36 +62,38 @@ impl Uniform {
         if is_plain || !self.bounds.at_most(&Dim::Fixed(0), &content) {
             return None;
         }
+        // The types see no negative term in `time - 3 + SHIFT * divisor`, and the quotient is the same.
         const SHIFT: i64 = 1 << 16;
         Some((dividend + SHIFT * divisor) / divisor - SHIFT)
     }
 
+    /// What a function of two tensors is a broadcast of, if the bounds or a known flag decide it.
     fn binary<'g>(&self, function: Binary, [a, b]: [Var<'g>; 2]) -> Option<Var<'g>> {
         let draft = Draft::of(a);
         let flag = |x| draft.content(scalar_of(x)?).fixed();
         match function {
             Binary::Less | Binary::LessOrEqual => Some(draft.flag(self.outcome(function, a, b)?)),
             Binary::Min | Binary::Max => {
-                let is_first_less = self
-                    .outcome(Binary::LessOrEqual, a, b)
-                    .filter(|&holds| holds);
-                let is_first_less = is_first_less
-                    .or_else(|| self.outcome(Binary::LessOrEqual, b, a)?.then_some(false))?;
-                Some(if is_first_less == (function == Binary::Min) {
-                    a
+                let is_at_most = |a, b| self.outcome(Binary::LessOrEqual, a, b) == Some(true);
+                let (least, greatest) = if is_at_most(a, b) {
+                    (a, b)
+                } else if is_at_most(b, a) {
+                    (b, a)
                 } else {
-                    b
+                    return None;
+                };
+                Some(if function == Binary::Min {
+                    least
+                } else {
+                    greatest
                 })
             }
             Binary::And | Binary::Or => {
                 let (known, own, other) = flag(a)
                     .map(|it| (it, a, b))
                     .or(flag(b).map(|it| (it, b, a)))?;
-                Some(if (known == 1) == (function == Binary::And) {
-                    other
-                } else {
-                    own
-                })
+                let is_neutral = (known == 1) == (function == Binary::And);
+                Some(if is_neutral { other } else { own })
             }
             Binary::Div => self.floor(scalar_of(a)?, scalar_of(b)?),
             _ => None,
@@ -121,6 +123,7 @@ impl Uniform {
         (!may_fail || has_elements(result)).then(|| draft.apply(op.clone(), &scalars))
     }
 
+    /// A check, unless it is known to hold. One that every run makes is a fact for the nodes after it.
     fn check<'g>(&mut self, x: Var<'g>, condition: Var<'g>, op: Op) -> Var<'g> {
         let draft = Draft::of(x);
         let scalar = scalar_of(condition);
@@ -144,12 +147,12 @@ impl Uniform {
         let [x, indices] = [inputs[0], inputs[1]];
         // The constant is the first half of an exported check, and the second half needs to see it.
         if draft.as_constant(x).is_none()
-            && let Some((condition, named)) = indexing::as_check(axis, x, indices)
+            && let Some(check) = indexing::as_check(axis, x, indices)
         {
-            let named = named.and_then(|value| draft.node(value));
+            let named = check.named.and_then(|value| draft.node(value));
             let _origin = named.map(|node| draft.at(Some(node.origin.clone())));
             let op = Op::Check("a check has failed".into());
-            return Some(self.check(indexing::squeezed(x, axis), condition, op));
+            return Some(self.check(indexing::squeezed(x, axis), check.condition, op));
         }
         indexing::gather(&self.bounds, axis, [x, indices], result)
     }
@@ -206,17 +209,13 @@ impl Uniform {
     ) -> Vec<Var<'g>> {
         let draft = rewriter.draft;
         let last = &draft.content(given.max_trips) - &Dim::Fixed(1);
-        draft.repeat(
-            given.max_trips,
-            given.condition,
-            given.initial,
-            |trip, carried| {
-                let known = self.bounds.assume(&draft.content(trip), &last);
-                let results = rewriter.inline_trip(self, node.loop_parts(), trip, carried);
-                self.bounds.forget(known);
-                results
-            },
-        )
+        let body = |trip, carried: &[Var<'g>]| {
+            let known = self.bounds.assume(&draft.content(trip), &last);
+            let results = rewriter.inline_trip(self, node.loop_parts(), trip, carried);
+            self.bounds.forget(known);
+            results
+        };
+        draft.repeat(given.max_trips, given.condition, given.initial, body)
     }
 }
 
