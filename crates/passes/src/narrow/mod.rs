@@ -93,6 +93,15 @@ struct Narrow {
     scopes: Vec<Scope>,
 }
 
+/// Where a phase other than the first takes over.
+#[derive(Clone, Copy)]
+struct Later<'g> {
+    /// int64: the numbers of its examples in the whole batch.
+    examples: Var<'g>,
+    /// The trips of the phases before it.
+    made: Var<'g>,
+}
+
 /// A loop that is being narrowed.
 #[derive(Clone, Copy)]
 struct Subject<'a, 'g> {
@@ -129,17 +138,18 @@ impl<'g> Subject<'_, 'g> {
 }
 
 impl Narrow {
-    /// Adds a phase: the first, or one of the `examples` with these numbers after `made` trips.
+    /// Adds a phase, which is the first unless it is `later`.
     fn phase<'g>(
         &mut self,
         subject: Subject<'_, 'g>,
         state: &[Var<'g>],
-        later: Option<(Var<'g>, Var<'g>)>,
+        later: Option<Later<'g>>,
     ) -> Option<Phase<'g>> {
         let Subject { rewriter, plan, .. } = subject;
         let draft = rewriter.draft;
         let parts = subject.node.loop_parts();
-        let (examples, made) = later.unzip();
+        let examples = later.map(|later| later.examples);
+        let made = later.map(|later| later.made);
         let start = Start {
             parts,
             thrift: self.thrift,
@@ -167,6 +177,7 @@ impl Narrow {
             count: examples.size(0).value_id(),
             full_count: subject.count().value_id(),
         }));
+        // While the body is translated, what it reads from outside is narrowed too.
         rewriter.set_all(captures, &own);
         let mut body = |trip, own_trip, carried: &[Var<'g>]| {
             rewriter.set(parts.trip, trip);
@@ -214,7 +225,7 @@ impl Narrow {
             };
             let state: Vec<_> = state.iter().zip(parts.params).map(surviving).collect();
             let examples = examples.gather(0, survivors);
-            let phase = self.phase(subject, &state, Some((examples, made)))?;
+            let phase = self.phase(subject, &state, Some(Later { examples, made }))?;
             let before = piles.like(rest)?;
             let piles = before.with(plan, parts, &phase, examples, phase.made - made);
             Some(Trip {

@@ -50,8 +50,8 @@ impl Plan {
             (Content::Number(0), Control::Flags(flags)) if flags == at => Some(false),
             _ => None,
         };
-        let filler = |row| match finished.content(*axes.get_key_value(row)?.0) {
-            Content::Number(number) => Some(number),
+        let filler = |&row: &ValueId| match finished.content(row) {
+            Content::Number(number) => axes.contains_key(&row).then_some(number),
             Content::Kept { .. } | Content::Unknown => None,
         };
         let carried = parts.params.iter().zip(parts.next).enumerate();
@@ -87,6 +87,7 @@ fn candidates(graph: &Graph, parts: LoopParts) -> Vec<Control> {
     flags.rev().map(Control::Flags).collect()
 }
 
+/// The multiply-adds of one run of a block for one example, roughly.
 fn work(graph: &Graph, block: &Block, axes: &BatchAxes) -> f64 {
     let elements = |dims: &[Dim], skipped: Option<usize>| -> f64 {
         let counted = (0..dims.len()).filter(|&axis| Some(axis) != skipped);
@@ -96,7 +97,7 @@ fn work(graph: &Graph, block: &Block, axes: &BatchAxes) -> f64 {
     let of_node = |node: &Node| {
         let inner: f64 = node.blocks.iter().map(|it| work(graph, it, axes)).sum();
         let shape = |operand: usize| graph.shape(node.inputs[operand]);
-        let result: ValueId = node.outputs[0];
+        let result = node.outputs[0];
         let for_each_element = match &node.op {
             Op::Loop => return TYPICAL_SIZE * inner,
             Op::If => return inner,

@@ -11,11 +11,12 @@
 mod rows;
 mod split;
 mod step;
+mod steppable;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use unspool_ir::{DType, Graph, Node, Op, Pass, Result, Rewriter, Scan, ValueId, Var, rewrite};
+use unspool_ir::{Graph, Node, Op, Pass, Result, Rewriter, Scan, ValueId, Var, rewrite};
 
 use crate::batch::for_all_trips;
 use crate::remove_dead;
@@ -94,49 +95,55 @@ impl Compiler<'_> {
         let trips = rewriter.get(parts.max_trips).maximum(0);
         for_all_trips(rewriter, &split.lifted, parts.trip, trips);
 
-        let initial = parts.params.iter().zip(parts.initial);
-        let states: Vec<_> = initial.chain(split.held.iter().zip(&split.held)).collect();
-        let sources = states.iter().map(|&(&param, &source)| (param, source, 0));
-        let mut sources = sources.chain(split.rows.iter().map(|&row| (row, row, 1)));
-        let count = sources.find_map(|(value, source, outer)| {
-            Some(rewriter.get(source).size(outer + split.batch_axis(value)?))
-        });
-        let count = count.unwrap_or(draft.int(1));
-        let operand = |value: ValueId, source: ValueId, place: usize| {
-            let x = rewriter.get(source);
-            let numbers = if x.dtype() == DType::Bool {
-                x.cast(DType::F32)
-            } else {
-                x
-            };
-            by_sequence(numbers, place, split.batch_axis(value), count)
-        };
-        let mut operands = vec![trips.expand([count])];
-        operands.extend(
-            states
-                .iter()
-                .map(|&(&param, &source)| operand(param, source, 0)),
-        );
-        operands.extend(split.rows.iter().map(|&row| operand(row, row, 1)));
-
-        let outputs = draft.apply_many(Op::Scan(scan), &operands);
+        let states = scan.states;
+        let outputs = draft.apply_many(Op::Scan(scan), &scan_operands(rewriter, split, trips));
+        let written = |value, x, place| as_written(x, place, split.batch_axis(value));
         let finals = parts.params.iter().zip(&outputs);
-        let mut results: Vec<_> = finals
-            .map(|(&param, &x)| as_written(x, 0, split.batch_axis(param)))
-            .collect();
-        let mut stacks = outputs.iter().skip(states.len());
+        let mut results: Vec<_> = finals.map(|(&param, &x)| written(param, x, 0)).collect();
+        let mut stacks = outputs.iter().skip(states);
         for &row in parts.rows {
-            match split.is_lifted(row) {
-                true => results.push(rewriter.get(row)),
-                false => results.extend(
-                    stacks
-                        .next()
-                        .map(|&x| as_written(x, 1, split.batch_axis(row))),
-                ),
+            if split.is_lifted(row) {
+                results.push(rewriter.get(row));
+            } else if let Some(&stack) = stacks.next() {
+                results.push(written(row, stack, 1));
             }
         }
         results
     }
+}
+
+/// An input of the step, as the loop has it.
+struct Given<'g> {
+    all: Var<'g>,
+    /// Where the scan wants the sequences: after time, if there is that.
+    place: usize,
+    /// Where one step's value has them.
+    batch_axis: Option<usize>,
+}
+
+/// The lengths, the states, the held values and the rows, once all but the step is translated.
+fn scan_operands<'g>(rewriter: &Rewriter<'g>, split: &Split, trips: Var<'g>) -> Vec<Var<'g>> {
+    let given = |value, source, place| Given {
+        all: rewriter.get(source),
+        place,
+        batch_axis: split.batch_axis(value),
+    };
+    let states = split.parts.params.iter().zip(split.parts.initial);
+    let mut inputs: Vec<_> = states
+        .map(|(&param, &first)| given(param, first, 0))
+        .collect();
+    inputs.extend(split.held.iter().map(|&held| given(held, held, 0)));
+    inputs.extend(split.rows.iter().map(|&row| given(row, row, 1)));
+
+    let sequences = |input: &Given<'g>| Some(input.all.size(input.place + input.batch_axis?));
+    let count = inputs.iter().find_map(sequences);
+    let count = count.unwrap_or(rewriter.draft.int(1));
+    let mut operands = vec![trips.expand([count])];
+    for input in inputs {
+        let numbers = input.all.cast(step::passed_as(input.all.dtype()));
+        operands.push(by_sequence(numbers, input.place, input.batch_axis, count));
+    }
+    operands
 }
 
 impl Pass for Compiler<'_> {

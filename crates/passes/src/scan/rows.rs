@@ -1,8 +1,8 @@
 //! Brings the ways in which a loop reads and writes rows into the one form that is compiled.
 
 use unspool_ir::{
-    AxisUse, Dim, Graph, LoopInputs, LoopParts, Node, Op, Pass, Result, Rewriter, Trip, ValueId,
-    Var, rewrite,
+    AxisUse, Dim, Graph, LoopInputs, LoopParts, Node, Op, Pass, Result, Rewriter, ValueId, Var,
+    rewrite,
 };
 
 /// How far back the making of a row is followed.
@@ -11,22 +11,22 @@ const MAX_PRODUCERS: usize = 8;
 /// Collects the buffers that loops fill a row at a time, and computes within a loop each row of a
 /// tensor that is much larger than what it is made from.
 pub(super) fn normalise(graph: &Graph) -> Result<Graph> {
-    rewrite(graph, &mut Rows::new(graph))
+    rewrite(graph, &mut Normaliser::new(graph))
 }
 
 /// The graph with the buffers that loops fill collected instead, if it has any. That must come before
 /// batching, whose masks would copy the whole buffer on every trip.
 pub fn collect_buffers(graph: &Graph) -> Result<Option<Graph>> {
-    let mut rows = Rows::new(graph);
+    let mut pass = Normaliser::new(graph);
     let nodes = graph.body.all_nodes();
     let loops = nodes.iter().filter(|node| node.op == Op::Loop);
     let fills =
-        |parts: LoopParts| (0..parts.params.len()).any(|at| rows.filled(parts, at).is_some());
+        |parts: LoopParts| (0..parts.params.len()).any(|at| pass.filled(parts, at).is_some());
     let has_any = loops.map(|node| node.loop_parts()).any(fills);
-    has_any.then(|| rewrite(graph, &mut rows)).transpose()
+    has_any.then(|| rewrite(graph, &mut pass)).transpose()
 }
 
-struct Rows<'a> {
+struct Normaliser<'a> {
     graph: &'a Graph,
     uses: Vec<u32>,
     /// The counters of the enclosing loops.
@@ -42,7 +42,7 @@ struct Filled {
     is_backwards: bool,
 }
 
-impl<'a> Rows<'a> {
+impl<'a> Normaliser<'a> {
     fn new(graph: &'a Graph) -> Self {
         Self {
             graph,
@@ -92,25 +92,14 @@ impl<'a> Rows<'a> {
             .collect();
         self.trips.push(parts.trip);
         // The buffers are still carried, but nothing reads them afterwards.
-        let mut outputs = rewriter.draft.repeat(
-            given.max_trips,
-            given.condition,
-            given.initial,
-            |trip, carried| {
-                let Trip {
-                    condition,
-                    carried,
-                    mut collected,
-                } = rewriter.inline_trip(self, parts, trip, carried);
-                let rows = filled.iter().flatten();
-                collected.extend(rows.map(|filled| rewriter.get(filled.row).squeeze(filled.axis)));
-                Trip {
-                    condition,
-                    carried,
-                    collected,
-                }
-            },
-        );
+        let body = |trip, carried: &[Var<'g>]| {
+            let mut next = rewriter.inline_trip(self, parts, trip, carried);
+            let row = |filled: &Filled| rewriter.get(filled.row).squeeze(filled.axis);
+            next.collected.extend(filled.iter().flatten().map(row));
+            next
+        };
+        let draft = rewriter.draft;
+        let mut outputs = draft.repeat(given.max_trips, given.condition, given.initial, body);
         self.trips.pop();
         let stacks = outputs.split_off(outputs.len().min(parts.finals.len() + parts.stacks.len()));
         let buffers = outputs
@@ -193,7 +182,7 @@ impl<'a> Rows<'a> {
     }
 }
 
-impl Pass for Rows<'_> {
+impl Pass for Normaliser<'_> {
     fn node<'g>(
         &mut self,
         rewriter: &Rewriter<'g>,

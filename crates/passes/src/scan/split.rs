@@ -2,12 +2,10 @@
 
 use std::collections::HashSet;
 
-use unspool_ir::internal::DTypeInternals;
-use unspool_ir::{
-    AxisUse, Class, DType, Dim, Graph, Lanes, LoopParts, Node, Op, Reduction, ValueId,
-};
+use unspool_ir::{AxisUse, Dim, Graph, LoopParts, Node, Op, ValueId};
 
 use super::Refusal;
+use super::steppable::{is_single, is_steppable, picks_known_place, tensor_operands};
 
 /// The elements of one value of one step.
 const MAX_ELEMENTS: usize = 1 << 21;
@@ -45,14 +43,6 @@ macro_rules! require {
     };
 }
 
-/// The operands of a node of the step that hold elements. The others are sizes and indices.
-pub(super) fn tensor_operands(node: &Node) -> &[ValueId] {
-    match node.op {
-        Op::Reshape | Op::Expand | Op::Slice(_) | Op::Gather(_) => &node.inputs[..1],
-        _ => &node.inputs,
-    }
-}
-
 impl<'g> Split<'g> {
     pub fn new(graph: &'g Graph, parts: LoopParts<'g>) -> Result<Self, Refusal> {
         require!(parts.is_counted(graph), "a condition ends it");
@@ -77,6 +67,7 @@ impl<'g> Split<'g> {
         split.choose_lifted(changing)?;
         split.find_operands();
         split.check_step()?;
+        split.check_sequences_apart()?;
         Ok(split)
     }
 
@@ -97,30 +88,11 @@ impl<'g> Split<'g> {
         sizes.fold(1, usize::saturating_mul)
     }
 
-    fn is_single(&self, value: ValueId) -> bool {
-        let ty = self.graph.ty(value).tensor();
-        ty.is_some_and(|ty| ty.dtype.storage_class() == Class::Single)
-    }
-
-    fn is_flags(&self, value: ValueId) -> bool {
-        self.graph
-            .ty(value)
-            .tensor()
-            .is_some_and(|ty| ty.dtype == DType::Bool)
-    }
-
-    /// Whether a gather takes one fixed place, which exists.
-    fn picks_known_place(&self, gather: &Node, axis: usize) -> bool {
-        let size = self.graph.shape(gather.inputs[0])[axis].fixed();
-        let known = size.zip(self.graph.integer(gather.inputs[1]));
-        known.is_some_and(|(size, index)| (-size..size).contains(&index))
-    }
-
     /// Whether the content of a node's operands can make it fail.
     fn may_fail(&self, node: &Node) -> bool {
         match node.op {
-            Op::Gather(axis) => !self.picks_known_place(node, axis),
-            Op::Binary(_) if self.is_single(node.outputs[0]) => false,
+            Op::Gather(axis) => !picks_known_place(self.graph, node, axis),
+            Op::Binary(_) if is_single(self.graph, node.outputs[0]) => false,
             _ => node.op.hazard().is_some() && self.graph.integer(node.inputs[1]) <= Some(0),
         }
     }
@@ -166,70 +138,12 @@ impl<'g> Split<'g> {
         is_bounded && !self.varying.contains(&sequence) && self.varying.contains(&index)
     }
 
-    /// Whether a step can hold a node.
-    #[deny(clippy::wildcard_enum_match_arm)]
-    fn is_steppable(&self, node: &Node) -> bool {
-        let are_known =
-            |scalars: &[ValueId]| scalars.iter().all(|&it| self.graph.integer(it).is_some());
-        let fits = match &node.op {
-            Op::Unary(_)
-            | Op::Binary(_)
-            | Op::Select
-            | Op::Reshape
-            | Op::Squeeze(_)
-            | Op::Unsqueeze(_)
-            | Op::Transpose(_)
-            | Op::Expand
-            | Op::Concat(_)
-            | Op::MatMul { .. } => true,
-            Op::Cast(dtype) => *dtype != DType::F16,
-            Op::Slice(_) => are_known(&node.inputs[1..]),
-            Op::Gather(axis) => self.picks_known_place(node, *axis),
-            Op::Lanes(_, function) => match function {
-                Lanes::Reduce(reduction) => *reduction != Reduction::Product,
-                Lanes::Softmax { .. } | Lanes::Normalize { .. } => true,
-                Lanes::ArgBest { .. } | Lanes::TopK { .. } | Lanes::CumSum => false,
-            },
-            Op::Constant(_)
-            | Op::Undefined { .. }
-            | Op::Check(_)
-            | Op::Size(_)
-            | Op::Rank
-            | Op::AssumeRank(_)
-            | Op::Iota
-            | Op::Seed
-            | Op::GatherAlong(_)
-            | Op::Scatter(..)
-            | Op::Conv { .. }
-            | Op::Pool { .. }
-            | Op::Recurrent(_)
-            | Op::Scan(_)
-            | Op::If
-            | Op::Loop
-            | Op::Pack
-            | Op::Unpack
-            | Op::Tuple(_)
-            | Op::List(_) => false,
-        };
-        let mut tensors = tensor_operands(node).iter().chain(&node.outputs);
-        fits && tensors.all(|&value| self.is_single(value) || self.is_flags(value))
-    }
-
     /// Whether a product without state is better done for all steps at once.
     fn repays_lifting(&self, node: &Node) -> bool {
-        let state: usize = self
-            .parts
-            .params
-            .iter()
-            .map(|&param| self.width(param))
-            .sum();
-        let changing = node
-            .inputs
-            .iter()
-            .filter(|input| self.varying.contains(input));
-        let read = changing
-            .map(|&input| self.width(input))
-            .fold(state, usize::max);
+        let width = |&value: &ValueId| self.width(value);
+        let state: usize = self.parts.params.iter().map(width).sum();
+        let changing = node.inputs.iter().filter(|it| self.varying.contains(it));
+        let read = changing.map(width).fold(state, usize::max);
         matches!(node.op, Op::MatMul { .. })
             && self.width(node.outputs[0]) <= MAX_WIDENING.saturating_mul(read)
     }
@@ -238,30 +152,21 @@ impl<'g> Split<'g> {
     /// else stays in the step is never stored for all steps.
     fn choose_lifted(&mut self, changing: Vec<&'g Node>) -> Result<(), Refusal> {
         let collected = self.parts.rows.iter().copied();
-        let mut wanted: HashSet<_> = collected.filter(|&row| !self.is_single(row)).collect();
+        let mut wanted: HashSet<_> = collected
+            .filter(|&row| !is_single(self.graph, row))
+            .collect();
         for node in changing.into_iter().rev() {
-            let is_steppable = self.is_steppable(node);
+            let is_steppable = is_steppable(self.graph, node);
             if self.stateful.contains(&node.outputs[0]) {
                 // The step is given its sizes as constants.
-                let is_size = self.batch_or_fixed_size(node);
+                let is_size = self.is_steady_size(node);
                 require!(is_steppable || is_size, "its state goes through {node}");
                 self.stepped.extend(Some(node).filter(|_| !is_size));
             } else if !is_steppable
                 || self.repays_lifting(node)
                 || wanted.contains(&node.outputs[0])
             {
-                let mut sizes = node.outputs.iter().flat_map(|&it| self.graph.shape(it));
-                require!(
-                    sizes.all(|dim| self.parts.is_steady(dim)),
-                    "a size changes from trip to trip: {node}"
-                );
-                let has_weights =
-                    matches!(node.op, Op::Conv { .. } | Op::Recurrent(_) | Op::Scan(_));
-                let varies = |operand: &ValueId| self.varying.contains(operand);
-                require!(
-                    !has_weights || !node.inputs[1..].iter().any(varies),
-                    "the weights of {node} change"
-                );
+                self.check_liftable(node)?;
                 wanted.extend(&node.inputs);
                 self.lifted_values.extend(&node.outputs);
                 self.lifted.push(node);
@@ -274,7 +179,23 @@ impl<'g> Split<'g> {
         Ok(())
     }
 
-    fn batch_or_fixed_size(&self, node: &Node) -> bool {
+    /// All trips are lifted as one batch, so they need one shape and the same weights.
+    fn check_liftable(&self, node: &Node) -> Result<(), Refusal> {
+        let mut sizes = node.outputs.iter().flat_map(|&it| self.graph.shape(it));
+        require!(
+            sizes.all(|dim| self.parts.is_steady(dim)),
+            "a size changes from trip to trip: {node}"
+        );
+        let has_weights = matches!(node.op, Op::Conv { .. } | Op::Recurrent(_) | Op::Scan(_));
+        let varies = |operand: &ValueId| self.varying.contains(operand);
+        require!(
+            !has_weights || !node.inputs[1..].iter().any(varies),
+            "the weights of {node} change"
+        );
+        Ok(())
+    }
+
+    fn is_steady_size(&self, node: &Node) -> bool {
         let size = self.graph.content(node.outputs[0]);
         matches!(node.op, Op::Size(_)) && self.parts.is_steady(size)
     }
@@ -285,6 +206,7 @@ impl<'g> Split<'g> {
         self.parts.next.iter().chain(collected).copied()
     }
 
+    /// Sorts what the step reads from outside into `rows` and `held`.
     fn find_operands(&mut self) {
         let operands = self.stepped.iter().flat_map(|node| tensor_operands(node));
         let mut read: Vec<_> = operands.copied().chain(self.results()).collect();
@@ -299,6 +221,7 @@ impl<'g> Split<'g> {
         }
     }
 
+    /// Checks the types and sizes of the step's values, and finds the size that counts sequences.
     fn check_step(&mut self) -> Result<(), Refusal> {
         let graph = self.graph;
         require!(
@@ -308,7 +231,7 @@ impl<'g> Split<'g> {
         let params = self.parts.params.iter().copied();
         let edges: Vec<_> = params.clone().chain(self.results()).collect();
         require!(
-            edges.iter().all(|&it| self.is_single(it)),
+            edges.iter().all(|&it| is_single(self.graph, it)),
             "it carries or collects something other than float32"
         );
         let computed = self.stepped.iter().map(|node| node.outputs[0]);
@@ -344,6 +267,12 @@ impl<'g> Split<'g> {
             edges.iter().all(is_batched),
             "a state or a result lacks the axis whose size is not fixed"
         );
+        Ok(())
+    }
+
+    /// Checks that the step treats each sequence alone, and with the same weights.
+    fn check_sequences_apart(&self) -> Result<(), Refusal> {
+        let graph = self.graph;
         for &node in &self.stepped {
             for (operand, &input) in tensor_operands(node).iter().enumerate() {
                 let kept = self.batch_axis(node.outputs[0]).map(AxisUse::Kept);

@@ -2,8 +2,18 @@
 
 use unspool_ir::{Axis, DType, Draft, Graph, Input, Labels, Output, Result, Rewriter, ValueId};
 
-use super::split::{Split, tensor_operands};
+use super::split::Split;
+use super::steppable::tensor_operands;
 use crate::{Rule, simplify};
+
+/// Booleans cross the edge of a scan as numbers.
+pub(super) fn passed_as(dtype: DType) -> DType {
+    if dtype == DType::Bool {
+        DType::F32
+    } else {
+        dtype
+    }
+}
 
 /// Its inputs are the states, the held values and the rows. Its outputs are the next states, the held
 /// values again, and what it collects.
@@ -12,25 +22,16 @@ pub(super) fn extract(graph: &Graph, split: &Split) -> Result<Graph> {
     let rewriter = Rewriter::new(graph, &draft);
     let parts = split.parts;
     let mut inputs = Vec::new();
-    for (number, &value) in parts
-        .params
-        .iter()
-        .chain(&split.held)
-        .chain(&split.rows)
-        .enumerate()
-    {
+    let operands = parts.params.iter().chain(&split.held).chain(&split.rows);
+    for (number, &value) in operands.enumerate() {
         let axes = graph
             .shape(value)
             .iter()
             .map(|dim| Axis::Fixed(dim.size().unwrap_or(1)));
-        // Booleans cross the edge of a scan as numbers.
+
         let dtype = graph.ty(value).dtype().unwrap_or(DType::F32);
-        let passed = if dtype == DType::Bool {
-            DType::F32
-        } else {
-            dtype
-        };
-        let input = draft.input(Input::new(format!("input{number}"), passed, axes));
+
+        let input = draft.input(Input::new(format!("input{number}"), passed_as(dtype), axes));
         rewriter.set(value, input.cast(dtype));
         inputs.push(input);
     }

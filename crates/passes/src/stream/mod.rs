@@ -10,6 +10,7 @@
 //! [`steps`] says how a chunk stands for a value over time. Whatever cannot be shown to give the
 //! results of the whole run is refused, by the name of its node.
 
+mod body;
 mod carries;
 mod each_step;
 mod empty_chunks;
@@ -151,13 +152,11 @@ impl<'g> Streamer<'g> {
         self.rewriter.set(value, steps.data);
         self.roles.insert(value, Role::Steps(steps));
         let size = &self.graph.shape(value)[steps.axis];
-        let length = (
-            size.clone(),
-            Timing {
-                lookahead: 0,
-                ..steps.timing
-            },
-        );
+        let timing = Timing {
+            lookahead: 0,
+            ..steps.timing
+        };
+        let length = (size.clone(), timing);
         if size.fixed().is_none() && !self.lengths.contains(&length) {
             self.lengths.push(length);
         }
@@ -227,6 +226,7 @@ impl<'g> Streamer<'g> {
         }
     }
 
+    /// Chooses the rule for a node by the roles of what it reads.
     fn add(&mut self, node: &'g Node) -> Result<()> {
         let result = node.outputs[0];
         let roles: Vec<_> = node.reads().map(|value| self.role(value)).collect();
@@ -234,6 +234,11 @@ impl<'g> Streamer<'g> {
         let has_steps = has(|role| matches!(role, Role::Steps(_)));
         let has_summary = has(|role| matches!(role, Role::Summary));
         let has_length = has(|role| matches!(role, Role::Length));
+        let is_fixed = self
+            .graph
+            .shape(result)
+            .iter()
+            .all(|it| it.fixed().is_some());
         let first = node.inputs.first().and_then(|&value| self.steps(value));
         let runs_along = |axis| first.filter(|steps| steps.axis == axis);
         match &node.op {
@@ -262,15 +267,7 @@ impl<'g> Streamer<'g> {
             Op::Expand if !has_steps && node.inputs[1..].iter().any(|&it| self.is_length(it)) => {
                 self.spread(node)?;
             }
-            _ if !has_steps
-                && self
-                    .graph
-                    .shape(result)
-                    .iter()
-                    .all(|it| it.fixed().is_some()) =>
-            {
-                self.copy(node, Role::Length);
-            }
+            _ if !has_steps && is_fixed => self.copy(node, Role::Length),
             Op::Slice(axis) if runs_along(*axis).is_some() => self.slice(node)?,
             Op::Concat(axis) if self.joins_steps(node, *axis) => self.concat(node)?,
             Op::Lanes(axis, Lanes::CumSum) if runs_along(*axis).is_some() => {

@@ -173,14 +173,9 @@ impl<'g> Streamer<'g> {
         inputs[0] = x.pad(axis, 0, (span - x.size(axis)).maximum(0), 0);
         let all = self.draft.apply(op, &inputs);
         let data = part(all, axis, self.draft.int(0), self.size(timing));
-        self.set(
-            node.outputs[0],
-            Steps {
-                data,
-                timing,
-                ..steps
-            },
-        );
+        steps.data = data;
+        steps.timing = timing;
+        self.set(node.outputs[0], steps);
         Ok(())
     }
 }
