@@ -18,6 +18,7 @@ mod axes;
 mod build;
 mod bytes;
 mod dim;
+mod dot;
 mod draft;
 mod dtype;
 mod error;
@@ -34,6 +35,7 @@ mod op;
 mod print;
 mod recurrent;
 mod rewrite;
+mod runs;
 mod scan;
 mod storage;
 mod tensor;
@@ -43,14 +45,13 @@ mod verify;
 pub use axes::AxisUse;
 pub use build::{Builder, Operand, PadMode, Signature, State, Var};
 pub use dim::{Arithmetic, Dim};
+pub use dot::to_dot;
 pub use draft::{Draft, Labels, OriginGuard, Trip};
 pub use dtype::{Class, DType};
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Axis, Block, Graph, Input, Node, Origin, Output, ValueId};
 pub use infer::{broadcast_sizes, infer_concrete, slice_bounds};
-pub use layout::{
-    Layout, Run, Strides, coalesce, for_each_run, index_error, resolve_index, try_for_each_run,
-};
+pub use layout::{Layout, Strides, index_error, resolve_index};
 pub use loops::{LoopInputs, LoopParts};
 pub use narrow::{Narrow, Periodic};
 pub use no_trips::shapes_without_trips;
@@ -58,9 +59,10 @@ pub use op::{
     Binary, Constant, DRAWN_BITS, Hazard, Lanes, ListOp, Op, Pooling, Real, Reduction, TupleOp,
     Unary, Window,
 };
-pub use print::{Listing, to_dot};
+pub use print::Listing;
 pub use recurrent::{Activation, Cell, Direction, Recurrent, RecurrentOperands};
 pub use rewrite::{Pass, Rewriter, Unchanged, rewrite};
+pub use runs::{Run, coalesce, for_each_run, try_for_each_run};
 pub use scan::{Scan, ScanOperands};
 pub use storage::Storage;
 pub use tensor::{Element, Shape, Stored, Tensor, try_cast};

@@ -192,65 +192,61 @@ impl Narrow {
         let narrow = Self::of(tensor).filter(|_| tensor.dtype() == DType::F32)?;
         let scales = narrow.scales.map(|scale| scale * factor);
         let is_usable = scales.values.iter().all(|scale| scale.is_normal());
-        is_usable.then(|| {
-            Self {
-                scales,
-                ..narrow.shared()
-            }
-            .tensor(DType::F32, tensor.shape())
-        })
+        let rescaled = narrow.with_scales(scales).filter(|_| is_usable)?;
+        Some(rescaled.tensor(DType::F32, tensor.shape()))
     }
 
     /// Exactly the result of an operator, if an operand is narrow and the result can be too.
     pub fn evaluate(op: &Op, operands: &[&Tensor]) -> Option<Tensor> {
-        let at = operands
-            .iter()
-            .position(|operand| Self::of(operand).is_some())?;
+        let at = operands.iter().position(|it| Self::of(it).is_some())?;
         let x = operands[at];
         let narrow = Self::of(x)?;
-        let other = || {
-            Periodic::broadcast(operands[1 - at], x.shape())
-                .filter(|_| narrow.scales.only() == Some(1.0))
-        };
+        // Once there is a scale, more arithmetic would round differently.
+        let is_unscaled = narrow.scales.only() == Some(1.0);
+        let other = || Periodic::broadcast(operands[1 - at], x.shape());
         let result = match op {
             Op::Cast(DType::F32) => Self {
                 class: Class::Single,
                 ..narrow.shared()
             },
-            Op::Binary(Binary::Sub) if at == 0 => {
-                let earlier = narrow.zero_points.only()?;
-                let subtracted = other()?;
-                let zero_points = subtracted.map(|it| it + earlier);
-                let is_whole = subtracted.values.iter().all(|it| it.fract() == 0.0);
-                let is_code = zero_points
-                    .values
-                    .iter()
-                    .all(|it| (0.0..=255.0).contains(it));
-                (is_whole && is_code).then(|| Self {
-                    zero_points,
-                    ..narrow.shared()
-                })?
-            }
-            Op::Binary(Binary::Mul) => {
-                let scales =
-                    other().filter(|scales| scales.values.iter().all(|it| it.is_finite()))?;
-                Self {
-                    scales,
-                    ..narrow.shared()
-                }
-            }
+            Op::Binary(Binary::Sub) if is_unscaled && at == 0 => narrow.minus(&other()?)?,
+            Op::Binary(Binary::Mul) if is_unscaled => narrow.with_scales(other()?)?,
             Op::Transpose(order) => {
                 let view = Layout::dense(x.shape()).permuted(order.iter().copied());
-                let moved = Self {
-                    zero_points: narrow.zero_points.reordered(&view)?,
-                    scales: narrow.scales.reordered(&view)?,
-                    codes: Arc::new(view.collect(&narrow.codes)),
-                    ..narrow.shared()
-                };
-                return Some(moved.tensor(x.dtype(), &view.shape));
+                return Some(narrow.reordered(&view)?.tensor(x.dtype(), &view.shape));
             }
             _ => return None,
         };
         Some(result.tensor(DType::F32, x.shape()))
+    }
+
+    /// With numbers subtracted, if they can go into the zero points.
+    fn minus(&self, numbers: &Periodic) -> Option<Self> {
+        let earlier = self.zero_points.only()?;
+        let zero_points = numbers.map(|it| it + earlier);
+        let is_whole = numbers.values.iter().all(|it| it.fract() == 0.0);
+        let is_code = |it: &f32| (0.0..=255.0).contains(it);
+        (is_whole && zero_points.values.iter().all(is_code)).then(|| Self {
+            zero_points,
+            ..self.shared()
+        })
+    }
+
+    fn with_scales(&self, scales: Periodic) -> Option<Self> {
+        let is_finite = scales.values.iter().all(|it| it.is_finite());
+        is_finite.then(|| Self {
+            scales,
+            ..self.shared()
+        })
+    }
+
+    /// With the elements in the order of `view`.
+    fn reordered(&self, view: &Layout) -> Option<Self> {
+        Some(Self {
+            zero_points: self.zero_points.reordered(view)?,
+            scales: self.scales.reordered(view)?,
+            codes: Arc::new(view.collect(&self.codes)),
+            ..self.shared()
+        })
     }
 }

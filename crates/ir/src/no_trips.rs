@@ -2,7 +2,7 @@
 
 use crate::{
     Arithmetic, Axis, Binary, DType, Dim, Draft, Graph, Input, Labels, Node, Rewriter, Shape,
-    TensorType, Unchanged, ValueId,
+    Tensor, TensorType, Unchanged, ValueId, Var,
 };
 
 /// The collected outputs of a `Loop` that makes no trip: `[0, ...]` with the sizes that a first trip would have
@@ -12,57 +12,47 @@ pub fn shapes_without_trips(
     node: &Node,
     actual: impl Fn(ValueId) -> Option<TensorType>,
 ) -> Vec<(DType, Shape)> {
+    let known = node.reads().filter_map(|id| Some((id, actual(id)?)));
+    let mut outside = Outside {
+        graph,
+        known: known.collect(),
+    };
+
+    // The type rule is run on a first trip, in a draft that is then thrown away.
     let draft = Draft::new(Labels::Untrusted);
     let rewriter = Rewriter::new(graph, &draft);
-    for (index, value) in node
-        .reads()
-        .filter(|&value| graph.constant(value).is_none())
-        .enumerate()
-    {
-        let Some(TensorType {
-            dtype,
-            shape,
-            value: content,
-        }) = actual(value)
-        else {
-            continue;
-        };
-        let axes = shape
-            .iter()
-            .map(|dim| dim.size().map_or(Axis::Any, Axis::Fixed));
-        let known = content
-            .fixed()
-            .map(|number| draft.constant(crate::Tensor::scalar(number).cast(dtype)));
-        rewriter.set(
-            value,
-            known.unwrap_or_else(|| draft.input(Input::new(index.to_string(), dtype, axes))),
-        );
+    for (number, (value, ty)) in outside.known.iter().enumerate() {
+        if graph.constant(*value).is_none() {
+            rewriter.set(*value, stand_in(&draft, number, ty));
+        }
     }
     let parts = node.loop_parts();
     let initial = rewriter.get_all(parts.initial);
     let trip = rewriter.inline_trip(&mut Unchanged, parts, draft.int(0), &initial);
-    let rows = trip.collected.iter().zip(parts.rows);
-    let mut outside = Outside {
-        graph,
-        known: node
-            .reads()
-            .filter_map(|id| Some((id, actual(id)?)))
-            .collect(),
-    };
-    rows.map(|(&inferred, &row)| {
-        // Where a first trip would have been invalid, the row's own type may still tell.
-        let size = |(axis, dim): (usize, &Dim)| {
-            let inferred = draft
-                .dim(inferred, axis)
-                .size()
-                .filter(|_| !draft.has_failed());
-            inferred.or_else(|| outside.size_of(dim)).unwrap_or(0)
-        };
-        let sizes = graph.shape(row).iter().enumerate().map(size);
+
+    let mut shapes = Vec::new();
+    for (&inferred, &row) in trip.collected.iter().zip(parts.rows) {
+        let mut shape = Shape::from_slice(&[0]);
+        for (axis, dim) in graph.shape(row).iter().enumerate() {
+            let size = draft.dim(inferred, axis).size();
+            // Where a first trip would have been invalid, the row's own type may still tell.
+            let size = size.filter(|_| !draft.has_failed());
+            shape.push(size.or_else(|| outside.size_of(dim)).unwrap_or(0));
+        }
         let dtype = graph.ty(row).dtype().expect("collected values are tensors");
-        (dtype, [0].into_iter().chain(sizes).collect())
-    })
-    .collect()
+        shapes.push((dtype, shape));
+    }
+    shapes
+}
+
+/// A value of this type: a constant if its content is known, and else an input named by `number`.
+fn stand_in<'g>(draft: &'g Draft, number: usize, ty: &TensorType) -> Var<'g> {
+    if let Some(content) = ty.value.fixed() {
+        return draft.constant(Tensor::scalar(content).cast(ty.dtype));
+    }
+    let axis = |dim: &Dim| dim.size().map_or(Axis::Any, Axis::Fixed);
+    let axes = ty.shape.iter().map(axis);
+    draft.input(Input::new(number.to_string(), ty.dtype, axes))
 }
 
 /// The actual sizes and scalars of the values that a node reads.

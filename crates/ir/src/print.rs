@@ -1,11 +1,11 @@
-//! The graph as stable text, for snapshots and people, and as a Graphviz drawing.
+//! The graph as stable text, for snapshots and people.
 
 use std::collections::HashMap;
 use std::fmt::{self, Write};
 
-use crate::{Block, Dim, Graph, Lanes, Node, Op, TupleOp, ValueId, with_stored};
+use crate::{Block, Dim, Graph, Lanes, Op, TupleOp, ValueId, with_stored};
 
-/// Listing a graph's values as its text does, so that other listings of it can too.
+/// Names a graph's values as its text does, so that other listings of it can too.
 pub struct Listing<'a> {
     graph: &'a Graph,
     names: HashMap<ValueId, String>,
@@ -204,98 +204,5 @@ impl fmt::Display for Graph {
             )?;
         }
         Ok(())
-    }
-}
-
-/// Draws a graph in Graphviz's DOT language. Listing from the model appear only as quoted text.
-pub fn to_dot(graph: &Graph) -> String {
-    let mut out = String::from("digraph model {\n");
-    let parameters = graph
-        .constants()
-        .filter_map(|(value, constant)| Some((value, constant.name.as_deref()?)));
-    let inputs = graph
-        .body
-        .params
-        .iter()
-        .zip(&graph.inputs)
-        .map(|(&value, input)| (value, input.name.as_str()));
-    for (value, name) in inputs.chain(parameters) {
-        draw_box(
-            &mut out,
-            &format!("v{}", value.index()),
-            name,
-            &graph.ty(value).to_string(),
-            "ellipse",
-        );
-    }
-    draw_block(&mut out, graph, &graph.body);
-    for (index, (output, &value)) in graph.outputs.iter().zip(&graph.body.results).enumerate() {
-        draw_box(
-            &mut out,
-            &format!("output{index}"),
-            &output.name,
-            &graph.ty(value).to_string(),
-            "ellipse",
-        );
-        draw_edges(&mut out, graph, &[value], &format!("output{index}"));
-    }
-    out + "}\n"
-}
-
-fn draw_box(out: &mut String, id: &str, title: &str, detail: &str, shape: &str) {
-    // Graphviz reads backslash escapes and HTML entities inside quotes.
-    let title = title
-        .replace(char::is_control, " ")
-        .replace('\\', "\\\\")
-        .replace('"', "\\\"")
-        .replace('&', "&amp;");
-    *out += &format!("  {id} [shape={shape}, label=\"{title}\\n{detail}\"];\n");
-}
-
-fn draw_edges(out: &mut String, graph: &Graph, values: &[ValueId], to: &str) {
-    for &value in values
-        .iter()
-        .filter(|&&value| graph.constant(value).is_none_or(|c| c.name.is_some()))
-    {
-        let source = graph
-            .definition(value)
-            .map_or(value, |node| node.outputs[0]);
-        *out += &format!("  v{} -> {to};\n", source.index());
-    }
-}
-
-fn draw_block(out: &mut String, graph: &Graph, block: &Block) {
-    for node in block.nodes.iter().filter(|node| !node.outputs.is_empty()) {
-        let Node {
-            op,
-            inputs,
-            outputs,
-            blocks,
-            ..
-        } = node.as_ref();
-        let id = format!("v{}", outputs[0].index());
-        draw_box(
-            out,
-            &id,
-            &op.name(),
-            &graph.ty(outputs[0]).to_string(),
-            "box",
-        );
-        draw_edges(out, graph, inputs, &id);
-        for (index, inner) in blocks.iter().enumerate() {
-            *out += &format!("  subgraph cluster_{id}_{index} {{\n");
-            for &param in &inner.params {
-                draw_box(
-                    out,
-                    &format!("v{}", param.index()),
-                    "parameter",
-                    &graph.ty(param).to_string(),
-                    "ellipse",
-                );
-            }
-            draw_block(out, graph, inner);
-            *out += "  }\n";
-            draw_edges(out, graph, &inner.results, &id);
-        }
     }
 }

@@ -136,17 +136,16 @@ pub struct RecurrentOperands<T> {
 impl<T: Copy> RecurrentOperands<T> {
     /// Only the operands that every layer has.
     pub fn new(x: T, input_weights: T, hidden_weights: T) -> Self {
-        let (bias, lengths, h0, c0, peepholes, projection) = (None, None, None, None, None, None);
         Self {
             x,
             input_weights,
             hidden_weights,
-            bias,
-            lengths,
-            h0,
-            c0,
-            peepholes,
-            projection,
+            bias: None,
+            lengths: None,
+            h0: None,
+            c0: None,
+            peepholes: None,
+            projection: None,
         }
     }
 

@@ -24,7 +24,7 @@ use crate::{
 
 /// What every operation gives once the draft has failed.
 const POISON: ValueId = ValueId(0);
-/// The most outputs that an operator without blocks has, other than a scan.
+/// The most outputs that an operator without blocks has, other than a scan or a stack of layers.
 const MAX_OUTPUTS: usize = 3;
 
 /// Whether input axes with one label may be taken to have one size. Published files break that promise.

@@ -7,6 +7,7 @@ mod aggregate;
 mod elementwise;
 mod layers;
 mod layout;
+mod recurrences;
 
 use smallvec::{SmallVec, smallvec};
 
@@ -127,8 +128,8 @@ fn infer_tensors(op: &Op, inputs: &[&TensorType]) -> Result<Types> {
         } => layers::matmul(*transpose_a, *transpose_b, operands(inputs)?)?,
         Op::Conv { window, groups } => layers::conv(window, *groups, inputs)?,
         Op::Pool { kernel, window, .. } => layers::pool(kernel, window, operands(inputs)?)?,
-        Op::Recurrent(layer) => return layers::recurrent(layer, inputs),
-        Op::Scan(scan) => return layers::scan(scan, inputs),
+        Op::Recurrent(layer) => return recurrences::recurrent(layer, inputs),
+        Op::Scan(scan) => return recurrences::scan(scan, inputs),
         Op::If | Op::Loop | Op::Pack | Op::Unpack | Op::Tuple(_) | Op::List(_) => {
             bail!(
                 Unsupported,
@@ -227,6 +228,16 @@ fn expect_dtype(x: &TensorType, dtype: DType, role: &str) -> Result<()> {
         Invalid,
         "expected the {role} to be {dtype}, found {x}"
     );
+    Ok(())
+}
+
+fn expect_shape(x: &TensorType, dtype: DType, shape: &[&Dim], role: &str) -> Result<()> {
+    let fits = x.dtype == dtype
+        && x.rank() == shape.len()
+        && x.shape.iter().zip(shape).all(|(a, b)| !a.differs(b));
+    ensure!(fits, Invalid, "expected the {role} to be {}, found {x}", {
+        TensorType::new(dtype, shape.iter().copied().cloned())
+    });
     Ok(())
 }
 
