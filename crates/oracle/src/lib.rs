@@ -7,6 +7,7 @@
 //! This crate is internal to Unspool: only what the `unspool` crate re-exports is stable.
 
 mod kernels;
+mod schedule;
 mod walker;
 
 pub use kernels::{

@@ -1,6 +1,5 @@
 //! Walks a graph's blocks, keeping each value only as long as something will read it.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -12,6 +11,7 @@ use unspool_ir::{
 };
 
 use crate::kernels::{Outputs, Poll, evaluate_within};
+use crate::schedule::Schedule;
 
 /// What one run may use.
 #[derive(Clone, Copy, Debug)]
@@ -63,64 +63,6 @@ impl Value {
             tensor.host_bytes()
         } else {
             0
-        }
-    }
-}
-
-/// For each step of a block, given as the values it reads and defines, those that no later step or result needs.
-fn release_points(
-    block: &Block,
-    steps: impl Iterator<Item = (Vec<ValueId>, Vec<ValueId>)>,
-) -> Vec<Vec<ValueId>> {
-    let mut last_use: HashMap<_, _> = block.params.iter().map(|&param| (param, 0)).collect();
-    let mut releases = Vec::new();
-    for (index, (reads, defines)) in steps.enumerate() {
-        reads
-            .into_iter()
-            .for_each(|value| _ = last_use.entry(value).and_modify(|last| *last = index));
-        last_use.extend(defines.into_iter().map(|value| (value, index)));
-        releases.push(Vec::new());
-    }
-    block
-        .results
-        .iter()
-        .for_each(|result| _ = last_use.remove(result));
-    for (value, last) in last_use.into_iter().filter(|_| !block.nodes.is_empty()) {
-        releases[last].push(value);
-    }
-    releases.iter_mut().for_each(|values| values.sort());
-    releases
-}
-
-/// When a block's values can be dropped.
-struct Schedule {
-    releases: Vec<Vec<ValueId>>,
-    /// For each node, the schedules of its blocks.
-    inner: Vec<Vec<Schedule>>,
-    /// The results that the block itself defines.
-    own_results: Vec<ValueId>,
-}
-
-impl Schedule {
-    fn new(block: &Block) -> Self {
-        let steps = block
-            .nodes
-            .iter()
-            .map(|node| (node.reads().collect(), node.outputs.clone()));
-        let captures = block.captures();
-        Self {
-            releases: release_points(block, steps),
-            inner: block
-                .nodes
-                .iter()
-                .map(|node| node.blocks.iter().map(Self::new).collect())
-                .collect(),
-            own_results: block
-                .results
-                .iter()
-                .copied()
-                .filter(|result| !captures.contains(result))
-                .collect(),
         }
     }
 }
@@ -177,23 +119,18 @@ impl Run<'_> {
     fn set(&mut self, id: ValueId, value: Option<Value>) {
         self.bytes += value.as_ref().map_or(0, Value::bytes);
         self.peak = self.peak.max(self.bytes);
-        self.bytes -= std::mem::replace(&mut self.slots[id.index()], value)
-            .as_ref()
-            .map_or(0, Value::bytes);
+        let old = std::mem::replace(&mut self.slots[id.index()], value);
+        self.bytes -= old.as_ref().map_or(0, Value::bytes);
     }
 
     fn tensor(&self, id: ValueId) -> &Tensor {
-        match &self.slots[id.index()] {
-            Some(Value::Tensor(tensor)) => tensor,
-            _ => {
-                &self
-                    .program
-                    .graph
-                    .constant(id)
-                    .expect("operands are defined, and typed as tensors")
-                    .tensor
-            }
+        if let Some(Value::Tensor(tensor)) = &self.slots[id.index()] {
+            return tensor;
         }
+        let constant = self.program.graph.constant(id);
+        &constant
+            .expect("operands are defined, and typed as tensors")
+            .tensor
     }
 
     fn value(&self, id: ValueId) -> Value {
@@ -213,47 +150,43 @@ impl Run<'_> {
         arguments: impl Iterator<Item = Value>,
     ) -> Result<Vec<Value>> {
         (self.poll)()?;
-        block
-            .params
-            .iter()
-            .zip(arguments)
-            .for_each(|(&param, argument)| self.set(param, Some(argument)));
-        for ((node, releases), inner) in block
-            .nodes
-            .iter()
-            .zip(&schedule.releases)
-            .zip(&schedule.inner)
-        {
-            let outputs: SmallVec<[Value; 1]> = match &node.op {
-                Op::If => {
-                    let side = usize::from(self.integer(node.inputs[0]) == 0);
-                    self.block(&node.blocks[side], &inner[side], std::iter::empty())?
-                        .into()
-                }
-                Op::Loop => self.repeat(node, &inner[0])?.into(),
-                Op::Tuple(op) => [self
-                    .tuple(*op, &node.inputs)
-                    .map_err(|error| error.within(node))?]
-                .into(),
-                _ => self
-                    .compute(node)
-                    .map_err(|error| error.within(node))?
-                    .into_iter()
-                    .map(Value::Tensor)
-                    .collect(),
-            };
-            node.outputs
-                .iter()
-                .zip(outputs)
-                .for_each(|(&id, value)| self.set(id, Some(value)));
-            releases.iter().for_each(|&id| self.set(id, None));
+        for (&param, argument) in block.params.iter().zip(arguments) {
+            self.set(param, Some(argument));
+        }
+        for (at, node) in block.nodes.iter().enumerate() {
+            let outputs = self.node(node, &schedule.inner[at])?;
+            for (&id, value) in node.outputs.iter().zip(outputs) {
+                self.set(id, Some(value));
+            }
+            self.release(&schedule.releases[at]);
         }
         let results = block.results.iter().map(|&id| self.value(id)).collect();
-        schedule
-            .own_results
-            .iter()
-            .for_each(|&id| self.set(id, None));
+        self.release(&schedule.own_results);
         Ok(results)
+    }
+
+    fn release(&mut self, values: &[ValueId]) {
+        for &id in values {
+            self.set(id, None);
+        }
+    }
+
+    /// `inner` has the schedules of the node's blocks.
+    fn node(&mut self, node: &Node, inner: &[Schedule]) -> Result<SmallVec<[Value; 1]>> {
+        let named = |error: Error| error.within(node);
+        Ok(match &node.op {
+            Op::If => {
+                let side = usize::from(self.integer(node.inputs[0]) == 0);
+                let results = self.block(&node.blocks[side], &inner[side], std::iter::empty())?;
+                results.into()
+            }
+            Op::Loop => self.repeat(node, &inner[0])?.into(),
+            Op::Tuple(op) => [self.tuple(*op, &node.inputs).map_err(named)?].into(),
+            _ => {
+                let tensors = self.compute(node).map_err(named)?;
+                tensors.into_iter().map(Value::Tensor).collect()
+            }
+        })
     }
 
     fn compute(&self, node: &Node) -> Result<Outputs> {
@@ -280,26 +213,23 @@ impl Run<'_> {
     }
 
     fn repeat(&mut self, node: &Node, schedule: &Schedule) -> Result<Vec<Value>> {
-        let (max_trips, mut go_on) = (
-            self.integer(node.inputs[0]),
-            self.integer(node.inputs[1]) != 0,
-        );
-        let mut carried: Vec<_> = node.inputs[2..].iter().map(|&id| self.value(id)).collect();
-        let mut collected = vec![Vec::new(); node.outputs.len() - carried.len()];
+        let parts = node.loop_parts();
+        let max_trips = self.integer(parts.max_trips);
+        let mut go_on = self.integer(parts.condition) != 0;
+        let mut carried: Vec<_> = parts.initial.iter().map(|&id| self.value(id)).collect();
+        let mut collected = vec![Vec::new(); parts.rows.len()];
         let mut trip = 0;
         while go_on && trip < max_trips {
             if trip as u64 >= self.bounds.max_trips {
                 return Err(trips_exceeded(node, self.bounds));
             }
-            let count = carried.len();
+
             let arguments = [Value::Tensor(Tensor::scalar(trip))]
                 .into_iter()
                 .chain(carried);
-            let mut results = self
-                .block(&node.blocks[0], schedule, arguments)?
-                .into_iter();
+            let mut results = self.block(parts.body, schedule, arguments)?.into_iter();
             go_on = matches!(results.next(), Some(Value::Tensor(flag)) if flag.single_integer() == Some(1));
-            carried = results.by_ref().take(count).collect();
+            carried = results.by_ref().take(parts.next.len()).collect();
             for (rows, row) in collected.iter_mut().zip(results) {
                 self.bytes += row.bytes();
                 rows.extend(row.tensors());

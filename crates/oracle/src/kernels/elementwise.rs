@@ -44,7 +44,10 @@ macro_rules! float {
                     Binary::Pow => a.powf(b),
                     Binary::Min if a < b || a.is_nan() => a,
                     Binary::Max if a > b || a.is_nan() => a,
-                    _ => b,
+                    Binary::Min | Binary::Max => b,
+                    // The type rule gives floats none of these, or the caller compares for itself.
+                    Binary::Equal | Binary::Less | Binary::LessOrEqual => b,
+                    Binary::And | Binary::Or | Binary::Xor | Binary::Draw | Binary::Byte => b,
                 }
             }
         }
@@ -67,20 +70,18 @@ impl Number for i64 {
                 rest if rest != 0 && (rest < 0) != (b < 0) => rest + b,
                 rest => rest,
             },
-            Binary::Pow if b < 0 && a.unsigned_abs() != 1 => 0,
-            Binary::Pow => (0..64).rev().fold(1_i64, |power, bit| {
-                power
-                    .wrapping_mul(power)
-                    .wrapping_mul(if b.unsigned_abs() >> bit & 1 == 1 {
-                        a
-                    } else {
-                        1
-                    })
-            }),
+            Binary::Pow => integer_power(a, b),
             Binary::Byte => a >> (8 * (b & 7)) & 0xff,
             Binary::Draw => super::random::draw(a, b),
             Binary::Min => a.min(b),
-            _ => a.max(b),
+            Binary::Max => a.max(b),
+            // The type rule gives integers none of these, or the caller compares for itself.
+            Binary::Equal
+            | Binary::Less
+            | Binary::LessOrEqual
+            | Binary::And
+            | Binary::Or
+            | Binary::Xor => a.max(b),
         }
     }
 
@@ -88,6 +89,20 @@ impl Number for i64 {
     fn wrapped(self, dtype: DType) -> Self {
         dtype.wrapped(self)
     }
+}
+
+/// Wraps. A negative exponent gives the reciprocal, rounded towards zero.
+#[inline]
+fn integer_power(base: i64, exponent: i64) -> i64 {
+    if exponent < 0 && base.unsigned_abs() != 1 {
+        return 0;
+    }
+    // Squares and multiplies, from the highest bit.
+    (0..64).rev().fold(1_i64, |power, bit| {
+        let is_set = exponent.unsigned_abs() >> bit & 1 == 1;
+        let factor = if is_set { base } else { 1 };
+        power.wrapping_mul(power).wrapping_mul(factor)
+    })
 }
 
 impl Number for bool {

@@ -3,24 +3,14 @@
 use std::cmp::Ordering;
 
 use smallvec::smallvec;
-use unspool_ir::{DType, Lanes, Reduction, Result, Stored, Tensor, with_stored};
+use unspool_ir::{DType, Lanes, Reduction, Result, Stored, Tensor};
 
 use super::elementwise::Number;
 use super::{Outputs, Poll, split_at_axis};
 
 const LANES_PER_POLL: usize = 64;
 
-pub(super) fn apply(
-    axis: usize,
-    function: Lanes,
-    x: &Tensor,
-    shape: &[usize],
-    poll: Poll,
-) -> Result<Outputs> {
-    with_stored!(x.dtype(), T => apply_to::<T>(axis, function, x, shape, poll))
-}
-
-fn apply_to<T: Number>(
+pub(super) fn apply<T: Number>(
     axis: usize,
     function: Lanes,
     x: &Tensor,
@@ -31,17 +21,14 @@ fn apply_to<T: Number>(
     let (outer, size, inner) = split_at_axis(x.shape(), axis);
     let (count, kept) = (shape.iter().product(), shape[axis]);
     let sorts = matches!(function, Lanes::ArgBest { .. } | Lanes::TopK { .. });
-    let (mut values, mut indices) = (
-        vec![T::default(); count],
-        vec![0_i64; if sorts { count } else { 0 }],
-    );
-    let (mut lane, mut order) = (Vec::new(), Vec::new());
-    let identity = if let Lanes::Reduce(reduction) = function {
-        reduction
-    } else {
-        Reduction::Sum
-    }
-    .identity(dtype);
+    let mut values = vec![T::default(); count];
+    let mut indices = vec![0_i64; if sorts { count } else { 0 }];
+    let mut lane = Vec::new();
+    let mut order = Vec::new();
+    let identity = match function {
+        Lanes::Reduce(reduction) => T::view(&reduction.identity(dtype))[0],
+        _ => T::default(),
+    };
     for number in (0..outer * inner).take_while(|_| kept > 0) {
         let (block, within) = (number / inner, number % inner);
         if number % LANES_PER_POLL == 0 {
@@ -51,7 +38,7 @@ fn apply_to<T: Number>(
         lane.extend((0..size).map(|index| T::view(x)[(block * size + index) * inner + within]));
         match function {
             Lanes::Reduce(reduction) => {
-                let total = reduce(reduction, T::view(&identity)[0], &lane);
+                let total = reduce(reduction, identity, &lane);
                 lane.splice(.., [total]);
             }
             Lanes::ArgBest { largest, last } => order = vec![best(&lane, largest, last)],
@@ -64,13 +51,12 @@ fn apply_to<T: Number>(
             Lanes::Normalize { epsilon } => normalize(&mut lane, epsilon.0.into()),
         }
         let positions = (0..kept).map(|index| (block * kept + index) * inner + within);
-        positions
-            .clone()
-            .zip(&lane)
-            .for_each(|(position, value)| values[position] = value.wrapped(dtype));
-        positions
-            .zip(&order)
-            .for_each(|(position, &index)| indices[position] = index as i64);
+        for (position, value) in positions.clone().zip(&lane) {
+            values[position] = value.wrapped(dtype);
+        }
+        for (position, &index) in positions.zip(&order) {
+            indices[position] = index as i64;
+        }
     }
     Ok(match function {
         Lanes::ArgBest { .. } => smallvec![i64::tensor(DType::I64, shape, indices)],

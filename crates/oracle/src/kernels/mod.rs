@@ -14,7 +14,7 @@ use unspool_ir::internal::{DTypeInternals, TensorInternals};
 use unspool_ir::limits::MAX_TENSOR_BYTES;
 use unspool_ir::{
     DType, Layout, Op, Result, Stored, Tensor, TensorType, allocate, bail, ensure, infer_concrete,
-    try_cast,
+    try_cast, with_stored,
 };
 
 pub use elementwise::{Number, integer_function, integer_unary, real_function};
@@ -90,7 +90,10 @@ fn compute(
         Op::Scatter(axis, reduction) => {
             indexing::scatter(*axis, *reduction, inputs[0], inputs[1], inputs[2])?
         }
-        Op::Lanes(axis, function) => return lanes::apply(*axis, *function, inputs[0], shape, poll),
+        Op::Lanes(axis, function) => {
+            let x = inputs[0];
+            return with_stored!(x.dtype(), T => lanes::apply::<T>(*axis, *function, x, shape, poll));
+        }
         Op::MatMul {
             transpose_a,
             transpose_b,

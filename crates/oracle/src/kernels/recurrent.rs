@@ -81,14 +81,8 @@ impl Weights<'_> {
             Cell::Lstm { input_forget } => {
                 let next = |(unit, c): (usize, &mut f64)| {
                     let peeping = |index: usize, c: f64| {
-                        gate(
-                            0,
-                            both(index, unit)
-                                + self
-                                    .peepholes
-                                    .get(index * units + unit)
-                                    .map_or(0.0, |p| p * c),
-                        )
+                        let peephole = self.peepholes.get(index * units + unit);
+                        gate(0, both(index, unit) + peephole.map_or(0.0, |p| p * c))
                     };
                     let input = peeping(0, *c);
                     let forget = if input_forget {
@@ -140,10 +134,8 @@ fn run_layer(
     let axes = [shape[time_axis], shape[batch_axis]];
     let sequences = Sequences::new(layer.operands(inputs).lengths, axes, layer.joined)?;
     let batch = sequences.lengths.len();
-    let (features, units) = (
-        inputs[0].shape()[2],
-        inputs[1].shape()[1] / layer.cell.gates(),
-    );
+    let features = inputs[0].shape()[2];
+    let units = inputs[1].shape()[1] / layer.cell.gates();
     let wide = inputs.iter().map(|input| input.try_to_vec());
     let wide: Vec<Vec<f64>> = wide.collect::<Result<_>>()?;
     let given = layer.operands(&wide.iter().map(Vec::as_slice).collect::<Vec<_>>());
@@ -193,6 +185,7 @@ fn run_layer(
         .collect()
 }
 
+/// Part `index` of `count` equal ones.
 fn share(all: &[f64], index: usize, count: usize) -> &[f64] {
     &all[all.len() / count * index..][..all.len() / count]
 }
