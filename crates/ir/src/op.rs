@@ -400,6 +400,11 @@ impl Op {
         }
     }
 
+    /// Whether sizes of the result come from broadcasting its operands against each other.
+    pub fn broadcasts(&self) -> bool {
+        self.is_elementwise() || matches!(self, Self::GatherAlong(_) | Self::MatMul { .. })
+    }
+
     /// What a pass must keep out of the second operand wherever that holds padding. Sizes, and a
     /// recurrent layer's lengths, can be wrong too, but they are never padded.
     #[deny(clippy::wildcard_enum_match_arm)]

@@ -106,10 +106,8 @@ impl Writer<'_> {
         }
         // ONNX Runtime has no boolean Where.
         let otherwise = self.add("Not", &[condition]);
-        let (yes, no) = (
-            self.add("And", &[condition, yes]),
-            self.add("And", &[&otherwise, no]),
-        );
+        let yes = self.add("And", &[condition, yes]);
+        let no = self.add("And", &[&otherwise, no]);
         self.add("Or", &[&yes, &no])
     }
 }

@@ -62,10 +62,8 @@ impl Writer<'_> {
         let mean = self.reduce("ReduceMean", &x, axis);
         let centred = self.add("Sub", &[&x, &mean]);
         let squares = self.add("Mul", &[&centred, &centred]);
-        let (variance, epsilon) = (
-            self.reduce("ReduceMean", &squares, axis),
-            self.number(dtype, epsilon),
-        );
+        let variance = self.reduce("ReduceMean", &squares, axis);
+        let epsilon = self.number(dtype, epsilon);
         let widened = self.add("Add", &[&variance, &epsilon]);
         let spread = self.add("Sqrt", &[&widened]);
         self.add("Div", &[&centred, &spread])

@@ -14,10 +14,8 @@ impl Writer<'_> {
     }
 
     pub fn size(&mut self, x: &str, axis: usize) -> String {
-        let (shape, axis) = (
-            self.add("Shape", &[x]),
-            self.number(DType::I64, axis as i64),
-        );
+        let shape = self.add("Shape", &[x]);
+        let axis = self.number(DType::I64, axis as i64);
         self.add("Gather", &[&shape, &axis])
     }
 
@@ -55,7 +53,8 @@ impl Writer<'_> {
 
     /// `value`, broadcast against `other` on every axis but one.
     fn covering(&mut self, value: ValueId, other: ValueId, axis: usize) -> String {
-        let (own, theirs, graph) = (self.name(value), self.name(other), self.graph);
+        let graph = self.graph;
+        let (own, theirs) = (self.name(value), self.name(other));
         let pairs = graph
             .shape(value)
             .iter()

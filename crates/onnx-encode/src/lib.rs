@@ -65,16 +65,12 @@ pub fn encode(graph: &Graph, options: &Options) -> Result<Encoded> {
         OPSETS.start(),
         OPSETS.end()
     );
-    let (graph, tensors, literals) = writer::Writer::new(graph, options).finish()?;
+    let written = writer::Writer::new(graph, options).finish()?;
     let mut model = ModelProto {
-        // IR version 7 came with opset 13, and each later one with the opset listed here.
-        ir_version: 7 + [15, 19, 21, 23, 24, 25, 28]
-            .iter()
-            .filter(|&&since| opset >= since)
-            .count() as i64,
+        ir_version: ir_version(opset),
         producer_name: "unspool".into(),
         producer_version: env!("CARGO_PKG_VERSION").into(),
-        graph: Some(graph),
+        graph: Some(written.graph),
         opset_import: vec![OperatorSetId {
             domain: Some(String::new()),
             version: opset,
@@ -84,9 +80,15 @@ pub fn encode(graph: &Graph, options: &Options) -> Result<Encoded> {
     options.metadata.write_to(&mut model);
     Ok(Encoded {
         model,
-        tensors,
-        literals,
+        tensors: written.tensors,
+        literals: written.literals,
     })
+}
+
+fn ir_version(opset: i64) -> i64 {
+    // IR version 7 came with opset 13, and each later one with the opset listed here.
+    let later = [15, 19, 21, 23, 24, 25, 28];
+    7 + later.iter().filter(|&&since| opset >= since).count() as i64
 }
 
 fn file_bytes(tensor: &Tensor) -> u64 {
@@ -106,13 +108,10 @@ impl Encoded {
             Limit,
             "the weights exceed ONNX's limit of 2 GiB for one file"
         );
-        let (mut model, mut offset) = (self.model.clone(), 0);
-        for (proto, tensor) in model
-            .graph
-            .iter_mut()
-            .flat_map(|graph| &mut graph.initializer)
-            .zip(&self.tensors)
-        {
+        let mut model = self.model.clone();
+        let mut offset = 0;
+        let initializers = model.graph.iter_mut().flat_map(|it| &mut it.initializer);
+        for (proto, tensor) in initializers.zip(&self.tensors) {
             let length = file_bytes(tensor);
             let Some((location, file)) = external.as_mut().filter(|_| length >= MIN_EXTERNAL_BYTES)
             else {

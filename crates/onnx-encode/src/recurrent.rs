@@ -1,6 +1,8 @@
 //! A recurrent layer as one `RNN`, `GRU` or `LSTM` node.
 
-use unspool_ir::{Activation, Cell, DType, Direction, Node, Op, Recurrent, Result, bail, ensure};
+use unspool_ir::{
+    Activation, Cell, DType, Direction, Node, Op, Recurrent, Result, ValueId, bail, ensure,
+};
 
 use crate::messages::Setting::{Float, Floats, Int, Text, Texts};
 use crate::messages::Settings;
@@ -23,6 +25,22 @@ fn describe(activation: Activation) -> (&'static str, Option<f32>, Option<f32>) 
     }
 }
 
+fn activation_settings(activations: &[Activation]) -> Settings {
+    let (mut names, mut alphas, mut betas) = (Vec::new(), Vec::new(), Vec::new());
+    for (name, alpha, beta) in activations.iter().copied().map(describe) {
+        names.push(name);
+        alphas.extend(alpha);
+        betas.extend(beta);
+    }
+    let mut settings = vec![("activations", Texts(names))];
+    for (name, numbers) in [("activation_alpha", alphas), ("activation_beta", betas)] {
+        if !numbers.is_empty() {
+            settings.push((name, Floats(numbers)));
+        }
+    }
+    settings
+}
+
 fn layer_settings(layer: &Recurrent, hidden: usize) -> Settings {
     let mut settings = vec![("hidden_size", Int(hidden as i64))];
     settings.extend(match layer.direction {
@@ -39,23 +57,7 @@ fn layer_settings(layer: &Recurrent, hidden: usize) -> Settings {
     });
     settings.extend(layer.clip.map(|clip| ("clip", Float(clip.0))));
     if layer.activations != Recurrent::new(layer.cell, layer.direction).activations {
-        let functions = layer.activations.iter().copied().map(describe);
-        settings.push((
-            "activations",
-            Texts(functions.clone().map(|function| function.0).collect()),
-        ));
-        let alphas: Vec<_> = functions
-            .clone()
-            .filter_map(|function| function.1)
-            .collect();
-        let betas: Vec<_> = functions.filter_map(|function| function.2).collect();
-        let numbers = [("activation_alpha", alphas), ("activation_beta", betas)];
-        settings.extend(
-            numbers
-                .into_iter()
-                .filter(|(_, all)| !all.is_empty())
-                .map(|(name, all)| (name, Floats(all))),
-        );
+        settings.extend(activation_settings(&layer.activations));
     }
     settings
 }
@@ -77,24 +79,13 @@ impl Writer<'_> {
             bail!(Unsupported, "ONNX needs the hidden size to be fixed")
         };
         // ONNX Runtime refuses `layout=1`.
-        let x = self.transpose(
-            given.x,
-            if layer.batch_first {
-                vec![1, 0, 2]
-            } else {
-                vec![0, 1, 2]
-            },
-        );
-        let lengths = values
-            .lengths
-            .map(|lengths| match self.graph.definition(lengths) {
-                Some(Node {
-                    op: Op::Cast(_),
-                    inputs,
-                    ..
-                }) if self.dtype(inputs[0]) == DType::I32 => self.name(inputs[0]),
-                _ => self.cast(given.lengths.unwrap_or_default(), DType::I32),
-            });
+        let (x_order, y_order) = if layer.batch_first {
+            ([1, 0, 2], [2, 0, 1, 3])
+        } else {
+            ([0, 1, 2], [0, 2, 1, 3])
+        };
+        let x = self.transpose(given.x, x_order.into());
+        let lengths = values.lengths.map(|lengths| self.as_int32(lengths));
         let optional = [
             given.bias,
             lengths.as_deref(),
@@ -114,26 +105,29 @@ impl Writer<'_> {
             layer_settings(layer, hidden),
             node.outputs.len(),
         );
-        outputs[0] = self.transpose(
-            &outputs[0],
-            if layer.batch_first {
-                vec![2, 0, 1, 3]
-            } else {
-                vec![0, 2, 1, 3]
-            },
-        );
+        outputs[0] = self.transpose(&outputs[0], y_order.into());
         // ONNX Runtime gives zeros, not the initial state, for a sequence of length 0.
         for (last, first) in outputs[1..].iter_mut().zip([given.h0, given.c0]) {
             let (Some(first), Some(lengths)) = (first, given.lengths) else {
                 continue;
             };
-            let (column, zero) = (
-                self.with_axis("Unsqueeze", lengths, 1),
-                self.number(DType::I64, 0),
-            );
+            let column = self.with_axis("Unsqueeze", lengths, 1);
+            let zero = self.number(DType::I64, 0);
             let is_empty = self.add("Equal", &[&column, &zero]);
             *last = self.add("Where", &[&is_empty, first, last]);
         }
         Ok(outputs)
+    }
+
+    /// ONNX's lengths are int32, which is what an imported file's were cast from.
+    fn as_int32(&mut self, lengths: ValueId) -> String {
+        if let Some(node) = self.graph.definition(lengths)
+            && matches!(node.op, Op::Cast(_))
+            && self.dtype(node.inputs[0]) == DType::I32
+        {
+            return self.name(node.inputs[0]);
+        }
+        let wide = self.name(lengths);
+        self.cast(&wide, DType::I32)
     }
 }

@@ -70,42 +70,9 @@ impl<'a, 'g> FirstTrip<'a, 'g> {
     }
 
     fn note_broadcasts(&mut self, node: &Node) {
-        let operands = match node.op {
-            Op::MatMul { .. }
-            | Op::Unary(_)
-            | Op::Binary(_)
-            | Op::Select
-            | Op::Cast(_)
-            | Op::GatherAlong(_) => &node.inputs,
-            Op::Constant(_)
-            | Op::Undefined { .. }
-            | Op::Check(_)
-            | Op::Size(_)
-            | Op::Rank
-            | Op::AssumeRank(_)
-            | Op::Iota
-            | Op::Seed
-            | Op::Reshape
-            | Op::Squeeze(_)
-            | Op::Unsqueeze(_)
-            | Op::Transpose(_)
-            | Op::Expand
-            | Op::Slice(_)
-            | Op::Concat(_)
-            | Op::Gather(_)
-            | Op::Scatter(..)
-            | Op::Lanes(..)
-            | Op::Conv { .. }
-            | Op::Pool { .. }
-            | Op::Recurrent(_)
-            | Op::Scan(_)
-            | Op::If
-            | Op::Loop
-            | Op::Pack
-            | Op::Unpack
-            | Op::Tuple(_)
-            | Op::List(_) => return,
-        };
+        if !node.op.broadcasts() {
+            return;
+        }
         let graph = self.writer.graph;
         let result = node.outputs[0];
         let shape = graph.shape(result);
@@ -113,13 +80,8 @@ impl<'a, 'g> FirstTrip<'a, 'g> {
             if dim.source() != Some((result, Some(axis))) {
                 continue;
             }
-            let aligned = operands.iter().filter_map(|&operand| {
-                graph
-                    .shape(operand)
-                    .iter()
-                    .rev()
-                    .nth(shape.len() - 1 - axis)
-            });
+            let shapes = node.inputs.iter().map(|&operand| graph.shape(operand));
+            let aligned = shapes.filter_map(|own| own.iter().rev().nth(shape.len() - 1 - axis));
             if let Some(size) = self.broadcast(aligned) {
                 self.computed.insert((result, axis), size);
             }

@@ -53,25 +53,14 @@ impl Writer<'_> {
 
     /// Uses ONNX's 0 (the same size) and -1 (the rest) where they make the shape a constant.
     pub fn reshape(&mut self, node: &Node, x: &str) -> String {
-        let (from, to) = (
-            self.graph.shape(node.inputs[0]),
-            self.graph.shape(node.outputs[0]),
-        );
-        let rest = if to
-            .iter()
-            .filter(|dim| dim.fixed().is_none_or(|size| size == 0))
-            .count()
-            == 1
-        {
-            Some(-1)
-        } else {
-            None
-        };
+        let from = self.graph.shape(node.inputs[0]);
+        let to = self.graph.shape(node.outputs[0]);
+        let positive = |dim: &Dim| dim.fixed().filter(|&size| size > 0);
+        // Only one size can be the rest, and then none of the others may be 0.
+        let has_rest = to.iter().filter(|dim| positive(dim).is_none()).count() == 1;
         let code = |(axis, dim): (usize, &Dim)| {
-            dim.fixed()
-                .filter(|&size| size > 0)
-                .or((from.get(axis) == Some(dim)).then_some(0))
-                .or(rest)
+            let same = (from.get(axis) == Some(dim)).then_some(0);
+            positive(dim).or(same).or(has_rest.then_some(-1))
         };
         if let Some(codes) = to.iter().enumerate().map(code).collect::<Option<Vec<_>>>() {
             let shape = self.constant(codes.into());

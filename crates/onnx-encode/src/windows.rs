@@ -1,5 +1,6 @@
 //! Convolution and pooling.
 
+use unspool_ir::limits::{MAX_TENSOR_BYTES, checked_len};
 use unspool_ir::{DType, Pooling, Result, Tensor, ValueId, Window, bail};
 
 use crate::messages::Setting::{Int, Ints};
@@ -12,13 +13,9 @@ fn window_settings(window: &Window) -> Settings {
         ("pads", Ints([before, after].concat())),
         ("strides", Ints(window.strides.clone())),
     ];
-    settings.extend(
-        window
-            .dilations
-            .iter()
-            .any(|&gap| gap > 1)
-            .then(|| ("dilations", Ints(window.dilations.clone()))),
-    );
+    if window.dilations.iter().any(|&gap| gap > 1) {
+        settings.push(("dilations", Ints(window.dilations.clone())));
+    }
     settings
 }
 
@@ -36,7 +33,8 @@ impl Writer<'_> {
         window: &Window,
         value: ValueId,
     ) -> Result<String> {
-        let (x, mut settings) = (self.name(value), window_settings(window));
+        let x = self.name(value);
+        let mut settings = window_settings(window);
         settings.push(("kernel_shape", Ints(kernel.to_vec())));
         if kind == Pooling::Max {
             return Ok(self.add_with("MaxPool", &[&x], settings));
@@ -51,13 +49,12 @@ impl Writer<'_> {
                 self.opset
             )
         };
-        let (shape, taps) = (
-            [&[channels, 1], kernel].concat(),
-            kernel.iter().product::<usize>(),
-        );
-        let count = Tensor::zeros(DType::Bool, &shape)?.len();
-        let weights = self
-            .constant(Tensor::new(shape, vec![1.0 / taps as f64; count])?.cast(self.dtype(value)));
+        // A convolution of each channel with equal weights.
+        let shape = [&[channels, 1], kernel].concat();
+        let count = checked_len(DType::F64, &shape, MAX_TENSOR_BYTES)?;
+        let taps: usize = kernel.iter().product();
+        let weights = Tensor::new(shape, vec![1.0 / taps as f64; count])?;
+        let weights = self.constant(weights.cast(self.dtype(value)));
         Ok(self.conv(window, channels, &[&x, &weights]))
     }
 }

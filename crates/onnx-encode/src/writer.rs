@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use unspool_ir::internal::FileBytes;
 use unspool_ir::{
-    Axis, Block, Constant, DType, Element, Graph, Node, Op, Origin, Result, Tensor, ValueId, error,
+    Axis, Block, Constant, DType, Element, Graph, Input, Node, Op, Origin, Result, Tensor, ValueId,
+    ensure,
 };
 use unspool_onnx_proto::{GraphProto, NodeProto, ValueInfo};
 
@@ -20,6 +21,15 @@ struct Scope {
     producers: HashMap<String, usize>,
     /// The output of each node without attributes, so that helpers such as `Shape` are written once.
     written: HashMap<(&'static str, Vec<String>), String>,
+}
+
+/// A graph whose initializers have no data yet.
+pub(crate) struct Written {
+    pub graph: GraphProto,
+    /// One for each initializer.
+    pub tensors: Vec<Tensor>,
+    /// What each `Constant` node gives, by its output.
+    pub literals: HashMap<String, Tensor>,
 }
 
 pub(crate) struct Writer<'a> {
@@ -71,53 +81,61 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// The graph, the tensor of each of its initializers, and that of each `Constant` node by its output.
-    pub fn finish(mut self) -> Result<(GraphProto, Vec<Tensor>, HashMap<String, Tensor>)> {
+    /// Writes the whole graph.
+    pub fn finish(mut self) -> Result<Written> {
         let graph = self.graph;
         // Parameters choose their names before anything else is numbered.
-        graph
-            .constants()
-            .filter(|(_, constant)| constant.name.is_some())
-            .for_each(|(value, _)| _ = self.name(value));
-        self.nodes(&graph.body)?;
-        let (mut renamed, mut outputs) = (HashMap::new(), Vec::new());
-        for ((output, &value), axes) in graph
-            .outputs
-            .iter()
-            .zip(&graph.body.results)
-            .zip(&self.options.output_axes)
-        {
-            let name = self.name(value);
-            if name != output.name {
-                if graph.inputs.iter().any(|input| input.name == output.name) {
-                    return Err(error!(
-                        Invalid,
-                        "an input and an output are both named '{}'; rename one", output.name
-                    ));
-                }
-                let own = self.owned(name, |name| renamed.contains_key(name));
-                renamed.insert(own, output.name.clone());
+        for (value, constant) in graph.constants() {
+            if constant.name.is_some() {
+                self.name(value);
             }
-            outputs.push(value_info(&output.name, self.dtype(value), Some(axes)));
         }
-        let inputs = graph
-            .inputs
-            .iter()
-            .map(|input| value_info(&input.name, input.dtype, Some(&input.axes)));
-        let mut proto = self.close("model", inputs.collect(), outputs);
-        let mut read: HashSet<_> = graph
-            .inputs
-            .iter()
-            .map(|input| input.name.clone())
-            .collect();
+        self.nodes(&graph.body)?;
+        let renamed = self.output_names()?;
+        let declare_input = |input: &Input| value_info(&input.name, input.dtype, Some(&input.axes));
+        let declare_output = |at: usize| {
+            let dtype = self.dtype(graph.body.results[at]);
+            let axes = &self.options.output_axes[at];
+            value_info(&graph.outputs[at].name, dtype, Some(axes))
+        };
+        let inputs = graph.inputs.iter().map(declare_input).collect();
+        let outputs = (0..graph.outputs.len()).map(declare_output).collect();
+        let mut proto = self.close("model", inputs, outputs);
+
         rename(&mut proto, &renamed);
+        let mut read = graph.inputs.iter().map(|it| it.name.clone()).collect();
         prune(&mut proto, &mut read);
+        Ok(self.with_constants(proto, &read))
+    }
+
+    /// The name of each output, by the name that its value has so far.
+    fn output_names(&mut self) -> Result<HashMap<String, String>> {
+        let graph = self.graph;
+        let mut renamed = HashMap::new();
+        for (output, &value) in graph.outputs.iter().zip(&graph.body.results) {
+            let name = self.name(value);
+            if name == output.name {
+                continue;
+            }
+            ensure!(
+                graph.inputs.iter().all(|input| input.name != output.name),
+                Invalid,
+                "an input and an output are both named '{}'; rename one",
+                output.name
+            );
+            let own = self.owned(name, |name| renamed.contains_key(name));
+            renamed.insert(own, output.name.clone());
+        }
+        Ok(renamed)
+    }
+
+    /// Adds the initializers and `Constant` nodes that are `read`.
+    fn with_constants(mut self, mut graph: GraphProto, read: &HashSet<String>) -> Written {
         self.initializers.retain(|name, _| read.contains(name));
-        proto.initializer = self
-            .initializers
-            .iter()
-            .map(|(name, tensor)| header(name, tensor))
-            .collect();
+        self.literals.retain(|(name, _)| read.contains(name));
+        for (name, tensor) in &self.initializers {
+            graph.initializer.push(header(name, tensor));
+        }
         let constant_node = |(name, tensor): &(String, Tensor)| NodeProto {
             name: name.clone(),
             op_type: "Constant".into(),
@@ -125,15 +143,13 @@ impl<'a> Writer<'a> {
             attribute: vec![attribute(("value", Setting::Tensor(tensor.clone())))],
             ..NodeProto::default()
         };
-        self.literals.retain(|(name, _)| read.contains(name));
-        proto
-            .node
-            .splice(..0, self.literals.iter().map(constant_node));
-        Ok((
-            proto,
-            self.initializers.into_values().collect(),
-            self.literals.into_iter().collect(),
-        ))
+        let constant_nodes = self.literals.iter().map(constant_node);
+        graph.node.splice(..0, constant_nodes);
+        Written {
+            graph,
+            tensors: self.initializers.into_values().collect(),
+            literals: self.literals.into_iter().collect(),
+        }
     }
 
     fn close(&mut self, name: &str, input: Vec<ValueInfo>, output: Vec<ValueInfo>) -> GraphProto {
@@ -280,6 +296,7 @@ impl<'a> Writer<'a> {
         self.constant(Tensor::scalar(number).cast(dtype))
     }
 
+    /// Adds a node, and gives its outputs. An optional input that is left out has an empty name.
     pub fn add_many(
         &mut self,
         op_type: &str,
@@ -309,10 +326,12 @@ impl<'a> Writer<'a> {
         output
     }
 
+    /// Adds a node of one output.
     pub fn add_with(&mut self, op_type: &str, inputs: &[&str], settings: Settings) -> String {
         self.add_many(op_type, inputs, settings, 1).remove(0)
     }
 
+    /// The same without attributes, unless an equal node is in scope.
     pub fn add(&mut self, op_type: &'static str, inputs: &[&str]) -> String {
         let key = (op_type, inputs.iter().map(|&name| name.into()).collect());
         if let Some(name) = self.scopes.iter().find_map(|scope| scope.written.get(&key)) {

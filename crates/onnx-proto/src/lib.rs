@@ -2,6 +2,7 @@
 //!
 //! This crate is internal to Unspool: only what the `unspool` crate re-exports is stable.
 
+mod first_release;
 mod metadata;
 
 use prost::bytes::Bytes;

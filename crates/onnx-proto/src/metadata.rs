@@ -1,6 +1,6 @@
 //! What a file says about itself, which goes from an import to its exports unread.
 
-use crate::{GraphProto, ModelProto, Property};
+use crate::{ModelProto, Property, first_release};
 
 /// Ends the producer's version in a file that batching wrote. A tool that rewrites the graph names
 /// itself as the producer, which ends the promise.
@@ -21,74 +21,11 @@ pub struct Metadata {
     graph_properties: Vec<Property>,
 }
 
-/// Whether a graph is one that version 0.1.0 batched, before files were marked. There each input
-/// of lengths was read only by its check, and masks had the batch axis first.
-fn is_batched_by_first_release(graph: &GraphProto) -> bool {
-    let readers = |name: &String| {
-        let name = name.clone();
-        graph
-            .node
-            .iter()
-            .filter(move |node| node.input.contains(&name))
-    };
-    let is_only_checked = |lengths: &String| {
-        let mut checks = readers(lengths)
-            .filter(|node| node.op_type == "Unsqueeze")
-            .flat_map(|node| &node.output)
-            .flat_map(readers);
-        let checked = checks.find(|node| {
-            node.name
-                .ends_with("expected lengths from 0 to the size of the time axis")
-        });
-        let mut uses = checked
-            .iter()
-            .flat_map(|node| &node.output)
-            .flat_map(readers);
-        let is_part_of_check =
-            |op_type: &str| ["LessOrEqual", "Unsqueeze", "Shape"].contains(&op_type);
-        checked.is_some()
-            && uses.all(|node| node.op_type != "Less")
-            && readers(lengths).all(|node| is_part_of_check(&node.op_type))
-    };
-    let last = graph.input.last().map(|input| &input.name);
-    let is_padded_output = |name: &String| {
-        graph
-            .output
-            .iter()
-            .any(|other| other.name == format!("{name}_shape"))
-    };
-    let is_dynamic = |output: &&crate::ValueInfo| {
-        let shape = output
-            .ty
-            .as_ref()
-            .and_then(|ty| ty.tensor.as_ref()?.shape.as_ref());
-        shape.is_none_or(|shape| shape.dim.iter().skip(1).any(|dim| dim.value.is_none()))
-    };
-    let mut lengths = graph
-        .input
-        .iter()
-        .map(|input| &input.name)
-        .filter(|name| name.ends_with("_lengths"));
-    last.is_some_and(|name| name.ends_with("_lengths"))
-        && lengths.all(is_only_checked)
-        && graph
-            .output
-            .iter()
-            .filter(is_dynamic)
-            .all(|output| is_padded_output(&output.name))
-}
-
 impl Metadata {
     /// That of a file.
     pub fn of(model: &ModelProto) -> Self {
         let is_marked = model.producer_version.ends_with(BATCHED);
-        let is_batched = || {
-            is_marked
-                || model
-                    .graph
-                    .as_ref()
-                    .is_some_and(is_batched_by_first_release)
-        };
+        let is_batched = || is_marked || model.graph.iter().any(first_release::is_batched);
         let mut metadata = Self {
             is_batched: model.producer_name == "unspool" && is_batched(),
             domain: model.domain.clone(),

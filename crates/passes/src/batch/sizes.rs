@@ -171,9 +171,7 @@ impl<'g> FirstTrip<'_, 'g> {
             return Some(Span::new(size, start?, end?, step?).length);
         }
         let rank = source.shape(node.outputs[at]).len();
-        let broadcasts =
-            node.op.is_elementwise() || matches!(node.op, Op::GatherAlong(_) | Op::MatMul { .. });
-        if !broadcasts {
+        if !node.op.broadcasts() {
             return None;
         }
         let mut size = self.batcher.draft.int(1);
