@@ -75,6 +75,38 @@ fn a_loop_over_a_batch_of_any_size_is_compiled_with_its_masks() {
     }
 }
 
+/// The forward algorithm of a CRF, over Python's `range(1, time)`.
+#[test]
+fn a_loop_that_starts_at_the_second_step_is_compiled() {
+    let rng = &mut Rng::with_seed(0);
+    let one = Model::build(|g| {
+        let x = g.input("x", DType::F32, axes!["time", 3]);
+        let transitions = g.tensor(random(rng, &[3, 3]));
+        let trips = (x.size(0) - 1).maximum(0);
+        let results = g.for_loop(trips, x.gather(0, 0), |scores, trip| {
+            let arriving = (scores.unsqueeze(1) + transitions).exp().sum(0).log();
+            let next = arriving + x.gather(0, trip + 1);
+            (next, next)
+        });
+        g.output("y", results);
+    })
+    .unwrap();
+    assert!(report(&one).ends_with(": compiled"), "{}", report(&one));
+    let sequences = [5, 1, 2, 9].map(|length| random(rng, &[length, 3]));
+    let expected = sequences
+        .each_ref()
+        .map(|x| check_devices(&one, &named([("x", x.clone())])));
+    let batched = one.batch(Batching::new().ragged("time")).unwrap();
+    for device in devices() {
+        let mut session = Session::new(&batched, &device).unwrap();
+        let results = session.run_sequences(&sequences).unwrap();
+        assert_eq!(results.len(), expected.len());
+        for (got, expected) in results.iter().zip(&expected) {
+            assert_close(got, expected, &device);
+        }
+    }
+}
+
 #[test]
 fn a_loop_that_fills_a_buffer_is_still_compiled_in_its_batched_file() {
     let one = Model::build(|g| {

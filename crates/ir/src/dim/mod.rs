@@ -158,15 +158,27 @@ impl Dim {
 
     /// The value that this is exactly one size of (with the axis), or the content of.
     pub fn source(&self) -> Option<(ValueId, Option<usize>)> {
+        match self.only_atom()? {
+            Atom::Size(value, axis) => Some((*value, Some(*axis))),
+            Atom::Scalar(value, _) => Some((*value, None)),
+            Atom::Floor(..) | Atom::Min(..) | Atom::Max(..) => None,
+        }
+    }
+
+    /// `n` if this is `max(n, 0)`, and else this. As a number of trips, the two are the same.
+    pub fn unclamped(&self) -> &Self {
+        match self.only_atom() {
+            Some(Atom::Max(zero, count)) if zero.is(0) => count,
+            _ => self,
+        }
+    }
+
+    fn only_atom(&self) -> Option<&Atom> {
         let Self::Symbolic(sum) = self else {
             return None;
         };
-        let [(atoms, 1)] = sum.0.as_slice() else {
-            return None;
-        };
-        match atoms.as_slice() {
-            [Atom::Size(value, axis)] => Some((*value, Some(*axis))),
-            [Atom::Scalar(value, _)] => Some((*value, None)),
+        match sum.0.as_slice() {
+            [(atoms, 1)] if atoms.len() == 1 => atoms.first(),
             _ => None,
         }
     }
