@@ -327,3 +327,43 @@ fn a_loop_of_no_trips_exports_with_the_shape_of_its_rows() {
         }
     }
 }
+
+/// It runs itself again, in a process with half a gigabyte.
+#[cfg(target_os = "linux")]
+#[test]
+fn a_copy_too_large_for_memory_does_not_abort() {
+    const IS_LIMITED: &str = "UNSPOOL_TEST_IS_LIMITED";
+    if std::env::var_os(IS_LIMITED).is_none() {
+        let name = "corners::a_copy_too_large_for_memory_does_not_abort";
+        let done = std::process::Command::new("sh")
+            .args(["-c", "ulimit -d 500000; exec \"$0\" --exact \"$1\""])
+            .arg(std::env::current_exe().unwrap())
+            .arg(name)
+            .envs([(IS_LIMITED, "1"), ("RUST_BACKTRACE", "0")])
+            .output()
+            .unwrap();
+        let report = String::from_utf8_lossy(&done.stdout);
+        assert!(report.contains("1 passed"), "{done:?}");
+        return;
+    }
+    let flags = Tensor::zeros(DType::Bool, [100_000_000]).unwrap();
+    let copies: [fn(&Tensor); 2] = [|x| drop(x.cast(DType::F64)), |x| drop(x.to_vec::<f64>())];
+    for copy in copies {
+        let attempt = std::panic::AssertUnwindSafe(|| copy(&flags));
+        let panic = std::panic::catch_unwind(attempt).unwrap_err();
+        assert!(
+            panic
+                .downcast_ref::<String>()
+                .unwrap()
+                .contains("out of memory")
+        );
+    }
+    // The oracle multiplies in float64, which takes twice the operand's 200 MB.
+    let wide = Tensor::zeros(DType::F32, [1, 50_000_000]).unwrap();
+    let product = unspool_ir::Op::MatMul {
+        transpose_a: false,
+        transpose_b: true,
+    };
+    let result = unspool_oracle::evaluate(&product, &[&wide, &wide]);
+    crate::support::assert_refused(result, &["out of memory"]);
+}
