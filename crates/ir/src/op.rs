@@ -345,6 +345,16 @@ pub enum Hazard {
     Condition,
 }
 
+impl Hazard {
+    /// A content that is safe wherever the first operand has an element.
+    pub fn harmless(self) -> i64 {
+        match self {
+            Self::Index(_) => 0,
+            Self::Divisor | Self::Condition => 1,
+        }
+    }
+}
+
 impl Op {
     /// The plain matrix product.
     pub const MATMUL: Self = Self::MatMul {
@@ -390,6 +400,11 @@ impl Op {
         }
     }
 
+    /// Whether sizes of the result come from broadcasting its operands against each other.
+    pub fn broadcasts(&self) -> bool {
+        self.is_elementwise() || matches!(self, Self::GatherAlong(_) | Self::MatMul { .. })
+    }
+
     /// What a pass must keep out of the second operand wherever that holds padding. Sizes, and a
     /// recurrent layer's lengths, can be wrong too, but they are never padded.
     #[deny(clippy::wildcard_enum_match_arm)]
@@ -430,6 +445,18 @@ impl Op {
             | Self::Tuple(_)
             | Self::List(_) => None,
         }
+    }
+
+    /// What the window of a convolution or a pooling sees beyond the ends of its operand.
+    pub fn window_padding(&self) -> f64 {
+        let is_max = matches!(
+            self,
+            Self::Pool {
+                kind: Pooling::Max,
+                ..
+            }
+        );
+        if is_max { f64::NEG_INFINITY } else { 0.0 }
     }
 
     /// A short name for messages and counts.

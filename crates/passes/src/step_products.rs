@@ -10,6 +10,7 @@ use unspool_ir::{
     Var, rewrite,
 };
 
+use crate::lengths::from_start;
 use crate::nesting::spare_depth;
 use crate::remove_dead;
 
@@ -43,9 +44,8 @@ fn counters(graph: &Graph, parts: LoopParts) -> HashSet<ValueId> {
     };
     let carried = parts.params.iter().zip(parts.next);
     let mut counters: HashSet<_> = carried.filter_map(advances).chain([parts.trip]).collect();
-    let is_outer = |value| value < parts.trip || graph.constant(value).is_some();
     for node in &parts.body.nodes {
-        let moves = |value, other| counters.contains(&value) && is_outer(other);
+        let moves = |value, other| counters.contains(&value) && parts.is_outer(graph, other);
         let is_counter = match (&node.op, &node.inputs[..]) {
             (Op::Unary(Unary::Neg) | Op::Cast(DType::I32 | DType::I64), [x]) => {
                 counters.contains(x)
@@ -96,9 +96,8 @@ impl<'g> StepProduct<'g> {
             return None;
         };
         let weights = product.inputs[1];
-        let is_outer = |value| value < parts.trip || graph.constant(value).is_some();
-        let fits = is_outer(sequence)
-            && is_outer(weights)
+        let fits = parts.is_outer(graph, sequence)
+            && parts.is_outer(graph, weights)
             && graph.shape(weights).len() == 2
             && counters.contains(&index)
             && graph.shape(index).is_empty();
@@ -194,7 +193,7 @@ impl<'g> Blocked<'g> {
         let (position, is_missing) = if is_trip {
             (index, index.ge(held_end))
         } else {
-            let position = index.lt(0).select(index + size, index);
+            let position = from_start(index, size);
             (position, position.lt(held.first) | position.ge(held_end))
         };
         let block = draft.branch(is_missing, |is_missing| {

@@ -24,7 +24,7 @@ use crate::{
 
 /// What every operation gives once the draft has failed.
 const POISON: ValueId = ValueId(0);
-/// The most outputs that an operator without blocks has, other than a scan.
+/// The most outputs that an operator without blocks has, other than a scan or a stack of layers.
 const MAX_OUTPUTS: usize = 3;
 
 /// Whether input axes with one label may be taken to have one size. Published files break that promise.
@@ -272,6 +272,12 @@ impl Draft {
         inner.blocks[0].1.params.push(id);
         inner.inputs.push(input);
         self.var(id)
+    }
+
+    /// Adds all the inputs of another graph.
+    pub fn inputs_of(&self, graph: &Graph) -> Vec<Var<'_>> {
+        let inputs = graph.inputs.iter();
+        inputs.map(|input| self.input(input.clone())).collect()
     }
 
     /// Adds an output to the graph.

@@ -3,8 +3,8 @@
 
 use unspool_ir::{DType, Dim, LoopParts, Node, Result, Trip, ValueId, Var, bail};
 
+use super::collected::Collection;
 use super::edges::{Kind, Kinds, any};
-use super::rows::Rows;
 use super::value::Value;
 use super::{Batcher, Context};
 
@@ -58,12 +58,20 @@ impl<'g> Carried<'g> {
     }
 }
 
+/// How the batched loop is entered.
+struct Start<'g> {
+    control: Control<'g>,
+    max_trips: Var<'g>,
+    condition: Var<'g>,
+    progress: Option<Progress<'g>>,
+}
+
 /// What every trip of one attempt at a loop has in common.
 struct Attempt<'a, 'g> {
     parts: LoopParts<'g>,
     control: Control<'g>,
     carried_kinds: &'a [Kind],
-    rows: &'a [Rows<'g>],
+    rows: &'a [Collection<'g>],
 }
 
 impl<'g> Batcher<'g> {
@@ -75,8 +83,7 @@ impl<'g> Batcher<'g> {
 
     pub(super) fn repeat(&mut self, node: &'g Node) -> Result<Vec<Value<'g>>> {
         let parts = node.loop_parts();
-        let max_trips = self.rewriter.source.ty(parts.max_trips).tensor();
-        let bound = max_trips.map_or(Dim::Unknown, |count| count.value.clone());
+        let bound = self.rewriter.source.content(parts.max_trips).clone();
         self.counters.insert(parts.trip, bound);
         self.settle(node, |this, assumed, found| {
             found.diverges |= this.get(parts.max_trips).each || this.get(parts.condition).each;
@@ -86,6 +93,7 @@ impl<'g> Batcher<'g> {
             if found == assumed {
                 this.attempt_loop(parts, assumed, found)
             } else {
+                // It is tried again at once, with the wider forms.
                 Ok(vec![])
             }
         })
@@ -99,41 +107,23 @@ impl<'g> Batcher<'g> {
     ) -> Result<Vec<Value<'g>>> {
         let draft = self.draft;
         let (carried_kinds, row_kinds) = assumed.results.split_at(parts.initial.len());
-        let rows = self.rows_of(parts, row_kinds);
+        let rows = self.collections(parts, row_kinds);
         let values = parts.initial.iter().zip(carried_kinds);
         let mut initial = Carried {
             values: values
-                .flat_map(|(&value, &kind)| self.flatten(&self.get(value), kind))
+                .flat_map(|(&value, &kind)| self.carried(self.get(value), kind))
                 .collect(),
-            row_sizes: vec![draft.int(0); rows.iter().map(Rows::ragged_axes).sum()],
+            row_sizes: vec![draft.int(0); rows.iter().map(Collection::ragged_axes).sum()],
             progress: None,
         };
 
-        let count = self.get(parts.max_trips);
-        let condition = self.get(parts.condition);
-        let starts = || self.filled(&self.lifted(condition.clone()), false).data;
-        let (control, max_trips, condition) = if !assumed.diverges {
-            (Control::Shared, count.data, condition.data)
-        } else if self.rewriter.source.integer(parts.go_on) == Some(1) {
-            let all_start = self.context.active.is_none() && draft.content(condition.data).is(1);
-            let counts = if all_start {
-                count.data
-            } else {
-                starts().select(count.data, 0)
-            };
-            (Control::Counted(counts), counts.max(0), draft.flag(true))
-        } else {
-            let active = starts() & count.data.gt(0);
-            let trips = self.g.zeros(DType::I64, [self.count]);
-            initial.progress = Some(Progress { active, trips });
-            let most = if count.each {
-                count.data.max(0)
-            } else {
-                count.data
-            };
-            (Control::Flagged, most, any(active))
-        };
-
+        let Start {
+            control,
+            max_trips,
+            condition,
+            progress,
+        } = self.start(parts, assumed.diverges);
+        initial.progress = progress;
         let attempt = Attempt {
             parts,
             control,
@@ -142,17 +132,19 @@ impl<'g> Batcher<'g> {
         };
         let mut failure = Ok(());
         let state = initial.list();
-        let outputs = draft.repeat(max_trips, condition, &state, |trip, carried| {
-            let next = self.trip(&attempt, trip, initial.like(carried), found);
-            next.unwrap_or_else(|error| {
-                failure = Err(error);
-                Trip {
-                    condition,
-                    carried: carried.to_vec(),
-                    collected: vec![],
-                }
-            })
-        });
+        let changing = self.changing_sizes(parts, carried_kinds);
+        let outputs =
+            draft.repeat_changing(max_trips, condition, &state, &changing, |trip, carried| {
+                let next = self.trip(&attempt, trip, initial.like(carried), found);
+                next.unwrap_or_else(|error| {
+                    failure = Err(error);
+                    Trip {
+                        condition,
+                        carried: carried.to_vec(),
+                        collected: vec![],
+                    }
+                })
+            });
         failure?;
         if draft.has_failed() {
             return Ok(vec![]);
@@ -176,6 +168,77 @@ impl<'g> Batcher<'g> {
                 .filter_map(|rows| self.collected(rows, &mut stacks, trips)),
         );
         Ok(results)
+    }
+
+    /// `diverges` is whether the examples may end at different trips.
+    fn start(&self, parts: LoopParts, diverges: bool) -> Start<'g> {
+        let count = self.get(parts.max_trips);
+        let condition = self.get(parts.condition);
+        if !diverges {
+            return Start {
+                control: Control::Shared,
+                max_trips: count.data,
+                condition: condition.data,
+                progress: None,
+            };
+        }
+        let starts = || self.filled(&self.lifted(condition.clone()), false).data;
+        if self.rewriter.source.integer(parts.go_on) == Some(1) {
+            let all_start =
+                self.context.active.is_none() && self.draft.content(condition.data).is(1);
+            let counts = if all_start {
+                count.data
+            } else {
+                starts().select(count.data, 0)
+            };
+            return Start {
+                control: Control::Counted(counts),
+                max_trips: counts.max(0),
+                condition: self.draft.flag(true),
+                progress: None,
+            };
+        }
+        let active = starts() & count.data.gt(0);
+        let trips = self.g.zeros(DType::I64, [self.count]);
+        Start {
+            control: Control::Flagged,
+            max_trips: if count.each {
+                count.data.max(0)
+            } else {
+                count.data
+            },
+            condition: any(active),
+            progress: Some(Progress { active, trips }),
+        }
+    }
+
+    /// The tensors that carry a value into a trip. That may select between it and a real value, so
+    /// even a placeholder needs a row for each example.
+    fn carried(&self, mut value: Value<'g>, kind: Kind) -> Vec<Var<'g>> {
+        if kind.each && !value.each && self.draft.is_undefined(value.data) {
+            value.data = self.repeated(value.data);
+            value.each = true;
+        }
+        self.flatten(&value, kind)
+    }
+
+    /// The carried sizes that start as fixed and do not stay so, by their tensor and its axis. A
+    /// side that the first trip does not take may be invalid for them.
+    fn changing_sizes(&self, parts: LoopParts, kinds: &[Kind]) -> Vec<(usize, usize)> {
+        let source = self.rewriter.source;
+        let mut changing = Vec::new();
+        let mut tensor = 0;
+        for (at, kind) in kinds.iter().enumerate() {
+            let first = source.shape(parts.initial[at]);
+            let later = source.shape(parts.params[at]);
+            for (axis, (first, later)) in first.iter().zip(later).enumerate() {
+                if first.fixed().is_some() && first != later {
+                    changing.push((tensor, axis + usize::from(kind.each)));
+                }
+            }
+            tensor += 1 + kind.ragged_axes().count();
+        }
+        changing
     }
 
     fn trip(
@@ -235,7 +298,7 @@ impl<'g> Batcher<'g> {
                 None => self.get(next),
             };
             found_carried[at].cover(&kept);
-            values.extend(self.flatten(&kept, attempt.carried_kinds[at]));
+            values.extend(self.carried(kept, attempt.carried_kinds[at]));
         }
 
         let mut row_sizes = before.row_sizes.clone();

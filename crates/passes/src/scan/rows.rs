@@ -1,8 +1,8 @@
 //! Brings the ways in which a loop reads and writes rows into the one form that is compiled.
 
 use unspool_ir::{
-    AxisUse, Dim, Graph, LoopInputs, LoopParts, Node, Op, Pass, Result, Rewriter, Trip, ValueId,
-    Var, rewrite,
+    AxisUse, Dim, Graph, LoopInputs, LoopParts, Node, Op, Pass, Result, Rewriter, ValueId, Var,
+    rewrite,
 };
 
 /// How far back the making of a row is followed.
@@ -11,22 +11,22 @@ const MAX_PRODUCERS: usize = 8;
 /// Collects the buffers that loops fill a row at a time, and computes within a loop each row of a
 /// tensor that is much larger than what it is made from.
 pub(super) fn normalise(graph: &Graph) -> Result<Graph> {
-    rewrite(graph, &mut Rows::new(graph))
+    rewrite(graph, &mut Normaliser::new(graph))
 }
 
 /// The graph with the buffers that loops fill collected instead, if it has any. That must come before
 /// batching, whose masks would copy the whole buffer on every trip.
 pub fn collect_buffers(graph: &Graph) -> Result<Option<Graph>> {
-    let mut rows = Rows::new(graph);
+    let mut pass = Normaliser::new(graph);
     let nodes = graph.body.all_nodes();
     let loops = nodes.iter().filter(|node| node.op == Op::Loop);
     let fills =
-        |parts: LoopParts| (0..parts.params.len()).any(|at| rows.filled(parts, at).is_some());
+        |parts: LoopParts| (0..parts.params.len()).any(|at| pass.filled(parts, at).is_some());
     let has_any = loops.map(|node| node.loop_parts()).any(fills);
-    has_any.then(|| rewrite(graph, &mut rows)).transpose()
+    has_any.then(|| rewrite(graph, &mut pass)).transpose()
 }
 
-struct Rows<'a> {
+struct Normaliser<'a> {
     graph: &'a Graph,
     uses: Vec<u32>,
     /// The counters of the enclosing loops.
@@ -42,17 +42,13 @@ struct Filled {
     is_backwards: bool,
 }
 
-impl<'a> Rows<'a> {
+impl<'a> Normaliser<'a> {
     fn new(graph: &'a Graph) -> Self {
         Self {
             graph,
             uses: graph.use_counts(),
             trips: vec![],
         }
-    }
-
-    fn content(&self, value: ValueId) -> Option<&Dim> {
-        Some(&self.graph.ty(value).tensor()?.value)
     }
 
     fn filled(&self, parts: LoopParts, at: usize) -> Option<Filled> {
@@ -71,15 +67,14 @@ impl<'a> Rows<'a> {
         }
         let mut one_row = graph.shape(buffer).to_vec();
         let size = std::mem::replace(&mut one_row[axis], Dim::Fixed(1));
-        let is_counted =
-            [parts.condition, parts.go_on].map(|flag| graph.integer(flag)) == [Some(1); 2];
+
         let is_private =
             target == buffer && [buffer, next].map(|it| self.uses[it.index()]) == [1, 1];
-        let is_whole = graph.shape(row) == one_row && *self.content(parts.max_trips)? == size;
-        let (index, trip) = (self.content(index)?, self.content(parts.trip)?);
+        let is_whole = graph.shape(row) == one_row && *graph.content(parts.max_trips) == size;
+        let [index, trip] = [index, parts.trip].map(|it| graph.content(it));
         let is_backwards = &(index + trip) + &Dim::Fixed(1) == size;
         let is_in_turn = index == trip || is_backwards;
-        (is_counted && is_private && is_whole && is_in_turn).then_some(Filled {
+        (parts.is_counted(graph) && is_private && is_whole && is_in_turn).then_some(Filled {
             axis,
             row,
             is_backwards,
@@ -97,25 +92,14 @@ impl<'a> Rows<'a> {
             .collect();
         self.trips.push(parts.trip);
         // The buffers are still carried, but nothing reads them afterwards.
-        let mut outputs = rewriter.draft.repeat(
-            given.max_trips,
-            given.condition,
-            given.initial,
-            |trip, carried| {
-                let Trip {
-                    condition,
-                    carried,
-                    mut collected,
-                } = rewriter.inline_trip(self, parts, trip, carried);
-                let rows = filled.iter().flatten();
-                collected.extend(rows.map(|filled| rewriter.get(filled.row).squeeze(filled.axis)));
-                Trip {
-                    condition,
-                    carried,
-                    collected,
-                }
-            },
-        );
+        let body = |trip, carried: &[Var<'g>]| {
+            let mut next = rewriter.inline_trip(self, parts, trip, carried);
+            let row = |filled: &Filled| rewriter.get(filled.row).squeeze(filled.axis);
+            next.collected.extend(filled.iter().flatten().map(row));
+            next
+        };
+        let draft = rewriter.draft;
+        let mut outputs = draft.repeat(given.max_trips, given.condition, given.initial, body);
         self.trips.pop();
         let stacks = outputs.split_off(outputs.len().min(parts.finals.len() + parts.stacks.len()));
         let buffers = outputs
@@ -198,7 +182,7 @@ impl<'a> Rows<'a> {
     }
 }
 
-impl Pass for Rows<'_> {
+impl Pass for Normaliser<'_> {
     fn node<'g>(
         &mut self,
         rewriter: &Rewriter<'g>,
@@ -208,9 +192,8 @@ impl Pass for Rows<'_> {
         match (&node.op, self.trips.last()) {
             (Op::Loop, _) => self.repeat(rewriter, node.loop_parts(), LoopInputs::new(inputs)),
             (&Op::Gather(axis), Some(&trip)) => {
-                let follows_trip = self
-                    .content(node.inputs[1])
-                    .is_some_and(|it| it.mentions(&|value| value == trip));
+                let index = self.graph.content(node.inputs[1]);
+                let follows_trip = index.mentions(&|value| value == trip);
                 match follows_trip && node.inputs[0] < trip {
                     true => vec![self.row(rewriter, node.inputs[0], axis, inputs[1])],
                     false => rewriter.copy(self, node, inputs),

@@ -7,6 +7,7 @@ use unspool_ir::internal::VarInternals;
 use unspool_ir::{DType, Draft, Op, Operand, Reduction, Var};
 
 use crate::batch::value::Value;
+use crate::lengths::longest;
 
 /// The free rows between examples, which let one window slide over them all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -71,15 +72,8 @@ impl<'g> Layout<'g> {
     pub(super) fn spaced(lengths: Var<'g>, spacing: Spacing) -> (Rc<Self>, Var<'g>) {
         let blocks = (lengths + (spacing.gap + spacing.align - 1)) / spacing.align;
         let starts = (blocks.cumsum(0) - blocks) * spacing.align;
-        (
-            Self::new(
-                lengths,
-                starts,
-                blocks.sum(0) * spacing.align,
-                Some(spacing),
-            ),
-            blocks,
-        )
+        let total = blocks.sum(0) * spacing.align;
+        (Self::new(lengths, starts, total, Some(spacing)), blocks)
     }
 
     pub fn tables(&self) -> Tables<'g> {
@@ -150,7 +144,7 @@ impl<'g> Rows<'g> {
     pub(in crate::batch) fn to_value(&self) -> Value<'g> {
         let lengths = self.layout.lengths;
         let own = (0..self.data.rank()).map(|axis| (axis == self.axis).then_some(lengths));
-        Value::each(self.padded(lengths.max(0).maximum(0)), own)
+        Value::each(self.padded(longest(lengths)), own)
     }
 
     /// With a row, if it had none.
