@@ -8,21 +8,26 @@ use rten_simd::{Isa, SimdOp};
 /// Floats in a cache line, and in the widest vector.
 pub(crate) const LINE: usize = 16;
 
-/// The columns of one panel on this machine.
-pub(crate) fn panel_width() -> usize {
-    struct Lanes;
-    impl SimdOp for Lanes {
+/// The floats in one of this machine's vectors.
+fn lanes() -> usize {
+    struct Count;
+    impl SimdOp for Count {
         type Output = usize;
 
         fn eval<I: Isa>(self, isa: I) -> usize {
             isa.f32().len()
         }
     }
-    static WIDTH: LazyLock<usize> = LazyLock::new(|| 2 * Lanes.dispatch());
-    *WIDTH
+    static LANES: LazyLock<usize> = LazyLock::new(|| Count.dispatch());
+    *LANES
 }
 
-/// The columns of a strip, which are a vector's lanes. A panel is two strips.
+/// The columns of a panel of floats, which is two vectors wide.
+pub(crate) fn panel_width() -> usize {
+    2 * lanes()
+}
+
+/// The columns of a strip of codes, which is one.
 pub(crate) fn strip_width() -> usize {
-    panel_width() / 2
+    lanes()
 }
