@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use unspool_ir::internal::DTypeInternals;
 use unspool_ir::limits::{MAX_TENSOR_BYTES, checked_len};
-use unspool_ir::{DType, Layout, Result, Storage, Stored, Tensor, allocate, with_stored};
+use unspool_ir::{DType, Layout, Result, Shape, Storage, Stored, Tensor, allocate, with_stored};
 
 /// A tensor in the host's memory, with any strides.
 pub(crate) type View = unspool_runtime::View<Storage>;
@@ -113,6 +113,19 @@ impl Pool {
             layout: Layout::dense(shape),
             dtype,
         }))
+    }
+
+    /// The same, with its axes lying in memory in this order, outermost first.
+    pub fn allocate_in_order(
+        &mut self,
+        dtype: DType,
+        shape: &[usize],
+        order: &[usize],
+    ) -> Result<View> {
+        let stored: Shape = order.iter().map(|&axis| shape[axis]).collect();
+        let view = self.allocate(dtype, &stored)?;
+        let layout = view.layout.unpermuted(order);
+        Ok(view.with_layout(layout))
     }
 
     /// Keeps a view's memory for reuse, if nothing else holds it.

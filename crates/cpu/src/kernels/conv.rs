@@ -125,7 +125,8 @@ pub(super) fn run(
         context,
         launch.view(0),
         window,
-        (&launch.shape()[2..], kernel),
+        &launch.shape()[2..],
+        kernel,
         0.0,
     )?;
     let (segments, run) = segments(&windows.taps, channels, kernel[kernel.len() - 1]);

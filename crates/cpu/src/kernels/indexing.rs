@@ -79,16 +79,10 @@ pub(super) fn gather(
     let (x, shape) = (launch.view(0), launch.shape());
     let indices = tensor_of(context, launch.view(1))?;
     // A result with the operand's axes lies as that does, which keeps the rows long.
-    let keeps_axes = indices.shape().len() == 1;
-    let own_order = if keeps_axes {
-        x.layout.memory_order()
+    let (own_order, order): (Shape, Shape) = if indices.shape().len() == 1 {
+        (x.layout.memory_order(), x.layout.memory_order())
     } else {
-        (0..x.shape().len()).collect()
-    };
-    let order = if keeps_axes {
-        own_order.clone()
-    } else {
-        (0..shape.len()).collect()
+        ((0..x.shape().len()).collect(), (0..shape.len()).collect())
     };
     let place = own_order
         .iter()
@@ -109,8 +103,7 @@ pub(super) fn gather(
         row_start,
     };
 
-    let stored: Shape = order.iter().map(|&axis| shape[axis]).collect();
-    let mut result = context.pool.allocate(x.dtype, &stored)?;
+    let mut result = context.pool.allocate_in_order(x.dtype, shape, &order)?;
     let count = result.layout.count();
     let share = PIECE.div_ceil(picks.row_len);
     let threads = context.threads.worth(count * ELEMENT_WORK);
@@ -120,7 +113,6 @@ pub(super) fn gather(
             picks.copy(elements(x), number * share, target)
         })?;
     });
-    let layout = result.layout.unpermuted(&order);
-    launch.results.push(result.with_layout(layout));
+    launch.results.push(result);
     Ok(())
 }

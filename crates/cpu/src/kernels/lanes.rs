@@ -4,8 +4,7 @@
 
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, Simd, SimdOp};
-use unspool_ir::{Lanes, Reduction, Result, Shape, Storage, Stored};
-
+use unspool_ir::{Lanes, Reduction, Result, Storage, Stored};
 use unspool_runtime::Launch;
 
 use super::copy::{ELEMENT_WORK, PIECE, Reader};
@@ -220,8 +219,8 @@ fn in_blocks<T: Stored>(
     let mut order = x.layout.memory_order();
     order.retain(|other| *other != axis);
     order.push(axis);
-    let stored: Shape = order.iter().map(|&axis| shape[axis]).collect();
-    let mut result = context.pool.allocate(launch.shapes[0].0, &stored)?;
+    let (dtype, _) = launch.shapes[0];
+    let mut result = context.pool.allocate_in_order(dtype, shape, &order)?;
     let reader = Reader::new(x.layout.permuted(order.iter().copied()));
 
     let (size, kept) = (x.shape()[axis], shape[axis]);
@@ -246,8 +245,7 @@ fn in_blocks<T: Stored>(
             Ok(())
         },
     )?;
-    let layout = result.layout.unpermuted(&order);
-    launch.results.push(result.with_layout(layout));
+    launch.results.push(result);
     Ok(())
 }
 

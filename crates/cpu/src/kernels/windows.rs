@@ -42,9 +42,8 @@ fn padded(context: &mut Context, x: &View, window: &Window, padding: f32) -> Res
         *size += before + after;
     }
     let order = channels_last(shape.len());
-    let stored: Shape = order.iter().map(|&axis| shape[axis]).collect();
-    let mut padded = context.pool.allocate(x.dtype, &stored)?;
-    let whole = padded.layout.unpermuted(&order);
+    let mut padded = context.pool.allocate_in_order(x.dtype, &shape, &order)?;
+    let whole = padded.layout.clone();
     let mut inside = whole.clone();
     for (&(before, after), axis) in window.pads.iter().zip(2..) {
         let size = x.shape()[axis];
@@ -69,7 +68,8 @@ impl Windows {
         context: &mut Context,
         x: &View,
         window: &Window,
-        (positions, kernel): (&[usize], &[usize]),
+        positions: &[usize],
+        kernel: &[usize],
         padding: f32,
     ) -> Result<Self> {
         let padded = padded(context, x, window, padding)?;
@@ -144,10 +144,9 @@ pub(super) fn pool(
     } else {
         0.0
     };
-    let windows = Windows::new(context, x, window, (&shape[2..], kernel), padding)?;
+    let windows = Windows::new(context, x, window, &shape[2..], kernel, padding)?;
     let order = channels_last(shape.len());
-    let stored: Shape = order.iter().map(|&axis| shape[axis]).collect();
-    let mut result = context.pool.allocate(x.dtype, &stored)?;
+    let mut result = context.pool.allocate_in_order(x.dtype, shape, &order)?;
 
     let (channels, count) = (shape[1], windows.starts.count());
     let share = PIECE.div_ceil(channels * windows.taps.len());
@@ -174,7 +173,6 @@ pub(super) fn pool(
         },
     )?;
     context.pool.release(windows.padded);
-    let layout = result.layout.unpermuted(&order);
-    launch.results.push(result.with_layout(layout));
+    launch.results.push(result);
     Ok(())
 }
