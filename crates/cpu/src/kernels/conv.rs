@@ -20,12 +20,9 @@ fn is_depthwise(filters: &View, groups: usize) -> bool {
 
 /// For each group, its filters as `[taps..., channels, filters]`. Depthwise filters are one group.
 fn pack(filters: &View, bias: Option<&View>, groups: usize, as_bytes: bool) -> Result<Vec<Panels>> {
-    let source = Source::new(&filters.memory, as_bytes && !is_depthwise(filters, groups));
-    let groups = if is_depthwise(filters, groups) {
-        1
-    } else {
-        groups
-    };
+    let depthwise = is_depthwise(filters, groups);
+    let source = Source::new(&filters.memory, as_bytes && !depthwise);
+    let groups = if depthwise { 1 } else { groups };
     let columns = filters.shape()[0] / groups;
     let depth = filters.shape()[1..].iter().product();
     let pack_group = |group: usize| {

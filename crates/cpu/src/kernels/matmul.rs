@@ -5,7 +5,7 @@ use unspool_runtime::{Fused, Launch};
 
 use super::copy::with_dense_rows;
 use super::product::{Product, Rows};
-use super::tiles::Left;
+use super::tiles::{BLOCK_ROWS, Left};
 use super::weights::Packed;
 use crate::context::Context;
 use crate::memory::{View, elements};
@@ -52,6 +52,39 @@ impl<'a> Matrices<'a> {
         };
         (0..self.starts.count()).map(packed).collect()
     }
+
+    /// Multiplies each of `rows` by its own matrix, which is packed here unless `all` have been.
+    fn multiply(
+        &self,
+        all: Option<&[Panels]>,
+        rows_per_matrix: usize,
+        left: Left,
+        rows: Rows,
+    ) -> Result<()> {
+        let Rows {
+            first,
+            starts,
+            sums,
+            panels,
+        } = rows;
+        let columns = self.matrix.shape[1];
+        let mut done = 0;
+        while done < starts.len() {
+            let number = (first + done) / rows_per_matrix;
+            let end = starts.len().min((number + 1) * rows_per_matrix - first);
+            let weights = match all {
+                Some(all) => &all[number],
+                None => self.pack(number, panels).map(|()| &*panels)?,
+            };
+            let own = Left {
+                rows: &starts[done..end],
+                ..left
+            };
+            own.multiply(weights, &mut sums[done * columns..], columns);
+            done = end;
+        }
+        Ok(())
+    }
 }
 
 pub(super) fn run(
@@ -75,7 +108,7 @@ pub(super) fn run(
     let count = matrices.starts.count();
     let rows_per_matrix = starts.count() / count;
     // Each thread packs a small matrix as it comes to it, unless blocks would share it.
-    let packs_all = packed.is_constant() || rows_per_matrix > super::tiles::BLOCK_ROWS;
+    let packs_all = packed.is_constant() || rows_per_matrix > BLOCK_ROWS;
     let recipe = Recipe::Matrices {
         transposed: transpose_b,
         as_bytes: packed.as_bytes,
@@ -85,36 +118,13 @@ pub(super) fn run(
         .transpose()?;
 
     let left = Left::dense(elements(&a), &[], depth);
-    let columns = matrices.matrix.shape[1];
+
     let product = Product::new(fused, launch, starts, depth);
     match all.as_deref() {
         Some([weights]) => product.with_matrix(context, left, weights)?,
-        all => product.by_rows(
-            context,
-            |Rows {
-                 first,
-                 starts,
-                 sums,
-                 panels,
-             }| {
-                let mut done = 0;
-                while done < starts.len() {
-                    let number = (first + done) / rows_per_matrix;
-                    let end = starts.len().min((number + 1) * rows_per_matrix - first);
-                    let weights = match all {
-                        Some(all) => &all[number],
-                        None => matrices.pack(number, panels).map(|()| &*panels)?,
-                    };
-                    let rows = Left {
-                        rows: &starts[done..end],
-                        ..left
-                    };
-                    rows.multiply(weights, &mut sums[done * columns..], columns);
-                    done = end;
-                }
-                Ok(())
-            },
-        )?,
+        all => product.by_rows(context, |rows| {
+            matrices.multiply(all, rows_per_matrix, left, rows)
+        })?,
     }
     context.pool.release(a);
     Ok(())
