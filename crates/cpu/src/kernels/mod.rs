@@ -115,9 +115,7 @@ impl Kernel {
                 recurrent::run(context, layer, &self.packed, launch)
             }
             Op::Scan(scan) if has_elements => {
-                let plan = self
-                    .plan
-                    .get_or_init(|| scan::Plan::new(scan, &context.weights));
+                let plan = self.plan.get_or_init(|| scan::plan(scan, &context.weights));
                 scan::run(context, scan, plan.as_ref().map_err(Clone::clone)?, launch)
             }
             op => plain::run(context, op, launch),

@@ -1,8 +1,11 @@
 //! The compiled recurrence. Each thread takes blocks of sequences to their ends, and all of a step
 //! stays in its cache: only rows are read, and only rows are written.
+//!
+//! `planner` makes a `plan` of each `instruction`, and `runs` has their innermost loops.
 
 mod instruction;
 mod plan;
+mod planner;
 mod runs;
 
 use rten_simd::SimdOp;
@@ -11,7 +14,6 @@ use unspool_runtime::{Launch, Packing};
 
 use super::copy::duplicate;
 use super::lanes::Block as LaneBlock;
-
 use super::shares::{Pace, Rows, share_out};
 use super::tiles::{BLOCK_ROWS, Left};
 use crate::context::{Context, Scratch};
@@ -19,19 +21,17 @@ use crate::memory::{View, elements, filled_mut};
 use crate::panels::Panels;
 use instruction::{Instruction, Kind, Place};
 pub(super) use plan::Plan;
+pub(super) use planner::plan;
 use runs::{Runs, Source};
 
 /// The floats of a block's registers, which are then in the nearest cache.
 const BLOCK_FLOATS: usize = 6 << 10;
 /// The same with weights, which a larger block streams less often.
 const BLOCK_FLOATS_WITH_WEIGHTS: usize = 1 << 18;
-/// What an element of an instruction costs, in multiplications.
-const ELEMENT_WORK: usize = 6;
 
 /// What all the tasks of a scan read.
 struct Inputs<'a> {
     plan: &'a Plan,
-
     states: Vec<View>,
     /// Their rows are dense.
     sequences: Vec<View>,
@@ -225,25 +225,6 @@ fn gather_inputs<'a>(
     })
 }
 
-/// The multiplications, or what costs as much, in one step of one sequence.
-fn row_work(inputs: &Inputs) -> usize {
-    let work = |Instruction { kind, walk }: &Instruction| {
-        let elements = inputs.plan.registers[walk.result];
-        match kind {
-            Kind::Product { weights, .. } => elements * inputs.plan.weights[*weights][0].depth,
-            Kind::Reduce { count, .. } => elements * count * 2,
-            Kind::Copy | Kind::Map(_) | Kind::Lanes { .. } => elements * ELEMENT_WORK,
-        }
-    };
-    inputs
-        .plan
-        .instructions
-        .iter()
-        .map(work)
-        .sum::<usize>()
-        .max(1)
-}
-
 /// Blocks of sequences for `threads`, the longest first. Zeroes the padding of the results.
 fn tasks<'a>(
     inputs: &Inputs,
@@ -307,7 +288,7 @@ pub(super) fn run(
     }
 
     let rows: usize = packing.lengths.iter().sum();
-    let row_work = row_work(&inputs);
+    let row_work = plan.row_work();
     let threads = context.threads.worth(rows.saturating_mul(row_work));
     let tasks = tasks(&inputs, &packing, threads, &mut launch.results);
     let threads = threads.min(tasks.len());
