@@ -1,14 +1,20 @@
 //! Each form of compiled recurrence equals the reference's plain loop, and takes few dispatches.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+
 use fastrand::Rng;
-use unspool::{Batching, Builder, DType, Device, Model, NamedTensors, Session, Tensor, Var, axes};
+use unspool::{
+    Batching, Builder, Canceller, DType, Device, ErrorKind, Model, NamedTensors, Session,
+    SessionOptions, Tensor, Var, axes, for_bindings,
+};
 use unspool_gpu_rnn::{GpuOptions, Kernel};
 use unspool_ir::internal::DeviceInternals;
 use unspool_shaders::Sweep;
 
 use super::slices::check_is_cut;
 use super::{tuned, variants};
-use crate::support::{assert_close, gpu, ints, named, random, run, scaled};
+use crate::support::{assert_close, check_devices, devices, gpu, ints, named, random, run, scaled};
 
 const FEATURES: usize = 5;
 
@@ -392,4 +398,52 @@ fn a_step_that_needs_the_whole_gpu_stays_a_loop() {
     );
     let is_team = |it: &Kernel| matches!(it, Kernel::Team { .. });
     assert!(!device.compiled_kernels().iter().any(is_team));
+}
+
+#[track_caller]
+fn assert_compiled(model: &Model, device: &Device) {
+    let verdicts = for_bindings::loops(model, device).unwrap();
+    assert!(verdicts[0].ends_with(": compiled"), "{verdicts:?}");
+}
+
+/// Cancels a call at its third report, by which time it is within its compiled loop.
+#[track_caller]
+fn check_is_cancelled(model: &Model, device: &Device, inputs: &NamedTensors) {
+    assert_compiled(model, device);
+    let canceller = Arc::new(OnceLock::<Canceller>::new());
+    let options = SessionOptions::new().report_progress({
+        let canceller = canceller.clone();
+        let reports = AtomicUsize::new(0);
+        move |_| {
+            if reports.fetch_add(1, Ordering::Relaxed) == 2 {
+                canceller.wait().cancel();
+            }
+        }
+    });
+    let mut session = Session::with_options(model, device, &options).unwrap();
+    canceller.set(session.canceller()).unwrap();
+    let error = session.run(inputs.iter()).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Cancelled, "{device}");
+}
+
+#[test]
+fn a_long_sequence_that_takes_no_memory_can_be_cancelled() {
+    let repeated: Cell = |p, x, units| {
+        let rows = x.sum(1).expand([2_000_000]);
+        p.0.scan(rows, p.random(&[units]), |h, row| ((h + row).tanh(), row))
+    };
+    for device in devices() {
+        check_is_cancelled(&model(repeated, 100_000), &device, &sequence(1));
+    }
+}
+
+#[test]
+fn one_long_step_can_be_cancelled() {
+    let squaring: Cell = |p, x, units| {
+        let start = p.random(&[units, units]);
+        p.0.scan(x.sum(1), start, |h, row| {
+            ((0..200).fold(h + row, |h, _| h.matmul(h)), row)
+        })
+    };
+    check_is_cancelled(&model(squaring, 512), &Device::cpu(), &sequence(1));
 }

@@ -89,6 +89,16 @@ impl<'a> Pace<'a> {
         }
     }
 
+    /// For the parts of a row, one of which can take long enough to need polls of its own.
+    #[inline]
+    pub fn poll_within_row(&self) -> Result<()> {
+        if self.rows_per_poll > 0 {
+            return Ok(());
+        }
+        let done = self.done.load(Ordering::Relaxed);
+        self.watch.poll(done as f64 / self.total as f64)
+    }
+
     /// `unreported` is the caller's own count.
     pub fn add(&self, rows: usize, unreported: &mut usize) -> Result<()> {
         *unreported += rows;

@@ -183,6 +183,7 @@ impl Block<'_> {
             self.read_rows(&task.packing, step, live);
             for instruction in &plan.instructions {
                 self.execute(instruction, live);
+                pace.poll_within_row()?;
             }
             for (&register, stack) in plan.collected.iter().zip(&mut task.stacks) {
                 let rows = self.registers[register].chunks_exact(plan.registers[register]);
