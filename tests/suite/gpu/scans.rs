@@ -447,3 +447,18 @@ fn one_long_step_can_be_cancelled() {
     };
     check_is_cancelled(&model(squaring, 512), &Device::cpu(), &sequence(1));
 }
+
+#[test]
+fn a_gate_that_all_units_share_is_not_copied_for_each() {
+    let scalar_gate: Cell = |p, x, units| {
+        let weights = p.random(&[units, 1]) * 0.01;
+        p.0.scan(p.rows(x, &[units]), p.random(&[units]), |h, row| {
+            let h = h + h.matmul(weights).sigmoid() * (row - h);
+            (h, h)
+        })
+    };
+    // A matrix of so many units is more than a tensor can hold.
+    let model = model(scalar_gate, 33_000);
+    assert_compiled(&model, &gpu());
+    check_devices(&model, &sequence(3));
+}

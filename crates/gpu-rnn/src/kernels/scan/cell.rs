@@ -33,6 +33,11 @@ const MAX_REGISTERS: usize = 8;
 const MAX_STATEMENTS: usize = 256;
 /// A thread of a tile runs the step for each of up to 64 rows, within a driver's cap on loops.
 const MAX_TRIPS: usize = 256;
+/// Each unit gets its own copy of the columns that it reads. Where many share a few, as they do a
+/// scalar gate, those copies would grow with the square of the model.
+const MAX_UNITS_PER_COLUMN: usize = 16;
+/// Up to this many units they are small in any case.
+const MAX_SPARSE_UNITS: usize = 512;
 
 /// One component of each unit's group of weights.
 struct Gate {
@@ -67,7 +72,9 @@ impl Cell {
                 && [product.matrices, product.rows, product.depth] == [heads, 1, units]
         });
         let owners = Owners::new(scan, step, Some(multiplied));
-        if !is_alike || owners.channels() != heads * units {
+        let columns: usize = products().map(|(_, product)| product.columns).sum();
+        let is_compact = units <= MAX_SPARSE_UNITS.max(MAX_UNITS_PER_COLUMN * columns);
+        if !is_alike || !is_compact || owners.channels() != heads * units {
             return None;
         }
         let mut writer = Writer::new(step, Operands::new(step, OWN_BINDINGS), MAX_STATEMENTS);
