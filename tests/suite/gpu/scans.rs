@@ -462,3 +462,16 @@ fn a_gate_that_all_units_share_is_not_copied_for_each() {
     assert_compiled(&model, &gpu());
     check_devices(&model, &sequence(3));
 }
+
+#[test]
+fn a_step_may_join_an_empty_constant() {
+    let joining: Cell = |p, x, units| {
+        let parts = [p.random(&[0]), p.random(&[1])];
+        p.0.scan(p.rows(x, &[units]), p.random(&[units]), |h, row| {
+            (h + row, p.0.concat(0, &[parts[0], h, parts[1]]))
+        })
+    };
+    let model = model(joining, 3);
+    assert_compiled(&model, &Device::cpu());
+    check_devices(&model, &sequence(3));
+}
