@@ -37,34 +37,38 @@ impl Operator {
     /// one zero point for all the weights of a sum.
     pub fn has_byte_weights(&self) -> bool {
         let constants: Vec<_> = self.constants.iter().map(Option::as_ref).collect();
-        // Over the axes from `first`, which count from the end, and not the `inner` last ones.
-        let sums_over = |matrices: Option<&Tensor>, first: usize, inner: usize| {
-            let Some((narrow, shape)) = matrices.and_then(|it| Some((Narrow::of(it)?, it.shape())))
-            else {
-                return false;
-            };
-            let (summed, after) = shape[shape.len() - first..].split_at(first - inner);
-            self.result.dtype == DType::F32
-                && narrow.is_uniform_along(after.iter().product(), summed.iter().product())
+        let is_bytes = match self.op() {
+            // A column's weights lie along the last axis but one, unless they are transposed.
+            Op::MatMul { transpose_b, .. } => {
+                is_uniform(constants[1], 1, usize::from(!transpose_b))
+            }
+            Op::Conv { .. } => {
+                let filter_axes = self.operands[1].rank() - 1;
+                constants[1..].iter().all(Option::is_some)
+                    && is_uniform(constants[1], filter_axes, 0)
+            }
+            Op::Recurrent(layer) => {
+                let given = layer.operands(&constants);
+                let matrices = [given.input_weights, given.hidden_weights];
+                let mut matrices = matrices.into_iter().chain(given.projection);
+                given.weights().all(|weight| weight.is_some())
+                    && matrices.all(|it| is_uniform(it, 1, 0))
+            }
+            _ => false,
         };
-        if let Op::MatMul { transpose_b, .. } = self.op() {
-            let inner = usize::from(!transpose_b);
-            sums_over(constants[1], 1 + inner, inner)
-        } else if let Op::Conv { .. } = self.op() {
-            constants[1..].iter().all(Option::is_some)
-                && sums_over(constants[1], self.operands[1].rank() - 1, 0)
-        } else if let Op::Recurrent(layer) = self.op() {
-            let given = layer.operands(&constants);
-            let matrices = [given.input_weights, given.hidden_weights];
-            given.weights().all(|weight| weight.is_some())
-                && matrices
-                    .into_iter()
-                    .chain(given.projection)
-                    .all(|it| sums_over(it, 1, 0))
-        } else {
-            false
-        }
+        is_bytes && self.result.dtype == DType::F32
     }
+}
+
+/// Whether weights are [`Narrow`], with one scale and one zero point along the `summed` axes that lie
+/// before the `inner` last ones.
+fn is_uniform(weights: Option<&Tensor>, summed: usize, inner: usize) -> bool {
+    let Some((weights, narrow)) = weights.zip(weights.and_then(Narrow::of)) else {
+        return false;
+    };
+    let (outer, inner) = weights.shape().split_at(weights.shape().len() - inner);
+    let summed = &outer[outer.len() - summed..];
+    narrow.is_uniform_along(inner.iter().product(), summed.iter().product())
 }
 
 /// An expression, and where its lines came from.

@@ -135,7 +135,7 @@ impl Watch {
         }
     }
 
-    pub(crate) fn reports(&self) -> bool {
+    pub(crate) fn wants_estimate(&self) -> bool {
         self.estimates && self.reporting.is_some()
     }
 

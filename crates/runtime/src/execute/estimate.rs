@@ -143,31 +143,13 @@ impl<M> Costs<'_, M> {
                     let plan = &self.schedule.loops[*number];
                     let count = self.graph.ty(plan.node.loop_parts().max_trips).tensor()?;
                     let trips = plan.is_counted.then(|| self.size(&count.value))?;
-                    (
-                        trips * self.share_out(position + 1..plan.exit, parts)?,
-                        plan.exit,
-                    )
+                    let one_trip = self.share_out(position + 1..plan.exit, parts)?;
+                    (trips * one_trip, plan.exit)
                 }
                 &Instruction::Branch { otherwise, .. } => {
-                    let Instruction::Join { end, .. } =
-                        self.schedule.steps[otherwise - 1].instruction
-                    else {
-                        unreachable!("a side ends in a join")
-                    };
-                    let mut sides = [Vec::new(), Vec::new()];
-                    let costs = [
-                        self.place(position + 1..otherwise, &mut sides[0], parts)?,
-                        self.place(otherwise..end, &mut sides[1], parts)?,
-                    ];
-                    let cost = costs[0].max(costs[1]);
-                    for (side, side_cost) in sides.into_iter().zip(costs) {
-                        let moved = |at: f64| total + at * cost / side_cost.max(1.0);
-                        own.extend(
-                            side.into_iter()
-                                .map(|(step, part)| (step, moved(part.start)..moved(part.end))),
-                        );
-                    }
-                    (cost, end)
+                    let end = self.end_of_branch(otherwise);
+                    let sides = [position + 1..otherwise, otherwise..end];
+                    (self.place_sides(sides, total, own, parts)?, end)
                 }
                 other => (self.step(other), position + 1),
             };
@@ -176,6 +158,38 @@ impl<M> Costs<'_, M> {
             position = next;
         }
         Some(total)
+    }
+
+    /// The same for the sides of a branch that starts at the cost `start`. Both are stretched to the
+    /// cost of the dearer.
+    fn place_sides(
+        &self,
+        [then, otherwise]: [Range<usize>; 2],
+        start: f64,
+        own: &mut Vec<(usize, Range<f64>)>,
+        parts: &mut [Range<f64>],
+    ) -> Option<f64> {
+        let mut sides = [Vec::new(), Vec::new()];
+        let costs = [
+            self.place(then, &mut sides[0], parts)?,
+            self.place(otherwise, &mut sides[1], parts)?,
+        ];
+        let cost = costs[0].max(costs[1]);
+        for (side, side_cost) in sides.into_iter().zip(costs) {
+            let moved = |at: f64| start + at * cost / side_cost.max(1.0);
+            for (step, part) in side {
+                own.push((step, moved(part.start)..moved(part.end)));
+            }
+        }
+        Some(cost)
+    }
+
+    /// The position after a branch whose second side starts at `otherwise`.
+    fn end_of_branch(&self, otherwise: usize) -> usize {
+        let Instruction::Join { end, .. } = self.schedule.steps[otherwise - 1].instruction else {
+            unreachable!("a side ends in a join")
+        };
+        end
     }
 }
 

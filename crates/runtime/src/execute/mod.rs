@@ -113,7 +113,7 @@ impl<B: Backend> Executor<B> {
         }
         self.control.position = 0;
         self.control.estimate = watch
-            .reports()
+            .wants_estimate()
             .then(|| Estimate::new(schedule, &self.slots))
             .flatten();
         self.is_running = true;
