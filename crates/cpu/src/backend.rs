@@ -15,16 +15,6 @@ use crate::threads::Threads;
 pub struct Cpu(Context);
 
 impl Cpu {
-    /// What lowering must know about any CPU.
-    pub const TARGET: Target = Target {
-        shares_memory: true,
-        max_tensors: MAX_TENSORS,
-        max_epilogue_tensors: MAX_TENSORS,
-        takes_epilogue: kernels::takes_epilogue,
-        // A view of a constant costs nothing, so kernels get those too.
-        packs: |_, _| false,
-    };
-
     /// A back end for the programs of the model that has these `weights`.
     pub fn new(threads: Threads, weights: Arc<PackedWeights>, watch: Arc<Watch>) -> Self {
         Self(Context {
@@ -100,7 +90,14 @@ impl Backend for Cpu {
     type Ticket = Infallible;
 
     fn target(&self) -> Target {
-        Self::TARGET
+        Target {
+            shares_memory: true,
+            max_tensors: MAX_TENSORS,
+            max_epilogue_tensors: MAX_TENSORS,
+            takes_epilogue: kernels::is_single,
+            // A view of a constant costs nothing, so kernels get those too.
+            packs: |_, _| false,
+        }
     }
 
     fn prepare(&self, spec: &KernelSpec) -> Kernel {

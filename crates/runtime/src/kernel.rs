@@ -12,9 +12,6 @@ use crate::value::{Scalar, Value, View};
 /// The element type and shape of each result of an operator.
 pub type Shapes = SmallVec<[(DType, Shape); 1]>;
 
-/// The results of a launch.
-pub type Results<M> = Vec<View<M>>;
-
 /// One primitive, with what is known about it before any call.
 pub struct Operator {
     /// Its operator, and its name for messages.
@@ -133,7 +130,7 @@ pub struct Launch<M> {
     /// the weights differ, then the other rows, then the columns or filters.
     pub order: Shape,
     /// Nothing else can see the elements of these.
-    pub results: Results<M>,
+    pub results: Vec<View<M>>,
 }
 
 impl<M> Default for Launch<M> {

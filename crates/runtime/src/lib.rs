@@ -31,10 +31,10 @@ mod weights;
 mod tests;
 
 pub use backend::{Backend, Download, Fault, Request, Target};
-pub use execute::{Executor, Pause};
+pub use execute::Executor;
 pub use expression::{Expression, Function, Line, Term};
-pub use kernel::{Fused, KernelSpec, Launch, Operator, Results, Shapes};
-pub use lower::lower;
+pub use kernel::{Fused, KernelSpec, Launch, Operator, Shapes};
+
 pub use packing::Packing;
 pub use program::Program;
 pub use schedule::Schedule;

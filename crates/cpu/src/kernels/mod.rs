@@ -40,15 +40,12 @@ pub struct Kernel {
     plan: OnceLock<Result<scan::Plan>>,
 }
 
-fn is_single(operator: &Operator) -> bool {
+/// Whether it computes on float32, as the tuned kernels do.
+pub(crate) fn is_single(operator: &Operator) -> bool {
     operator
         .operands
         .first()
         .is_some_and(|x| x.dtype.storage_class() == Class::Single)
-}
-
-pub(crate) fn takes_epilogue(operator: &Operator) -> bool {
-    is_single(operator)
 }
 
 impl Kernel {

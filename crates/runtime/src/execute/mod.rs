@@ -33,7 +33,7 @@ use machine::Machine;
 use slots::Slots;
 
 /// Why [`Executor::resume`] has returned.
-pub enum Pause<B: Backend> {
+pub(crate) enum Pause<B: Backend> {
     /// The outputs. They can be believed only after a read from the back end has shown no fault.
     Done(Vec<Value<B::Memory>>),
     /// The executor goes on once it has been [given](Executor::supply) this read.
@@ -105,7 +105,7 @@ impl<B: Backend> Executor<B> {
     }
 
     /// Begins a run on inputs that fit the graph's, and abandons any other.
-    pub fn start(&mut self, inputs: Vec<Value<B::Memory>>, watch: &Watch) {
+    pub(crate) fn start(&mut self, inputs: Vec<Value<B::Memory>>, watch: &Watch) {
         self.abandon();
         let schedule = &self.program.schedule;
         for (&param, input) in schedule.graph.body.params.iter().zip(inputs) {
@@ -120,7 +120,7 @@ impl<B: Backend> Executor<B> {
     }
 
     /// Drops the values of a run that has failed, or is no longer wanted.
-    pub fn abandon(&mut self) {
+    fn abandon(&mut self) {
         if std::mem::take(&mut self.is_running) {
             self.slots = Slots::new(&self.program.schedule.graph);
             self.control.loops.clear();
@@ -130,7 +130,7 @@ impl<B: Backend> Executor<B> {
     }
 
     /// Goes on with the run until there is a reason to pause. After an error it must be abandoned.
-    pub fn resume(&mut self, backend: &mut B, watch: &Watch) -> Result<Pause<B>> {
+    pub(crate) fn resume(&mut self, backend: &mut B, watch: &Watch) -> Result<Pause<B>> {
         loop {
             let graph = &self.program.schedule.graph;
             let machine = &mut Machine {
@@ -178,7 +178,7 @@ impl<B: Backend> Executor<B> {
     }
 
     /// Takes the read that [`Pause::NeedsRead`] asked for.
-    pub fn supply(&mut self, download: Download) -> Result<()> {
+    pub(crate) fn supply(&mut self, download: Download) -> Result<()> {
         match self
             .wanted
             .take()

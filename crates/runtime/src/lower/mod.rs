@@ -17,7 +17,7 @@ use order::Unit;
 use planner::Planner;
 
 /// Lowers a graph of plain tensors for a device.
-pub fn lower(graph: Arc<Graph>, target: Target) -> Schedule {
+pub(crate) fn lower(graph: Arc<Graph>, target: Target) -> Schedule {
     let planner = Planner::new(&graph, target);
     let mut emitter = Emitter {
         planner: &planner,

@@ -10,7 +10,8 @@ use unspool_ir::{
     Builder, DType, Draft, ErrorKind, Graph, Labels, Op, Result, Tensor, Trip, Var, axes,
 };
 
-use crate::{Backend, Bounds, Executor, Pause, Program, Value, Watch, block_on};
+use crate::execute::Pause;
+use crate::{Backend, Bounds, Executor, Program, Value, Watch, block_on};
 use remote::Remote;
 
 fn graph(build: impl for<'g> FnOnce(Builder<'g>, &'g Draft) -> Var<'g>) -> Arc<Graph> {
