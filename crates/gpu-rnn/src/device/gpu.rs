@@ -179,6 +179,11 @@ impl Gpu {
             - u64::from(self.limits.min_storage_buffer_offset_alignment.max(16))
     }
 
+    /// The same in floats, or in any other words.
+    pub(crate) fn floats_in_binding(&self) -> usize {
+        (self.max_span() / 4) as usize
+    }
+
     /// Turns what wgpu would report by a panic into an error.
     pub(crate) fn guarded<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         match platform::catching(&self.device, work) {

@@ -7,7 +7,7 @@ use unspool_runtime::{Fused, Scalar};
 use unspool_shaders::{Class, ElementwiseParams, Expression, Kernel, MAP_THREADS, Params};
 
 use super::operands::{
-    Cut, MAX_THREADS, Operand, Operands, Pieces, ThreadAxis, bind, coalesced, grid, write_layouts,
+    Cut, Operand, Operands, Pieces, ThreadAxis, bind, coalesced, grid, max_threads, write_layouts,
     write_scalars,
 };
 use super::pipelines::LazyPipeline;
@@ -107,10 +107,6 @@ fn take_turns(operands: &mut [Operand], max_turns: usize) -> ThreadAxis {
     }
 }
 
-fn max_elements(encoder: &Encoder, element: Cost) -> usize {
-    MAX_THREADS.min(encoder.gpu.budget().most_side_by_side(element))
-}
-
 fn dispatch(
     encoder: &mut Encoder,
     pipeline: &Arc<Pipeline>,
@@ -126,7 +122,7 @@ fn dispatch(
     for piece in Pieces::new(
         &encoder.gpu,
         operands,
-        max_elements(encoder, element),
+        max_threads(&encoder.gpu, element),
         Cut::Anywhere,
     ) {
         let mut operands = piece?;
@@ -231,7 +227,7 @@ impl Iota {
     pub fn run(&self, encoder: &mut Encoder, count: usize) -> Result<View> {
         let result = encoder.allocate(DType::I64, &[count])?;
         // Each dispatch needs its own first number, so the map must find nothing left to cut.
-        let most = max_elements(encoder, Cost::element(0, element_bytes(DType::I64)));
+        let most = max_threads(&encoder.gpu, Cost::element(0, element_bytes(DType::I64)));
         let operands = [Operand::whole(&result)].into_iter().collect();
         let whole = encoder.portion;
         for piece in Pieces::new(&encoder.gpu, operands, most, Cut::InOrder) {

@@ -6,7 +6,10 @@ use std::sync::Arc;
 use unspool_ir::{DType, Layout, Node, Reduction, Result, Shape};
 use unspool_shaders::{IndexedParams, Kernel, MAP_THREADS, Params};
 
-use super::operands::{Cut, MAX_THREADS, Operand, Pieces, axis_last, bind, grid, write_layouts};
+use super::operands::{
+    Cut, Operand, Operands, Pieces, axis_last, bind, grid, max_threads, some_stretches, stretches,
+    write_layouts,
+};
 use super::pipelines::LazyPipeline;
 use super::wgsl;
 use crate::device::bindings::Binding;
@@ -104,72 +107,75 @@ impl Indexer {
     /// Each thread takes its indices in turn, and moves an element between `table` and `other`.
     fn run(&self, encoder: &mut Encoder, table: Lane, indices: Lane, other: Lane) -> Result<()> {
         let gpu = encoder.gpu.clone();
-        let pipeline = self.pipeline.get(&gpu)?;
         let bytes = [&table, &indices, &other].map(|lane| element_bytes(lane.0.dtype));
         let element = Cost::element(1, bytes.iter().sum());
-        let max_elements = MAX_THREADS.min(gpu.budget().most_side_by_side(element));
+        let max_elements = max_threads(&gpu, element);
         let max_turns = MAX_TURNS
             .min(max_elements)
             .min(indices.max_len(&gpu))
             .min(other.max_len(&gpu));
-        let max_window = table.max_len(&gpu);
         // Even an empty table is visited once, to report the indices into it.
-        let window_starts = (0..table.len().max(1)).step_by(max_window);
+        let windows = some_stretches(table.len(), table.max_len(&gpu));
 
         let whole = encoder.portion;
-        let total = indices.0.layout.count() * window_starts.len();
+        let total = indices.0.layout.count() * windows.len();
         let mut done = 0;
-        for first_turn in (0..indices.len()).step_by(max_turns) {
-            let turns = first_turn..indices.len().min(first_turn + max_turns);
-            for window_start in window_starts.clone() {
-                let window = window_start..table.len().min(window_start + max_window);
-                let operands = [
+        for turns in stretches(0..indices.len(), max_turns) {
+            for window in windows.clone() {
+                let params = IndexedParams {
+                    size: table.len(),
+                    window_start: window.start,
+                    window_size: window.len(),
+                    table_stride: table.stride() as usize,
+                    turns: turns.len(),
+                    index_stride: indices.stride() as usize,
+                    other_stride: other.stride() as usize,
+                    ..IndexedParams::default()
+                };
+                let operands = Operands::from_iter([
                     table.operand(&window),
                     indices.operand(&turns),
                     other.operand(&turns),
-                ];
-                let operands = operands.into_iter().collect();
-                for piece in Pieces::new(&gpu, operands, max_elements / turns.len(), Cut::Anywhere)
-                {
-                    let mut operands = piece?;
-                    let count = operands[0].layout.count();
-                    let elements = count * turns.len();
+                ]);
+                let most = max_elements / turns.len();
+                for piece in Pieces::new(&gpu, operands, most, Cut::Anywhere) {
+                    let piece = piece?;
+                    let elements = piece[0].layout.count() * turns.len();
                     encoder.portion = whole.part(done, elements, total);
                     done += elements;
-
-                    let mut bindings = bind(&gpu, &mut operands);
-                    let (fault, status) = match &self.node {
-                        Some(node) => {
-                            encoder.may_fail(Suspect::Index(node.clone(), table.len()))?
-                        }
-                        None => (0, Binding::whole(&gpu, &encoder.unused)),
-                    };
-                    bindings.push(status);
-                    let params = IndexedParams {
-                        count,
-                        fault,
-                        size: table.len(),
-                        window_start,
-                        window_size: window.len(),
-                        table_stride: table.stride() as usize,
-                        turns: turns.len(),
-                        index_stride: indices.stride() as usize,
-                        other_stride: other.stride() as usize,
-                    };
-                    let dispatch = Dispatch {
-                        pipeline,
-                        bindings: &bindings,
-                        workgroups: grid(count, MAP_THREADS),
-                        cost: element.side_by_side(elements),
-                    };
-                    encoder.dispatch(dispatch, |words| {
-                        params.write(words);
-                        write_layouts(words, &operands, None);
-                    })?;
+                    self.run_piece(encoder, params, piece, element.side_by_side(elements))?;
                 }
             }
         }
         Ok(())
+    }
+
+    fn run_piece(
+        &self,
+        encoder: &mut Encoder,
+        mut params: IndexedParams,
+        mut piece: Operands,
+        cost: Cost,
+    ) -> Result<()> {
+        let pipeline = self.pipeline.get(&encoder.gpu)?;
+        params.count = piece[0].layout.count();
+        let mut bindings = bind(&encoder.gpu, &mut piece);
+        let (fault, status) = match &self.node {
+            Some(node) => encoder.may_fail(Suspect::Index(node.clone(), params.size))?,
+            None => (0, Binding::whole(&encoder.gpu, &encoder.unused)),
+        };
+        params.fault = fault;
+        bindings.push(status);
+        let dispatch = Dispatch {
+            pipeline,
+            bindings: &bindings,
+            workgroups: grid(params.count, MAP_THREADS),
+            cost,
+        };
+        encoder.dispatch(dispatch, |words| {
+            params.write(words);
+            write_layouts(words, &piece, None);
+        })
     }
 
     /// A thread for each element of the result, to whose shape `indices` broadcast.

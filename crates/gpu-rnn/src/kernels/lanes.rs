@@ -7,7 +7,8 @@ use unspool_shaders::{Kernel, LANES_THREADS, LaneFunction, LanesParams, Params, 
 
 use super::elementwise::{Map, duplicate};
 use super::operands::{
-    Cut, MAX_THREADS, Operand, Operands, Pieces, axis_last, bind, grid, offsets, write_layouts,
+    Cut, MAX_THREADS, Operand, Operands, Pieces, axis_last, bind, grid, offsets, stretches,
+    write_layouts,
 };
 use super::pipelines::LazyPipeline;
 use super::sort::{self, Sorter};
@@ -181,7 +182,9 @@ impl LaneKernel {
 
         let max_lanes =
             (MAX_THREADS / params.length.max(params.team)).min(budget.most_side_by_side(one_turn));
-        let turns_below_cap = (MAX_LOOP_TRIPS / (params.length / params.team / 8 + 16)).max(1);
+        // A thread takes eight elements to a trip, and then the team joins its results in a few more.
+        let trips_per_turn = params.length / params.team / 8 + 16;
+        let turns_below_cap = (MAX_LOOP_TRIPS / trips_per_turn).max(1);
 
         let whole = encoder.portion;
         let all_lanes = operands[0].layout.count();
@@ -196,16 +199,15 @@ impl LaneKernel {
             bindings.extend(table.iter().map(|table| table.binding.clone()));
             let turn = one_turn.side_by_side(params.count);
             let max_turns = turns_below_cap.min(budget.most_repeats(turn));
-            for first_turn in (0..turns).step_by(max_turns) {
-                let count = max_turns.min(turns - first_turn);
-                params.first_turn = first_turn;
-                params.end_turn = first_turn + count;
-                encoder.portion = portion.part(first_turn, count, turns);
+            for own in stretches(0..turns, max_turns) {
+                params.first_turn = own.start;
+                params.end_turn = own.end;
+                encoder.portion = portion.part(own.start, own.len(), turns);
                 let dispatch = Dispatch {
                     pipeline,
                     bindings: &bindings,
                     workgroups: grid(params.count * params.team, LANES_THREADS),
-                    cost: turn.repeated(count),
+                    cost: turn.repeated(own.len()),
                 };
                 encoder.dispatch(dispatch, |words| {
                     params.write(words);

@@ -1,6 +1,7 @@
 //! The operands of one dispatch: cutting them to fit a binding, binding them, and describing them
 //! to `walk` in `macros.wgsl`.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -8,6 +9,7 @@ use unspool_ir::{Layout, Result, Shape, coalesce, error};
 use unspool_runtime::Scalar;
 
 use crate::device::bindings::{Binding, Bindings};
+use crate::device::cost::Cost;
 use crate::device::elements::element_bytes;
 use crate::device::gpu::Gpu;
 use crate::device::pool::{Allocation, View};
@@ -18,6 +20,28 @@ pub const MAX_GROUPS: usize = 65_535;
 pub const MAX_THREADS: usize = 1 << 26;
 /// The trips of all a thread's loops in one dispatch: below one driver's cap.
 pub const MAX_TRIPS: usize = 60_000;
+
+/// The threads of one dispatch, if each has this cost.
+pub fn max_threads(gpu: &Gpu, each: Cost) -> usize {
+    MAX_THREADS.min(gpu.budget().most_side_by_side(each))
+}
+
+/// `range` in stretches of at most `most`.
+pub fn stretches(range: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
+    let end = range.end;
+    range
+        .step_by(most)
+        .map(move |start| start..end.min(start + most))
+}
+
+/// The same from 0 to `count`, but there is one even if it is empty.
+pub fn some_stretches(
+    count: usize,
+    most: usize,
+) -> impl ExactSizeIterator<Item = Range<usize>> + DoubleEndedIterator + Clone {
+    let starts = (0..count.max(1)).step_by(most);
+    starts.map(move |start| start..count.min(start + most))
+}
 
 /// Equally shaped operands, with an element for each thread.
 pub type Operands = SmallVec<[Operand; 12]>;

@@ -4,7 +4,7 @@
 use unspool_ir::{DType, Layout, Result};
 use unspool_shaders::{Kernel, MAP_THREADS, MergeParams, Params, Ranking};
 
-use super::operands::{Cut, MAX_THREADS, Operands, Pieces, bind, grid, write_layouts};
+use super::operands::{Cut, Operands, Pieces, bind, grid, max_threads, stretches, write_layouts};
 use super::pipelines::LazyPipeline;
 use crate::device::bindings::Binding;
 use crate::device::cost::{Budget, Cost};
@@ -76,9 +76,9 @@ impl Sorter {
             ..MergeParams::default()
         };
         // The indices of a piece's lanes must fit a binding, and one slot of each a dispatch.
-        let indices_in_binding = (encoder.gpu.max_span() / 4) as usize;
-        let max_lanes =
-            (indices_in_binding / length).min(max_threads(encoder, Cost::bisection(params.wanted)));
+        let indices_in_binding = encoder.gpu.floats_in_binding();
+        let max_lanes = (indices_in_binding / length)
+            .min(max_threads(&encoder.gpu, Cost::bisection(params.wanted)));
 
         let whole = encoder.portion;
         let all_lanes = operands[0].layout.count();
@@ -110,9 +110,9 @@ impl Sorter {
         let whole = encoder.portion;
         let pass_count = passes(params.length, params.wanted).count();
         for (index, pass) in passes(params.length, params.wanted).enumerate() {
-            let max_slots = (max_threads(encoder, pass.cost) / params.count).max(1);
-            for first_slot in (0..pass.slots).step_by(max_slots) {
-                let slots = max_slots.min(pass.slots - first_slot);
+            let max_slots = (max_threads(&encoder.gpu, pass.cost) / params.count).max(1);
+            for own in stretches(0..pass.slots, max_slots) {
+                let (first_slot, slots) = (own.start, own.len());
                 encoder.portion = whole
                     .part(index, 1, pass_count)
                     .part(first_slot, slots, pass.slots);
@@ -137,10 +137,6 @@ impl Sorter {
         }
         Ok(())
     }
-}
-
-fn max_threads(encoder: &Encoder, each: Cost) -> usize {
-    MAX_THREADS.min(encoder.gpu.budget().most_side_by_side(each))
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use std::ops::Range;
 use unspool_ir::{Result, ensure};
 use unspool_shaders::{Kernel, Panels, Product, Share, Staging, Tile};
 
-use super::operands::MAX_GROUPS;
+use super::operands::{MAX_GROUPS, some_stretches, stretches};
 use super::pipelines::LazyPipelines;
 use super::weights::{GROUPS_PER_PANEL, Weights};
 use crate::device::bindings::{Binding, Bindings};
@@ -23,23 +23,13 @@ const MAX_DEPTH: usize = 32_768;
 /// A row's words in the kernel's table: its position in the left operand, and its number.
 pub const ROW_WORDS: usize = 2;
 
-/// `range` in stretches of at most `most`.
-fn stretches(range: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
-    let end = range.end;
-    range
-        .step_by(most)
-        .map(move |start| start..end.min(start + most))
-}
-
 /// The stretches of the inner dimension that each take a pass. There is one even if it is empty.
 pub fn depth_passes(
     gpu: &Gpu,
     depth: usize,
 ) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
     let most = MAX_DEPTH.min((gpu.max_span() / 256) as usize);
-    (0..depth.max(1))
-        .step_by(most)
-        .map(move |start| start..depth.min(start + most))
+    some_stretches(depth, most)
 }
 
 /// One pass of a product: some rows, by some of the matrices and depths of packed weights.

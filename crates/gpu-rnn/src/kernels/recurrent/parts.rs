@@ -11,15 +11,11 @@ use crate::kernels::operands::{MAX_GROUPS, Operand};
 use crate::kernels::tiled::depth_passes;
 use crate::kernels::weights::GROUPS_PER_PANEL;
 
-fn floats_in_binding(encoder: &Encoder) -> usize {
-    (encoder.gpu.max_span() / 4) as usize
-}
-
 /// How many sequences of a batch may run at once, if the state of each has this many units.
 fn max_sequences(encoder: &Encoder, batch: &Batch, units: usize) -> usize {
     // The state takes five floats for each unit, which is more than one step's sums do.
     let floats_per_sequence = (5 * units).max(batch.x.shape()[2]);
-    (floats_in_binding(encoder) / floats_per_sequence).min(MAX_GROUPS)
+    (encoder.gpu.floats_in_binding() / floats_per_sequence).min(MAX_GROUPS)
 }
 
 /// Whether a stack of layers can run a batch on a diagonal, which is never cut.
@@ -27,7 +23,7 @@ pub(super) fn stack_fits(encoder: &Encoder, batch: &Batch, layers: usize, units:
     let units = units.next_multiple_of(GROUPS_PER_PANEL);
     let rows: usize = batch.x.shape()[..2].iter().product();
     batch.lengths.len() <= max_sequences(encoder, batch, layers * units)
-        && rows * units <= floats_in_binding(encoder)
+        && rows * units <= encoder.gpu.floats_in_binding()
         && Operand::whole(&batch.x).fits(&encoder.gpu)
         && depth_passes(&encoder.gpu, 2 * units).len() == 1
 }
@@ -59,7 +55,8 @@ pub(super) fn run(
         encoder.allocate(y.dtype, &[directions, sequences, layer.units])?,
     ];
     let whole = encoder.portion;
-    let max_rows = floats_in_binding(encoder) / batch.x.shape()[2].max(directions * layer.width);
+    let max_rows =
+        encoder.gpu.floats_in_binding() / batch.x.shape()[2].max(directions * layer.width);
     let (mut first, mut first_row) = (0, 0);
     while first < sequences {
         let lengths = &batch.lengths[first..sequences.min(first + max_sequences)];
@@ -163,7 +160,7 @@ fn run_direction(
     let sequences = y.shape()[1];
     let directions = layer.direction.count();
     let floats_per_step = sequences * batch.x.shape()[2].max(directions * layer.width);
-    let max_steps = floats_in_binding(encoder) / floats_per_step;
+    let max_steps = encoder.gpu.floats_in_binding() / floats_per_step;
     let mut starts: Vec<_> = (0..time.max(1)).step_by(max_steps).collect();
     if layer.direction.is_reversed(direction) {
         starts.reverse();

@@ -25,10 +25,6 @@ const SPARE_BINDINGS: usize = 8 - 4;
 /// Each sequence has two records that take turns, and its last.
 pub(super) const RECORDS: usize = 3;
 
-pub(super) fn floats_in_binding(encoder: &Encoder) -> usize {
-    (encoder.gpu.max_span() / 4) as usize
-}
-
 /// Where a kernel finds the sequences' rows and the step's constants.
 pub(super) struct Operands {
     /// The buffer of each row. The smallest share the last, if there are too few.
@@ -71,7 +67,7 @@ impl Operands {
             return Ok(Binding::whole(&encoder.gpu, &encoder.zeros));
         }
         ensure!(
-            self.constant_floats <= floats_in_binding(encoder),
+            self.constant_floats <= encoder.gpu.floats_in_binding(),
             Limit,
             "the constants of one step exceed this GPU's limit for a binding"
         );

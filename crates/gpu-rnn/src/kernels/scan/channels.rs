@@ -4,7 +4,7 @@
 use unspool_ir::{Result, Scan};
 use unspool_shaders::{ChannelStep, ChannelsParams, Kernel, MAP_THREADS, Params, Sweep};
 
-use super::batch::{Batch, Needs, Operands, RECORDS, Run, floats_in_binding};
+use super::batch::{Batch, Needs, Operands, RECORDS, Run};
 use super::owners::Owners;
 use super::step::Step;
 use super::writer::{Work, Writer};
@@ -101,7 +101,7 @@ impl Channels {
         let packing = batch.packing()?;
         // Room for the summaries of as many chunks as can be of use at once.
         let summary = 2 * self.code.registers.len() * self.code.channels;
-        let room = floats_in_binding(encoder) - RECORDS * batch.lengths.len() * step.record;
+        let room = encoder.gpu.floats_in_binding() - RECORDS * batch.lengths.len() * step.record;
         let slots_from = |(rank, &length): (usize, &usize)| {
             let chunks = self.chunks(encoder, rank + 1, length);
             if chunks > 1 { (rank + 1) * chunks } else { 0 }

@@ -25,7 +25,7 @@ use unspool_ir::{Result, Stored};
 use unspool_runtime::Launch;
 use unspool_shaders::Kernel;
 
-use self::batch::{Batch, Operands, RECORDS, floats_in_binding};
+use self::batch::{Batch, Operands, RECORDS};
 use self::cell::Cell;
 use self::channels::Channels;
 use self::step::Step;
@@ -151,7 +151,7 @@ impl Scan {
             .max(self.floats(Some(alone)));
         let tuning = &encoder.tuning;
         let products = tiled.product_sizes(&self.step, live);
-        floats <= floats_in_binding(encoder)
+        floats <= encoder.gpu.floats_in_binding()
             && tuning.multiplies_in_team(live, alone.threads(tuning), &products)
     }
 
@@ -177,7 +177,7 @@ impl Scan {
         batch.packing()?;
 
         let budget = encoder.gpu.budget();
-        let in_binding = floats_in_binding(encoder);
+        let in_binding = encoder.gpu.floats_in_binding();
         let fitting = |team| (in_binding / self.floats(team)).min(MAX_GROUPS);
         match &self.form {
             Form::Cell(cell) => {

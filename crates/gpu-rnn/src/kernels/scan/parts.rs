@@ -3,7 +3,7 @@
 
 use unspool_ir::{Result, ensure};
 
-use super::batch::{Batch, floats_in_binding};
+use super::batch::Batch;
 use super::step::{Id, Step};
 use crate::device::encoder::Encoder;
 use crate::device::pool::View;
@@ -20,7 +20,8 @@ pub(super) fn run(
     run_whole: impl Fn(&mut Encoder, &Batch) -> Result<Vec<View>>,
 ) -> Result<Vec<View>> {
     let floats = |values: &[Id]| values.iter().map(|&it| step.count(it)).sum::<usize>();
-    let max_rows = floats_in_binding(encoder) / floats(&step.rows).max(floats(&step.collected));
+    let max_rows =
+        encoder.gpu.floats_in_binding() / floats(&step.rows).max(floats(&step.collected));
     let max_sequences = max_sequences.min(max_rows);
     ensure!(
         max_sequences > 0,
