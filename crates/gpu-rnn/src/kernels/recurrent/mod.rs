@@ -17,7 +17,6 @@ mod tables;
 use unspool_ir::Op;
 use unspool_runtime::Operator;
 
-pub(super) use self::parts::joined_count;
 pub use self::stack::Stack;
 use super::weights::are_constant;
 

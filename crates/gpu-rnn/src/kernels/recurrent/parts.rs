@@ -7,7 +7,8 @@ use super::steps::{self, Batch, PackedLayer};
 use crate::device::encoder::Encoder;
 use crate::device::pool::View;
 use crate::kernels::elementwise::{copy, duplicate};
-use crate::kernels::operands::{MAX_GROUPS, Operand};
+use crate::kernels::groups::{groups, lengths_within};
+use crate::kernels::operands::{MAX_GROUPS, Operand, some_stretches};
 use crate::kernels::tiled::depth_passes;
 use crate::kernels::weights::GROUPS_PER_PANEL;
 
@@ -57,59 +58,22 @@ pub(super) fn run(
     let whole = encoder.portion;
     let max_rows =
         encoder.gpu.floats_in_binding() / batch.x.shape()[2].max(directions * layer.width);
-    let (mut first, mut first_row) = (0, 0);
-    while first < sequences {
-        let lengths = &batch.lengths[first..sequences.min(first + max_sequences)];
-        let count = if batch.joined {
-            joined_count(lengths, max_rows)
-        } else {
-            lengths.len()
-        };
-        let rows = lengths[..count].iter().sum::<i64>() as usize;
-        let of_group = |view: &View| view.narrowed(1, first, count);
-        let steps_of = |view: &View| {
-            if batch.joined {
-                view.narrowed(0, first_row, rows)
-            } else {
-                of_group(view)
-            }
-        };
-        let group = Batch {
-            x: steps_of(&batch.x),
-            lengths: lengths[..count].to_vec(),
-            // One sequence is its own padded batch, whose time can be cut.
-            joined: batch.joined && count > 1,
+    for group in groups(&batch.lengths, batch.joined, max_sequences, max_rows) {
+        let of_group = |view: &View| group.states_of(view, 1);
+        let own = Batch {
+            x: group.steps_of(&batch.x),
+            lengths: group.lengths.to_vec(),
+            joined: group.is_joined(),
             state: batch
                 .state
                 .each_ref()
                 .map(|state| state.as_ref().map(of_group)),
         };
-        encoder.portion = whole.part(first, count, sequences);
-        run_group(
-            encoder,
-            layer,
-            group,
-            &steps_of(y),
-            &last.each_ref().map(of_group),
-        )?;
-        first += count;
-        first_row += rows;
+        encoder.portion = whole.part(group.first, group.len(), sequences);
+        let own_last = last.each_ref().map(of_group);
+        run_group(encoder, layer, own, &group.steps_of(y), &own_last)?;
     }
     Ok(last)
-}
-
-/// How many of the first joined sequences have at most `max_rows`, but at least one.
-pub fn joined_count(lengths: &[i64], max_rows: usize) -> usize {
-    let mut rows = 0;
-    let exceeds = |&length: &i64| {
-        rows += length as usize;
-        rows > max_rows
-    };
-    lengths
-        .iter()
-        .position(exceeds)
-        .unwrap_or(lengths.len())
-        .max(1)
 }
 
 /// Runs sequences whose state fits a binding, into their parts of `y` and of the `last` states.
@@ -161,20 +125,19 @@ fn run_direction(
     let directions = layer.direction.count();
     let floats_per_step = sequences * batch.x.shape()[2].max(directions * layer.width);
     let max_steps = encoder.gpu.floats_in_binding() / floats_per_step;
-    let mut starts: Vec<_> = (0..time.max(1)).step_by(max_steps).collect();
+    let mut stretches = Vec::from_iter(some_stretches(time, max_steps));
     if layer.direction.is_reversed(direction) {
-        starts.reverse();
+        stretches.reverse();
     }
 
     let whole = encoder.portion;
     let mut state = batch.state.clone();
-    for (index, &start) in starts.iter().enumerate() {
-        encoder.portion = whole.part(index, 1, starts.len());
-        let count = max_steps.min(time - start);
-        let within = |length: &i64| (length - start as i64).clamp(0, count as i64);
+    for (index, steps) in stretches.iter().enumerate() {
+        encoder.portion = whole.part(index, 1, stretches.len());
+        let (start, count) = (steps.start, steps.len());
         let stretch = Batch {
             x: duplicate(encoder, &batch.x.narrowed(0, start, count))?,
-            lengths: batch.lengths.iter().map(within).collect(),
+            lengths: lengths_within(&batch.lengths, steps),
             joined: false,
             state,
         };

@@ -8,7 +8,8 @@ use super::step::{Id, Step};
 use crate::device::encoder::Encoder;
 use crate::device::pool::View;
 use crate::kernels::elementwise::copy;
-use crate::kernels::recurrent::joined_count;
+use crate::kernels::groups::{groups, lengths_within};
+use crate::kernels::operands::stretches;
 
 /// Gives the last states and what is collected. `run_whole` does that for at most `max_sequences`,
 /// if all their rows fit one binding and so does all that they collect.
@@ -43,35 +44,22 @@ pub(super) fn run(
     }
     let (finals, stacks) = results.split_at(batch.states.len());
     let whole = encoder.portion;
-    let (mut first, mut first_row) = (0, 0);
-    while first < sequences {
-        let mut lengths = &batch.lengths[first..sequences.min(first + max_sequences)];
-        if batch.joined {
-            lengths = &lengths[..joined_count(lengths, max_rows)];
-        }
-        let count = lengths.len();
-        let rows = lengths.iter().sum::<i64>() as usize;
-        let of_group = |view: &View| view.narrowed(0, first, count);
-        let steps_of = |view: &View| match batch.joined {
-            true => view.narrowed(0, first_row, rows),
-            false => view.narrowed(1, first, count),
-        };
-        let group = Batch {
+    for group in groups(&batch.lengths, batch.joined, max_sequences, max_rows) {
+        let of_group = |view: &View| group.states_of(view, 0);
+        let steps_of = |view: &View| group.steps_of(view);
+        let own = Batch {
             states: batch.states.iter().map(of_group).collect(),
             rows: batch.rows.iter().map(steps_of).collect(),
-            lengths: lengths.to_vec(),
-            // One sequence is its own padded batch, whose time can be cut.
-            joined: batch.joined && count > 1,
+            lengths: group.lengths.to_vec(),
+            joined: group.is_joined(),
             collected: batch.collected,
         };
-        encoder.portion = whole.part(first, count, sequences);
+        encoder.portion = whole.part(group.first, group.len(), sequences);
         let stacks: Vec<_> = stacks.iter().map(steps_of).collect();
-        let states = run_group(encoder, group, &stacks, max_rows, &run_whole)?;
+        let states = run_group(encoder, own, &stacks, max_rows, &run_whole)?;
         for (own, all) in states.iter().zip(finals) {
             copy(encoder, own, &of_group(all))?;
         }
-        first += count;
-        first_row += rows;
     }
     Ok(results)
 }
@@ -89,18 +77,16 @@ fn run_group(
     let max_steps = max_rows / width;
     let whole = encoder.portion;
     let mut states = group.states;
-    for start in (0..time).step_by(max_steps) {
-        let count = max_steps.min(time - start);
-        let of_stretch = |view: &View| view.narrowed(0, start, count);
-        let within = |length: &i64| (length - start as i64).clamp(0, count as i64);
+    for steps in stretches(0..time, max_steps) {
+        let of_stretch = |view: &View| view.narrowed(0, steps.start, steps.len());
         let stretch = Batch {
             states,
             rows: group.rows.iter().map(of_stretch).collect(),
-            lengths: group.lengths.iter().map(within).collect(),
+            lengths: lengths_within(&group.lengths, &steps),
             joined: group.joined,
             collected: group.collected,
         };
-        encoder.portion = whole.part(start, count, time);
+        encoder.portion = whole.part(steps.start, steps.len(), time);
         states = run_whole(encoder, &stretch)?;
         for (own, all) in states.split_off(stretch.states.len()).iter().zip(stacks) {
             copy(encoder, own, &of_stretch(all))?;
