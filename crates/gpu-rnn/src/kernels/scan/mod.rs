@@ -6,13 +6,14 @@
 //! | `channels` | has channels that never read each other's state | many steps |
 //! | `team` | anything else | many steps; with large weights, a step's product or all the rest |
 //!
-//! `step` lowers the graph. `owners` and `phases` share its work among threads, and `writer` prints
-//! it, with the help of `position`. `parts` cuts a batch that exceeds a binding, and `batch` lays out
-//! one that does not.
+//! `lowering` turns the graph into a `step`. `owners` and `phases` share its work among threads, and
+//! `writer` prints it, with the help of `position`. `parts` cuts a batch that exceeds a binding, and
+//! `batch` lays out one that does not.
 
 mod batch;
 mod cell;
 mod channels;
+mod lowering;
 mod owners;
 mod parts;
 mod phases;
@@ -76,7 +77,7 @@ impl Scan {
         if scan.step.body.nodes.len() > MAX_NODES {
             return Err(format!("its step has more than {MAX_NODES} operators"));
         }
-        let step = Step::new(scan)?;
+        let step = lowering::lower(scan)?;
         if step.rows.len() + step.collected.len() > MAX_OPERANDS {
             return Err(format!(
                 "it reads and collects more than {MAX_OPERANDS} sequences"

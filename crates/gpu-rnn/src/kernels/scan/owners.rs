@@ -8,8 +8,9 @@ use std::collections::{HashMap, HashSet};
 use unspool_ir::{AxisUse, Graph, Layout, Op, Scan, Shape, ValueId};
 use unspool_shaders::{ChannelStep, MAP_THREADS, Register};
 
+use super::lowering::shape_of;
 use super::position::{Position, Variable};
-use super::step::{Step, shape_of};
+use super::step::Step;
 use super::writer::{Home, Number, Writer};
 
 /// An axis of a value.
