@@ -126,6 +126,15 @@ struct Share {
     is_owner: String,
 }
 
+/// An element of a state that a thread keeps in a register.
+struct Kept {
+    /// Among the states.
+    state: usize,
+    position: Position,
+    register: Number,
+    is_owner: String,
+}
+
 impl Owners {
     /// Channels are the independent axes of the state that is `multiplied` before the rest of the
     /// step, or else of the largest.
@@ -133,6 +142,7 @@ impl Owners {
         let graph = &*scan.step;
         let targets = targets(scan);
         let links = links(scan, step, &targets, multiplied.is_some());
+        // A state that changes comes first, then what is collected, and then size decides.
         let importance = |&at: &usize| {
             let changes = step.states.get(at).map(|state| state.changes());
             let count: usize = shape_of(graph, targets[at]).iter().product();
@@ -224,6 +234,55 @@ impl Owners {
         strides.into_iter().zip(&self.sizes).map(variable).collect()
     }
 
+    /// Gives a thread's elements of the states that change a register each, unless they exceed `most`.
+    fn keep_states(
+        &self,
+        step: &Step,
+        writer: &mut Writer,
+        variables: &[Variable],
+        most: usize,
+    ) -> Option<Vec<Kept>> {
+        let mut kept = Vec::new();
+        for (at, state) in step.states.iter().enumerate().filter(|it| it.1.changes()) {
+            let share = self.share(at, variables, most - kept.len())?;
+            let mut home = HashMap::new();
+            for position in share.positions {
+                let register = writer.register();
+                home.insert(position.clone(), register);
+                kept.push(Kept {
+                    state: at,
+                    position,
+                    register,
+                    is_owner: share.is_owner.clone(),
+                });
+            }
+            writer.homes.insert(state.value, Home::Registers(home));
+        }
+        Some(kept)
+    }
+
+    /// The lines that store a thread's elements of what is collected, at most `most` of each value.
+    fn write_stores(
+        &self,
+        step: &Step,
+        writer: &mut Writer,
+        variables: &[Variable],
+        most: usize,
+    ) -> Option<Vec<String>> {
+        let mut stores = Vec::new();
+        for (at, &value) in step.collected.iter().enumerate() {
+            let share = self.share(step.states.len() + at, variables, most)?;
+            let row = Writer::row_start(step.rows.len() + at);
+            for position in &share.positions {
+                let number = writer.element(value, position)?;
+                let store = format!("collected[{row} + {position}] = {number};");
+                stores.push(format!("if {} {{ {store} }}", share.is_owner));
+            }
+        }
+        writer.work.statements += stores.len();
+        Some(stores)
+    }
+
     /// Writes a thread's step, unless it needs another thread's elements or more than `max_registers`.
     pub fn write(
         &self,
@@ -234,53 +293,38 @@ impl Owners {
     ) -> Option<ChannelStep> {
         let variables = self.variables(writer, multiplied.is_some());
         writer.begin_steps();
-        let mut owned: Vec<(usize, Position, Number, String)> = Vec::new();
-        for (at, state) in step.states.iter().enumerate().filter(|it| it.1.changes()) {
-            let share = self.share(at, &variables, max_registers - owned.len())?;
-            let mut home = HashMap::new();
-            for position in share.positions {
-                let register = writer.register();
-                home.insert(position.clone(), register);
-                owned.push((at, position, register, share.is_owner.clone()));
-            }
-            writer.homes.insert(state.value, Home::Registers(home));
-        }
-
+        let kept = self.keep_states(step, writer, &variables, max_registers)?;
         let mut registers = Vec::new();
-        for (at, position, register, is_owner) in &owned {
-            let state = &step.states[*at];
-            let next = writer.element(state.next, position)?;
-            let is_affine = |earlier: &Register| earlier.slope.is_some();
-            let may_chunk = multiplied.is_none() && registers.last().is_none_or(is_affine);
-            let slope = may_chunk.then(|| writer.slope(next, *register)).flatten();
+        // Chunks need the slope of every register, so after one without there is no use in more.
+        let mut may_chunk = multiplied.is_none();
+        for own in &kept {
+            let state = &step.states[own.state];
+            let next = writer.element(state.next, &own.position)?;
+            let slope = may_chunk
+                .then(|| writer.slope(next, own.register))
+                .flatten();
+            may_chunk = slope.is_some();
+            let in_record = own.position.clone().shifted(state.offset as isize);
             registers.push(Register {
-                position: position.clone().shifted(state.offset as isize).to_string(),
-                is_owner: is_owner.clone(),
-                name: register.to_string(),
+                position: in_record.to_string(),
+                is_owner: own.is_owner.clone(),
+                name: own.register.to_string(),
                 next: next.to_string(),
                 slope: slope.as_ref().map(Number::to_string),
             });
         }
-        let mut stores = Vec::new();
-        for (at, &value) in step.collected.iter().enumerate() {
-            let share = self.share(step.states.len() + at, &variables, max_registers)?;
-            let row = Writer::row_start(step.rows.len() + at);
-            for position in &share.positions {
-                let number = writer.element(value, position)?;
-                let store = format!("collected[{row} + {position}] = {number};");
-                stores.push(format!("if {} {{ {store} }}", share.is_owner));
-            }
-        }
-        writer.work.statements += stores.len();
+        let stores = self.write_stores(step, writer, &variables, max_registers)?;
+        // The loop over the steps ends first, and then the function around it.
         let lines = writer.take_lines();
+        let setup = writer.take_lines();
         Some(ChannelStep {
             row_buffers: writer.operands.row_buffer_count(),
             channels: self.channels(),
-            setup: writer.take_lines(),
+            setup,
             lines,
             stores,
             registers,
-            multiplied: owned.iter().position(|it| Some(it.0) == multiplied),
+            multiplied: kept.iter().position(|it| Some(it.state) == multiplied),
         })
     }
 }

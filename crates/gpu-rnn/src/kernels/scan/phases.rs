@@ -22,6 +22,16 @@ enum Job {
     Finish(usize),
 }
 
+impl Job {
+    /// The elements that the team shares.
+    fn count(self, step: &Step) -> usize {
+        match self {
+            Self::Store(id) => step.count(id),
+            Self::Finish(count) => count,
+        }
+    }
+}
+
 /// A stage, and a phase's job in it.
 type Phase = (usize, Job);
 
@@ -53,6 +63,53 @@ pub(super) struct Written {
     pub sum_floats: usize,
 }
 
+/// A value that a phase writes to an array.
+struct Destination {
+    id: Id,
+    array: &'static str,
+    /// As WGSL.
+    start: String,
+}
+
+/// A value that one phase computes for others.
+#[derive(Clone, Copy)]
+struct Stored {
+    stage: usize,
+    /// Whether it is read after that stage's dispatch.
+    outlasts: bool,
+}
+
+/// Where a stored value starts.
+#[derive(Clone, Copy)]
+enum Place {
+    /// In the workgroup's memory.
+    Nearby(usize),
+    /// In its sequence's working memory.
+    Scratch(usize),
+}
+
+/// Where all of them are, and the floats that they take.
+#[derive(Default)]
+struct Memory {
+    places: BTreeMap<Id, Place>,
+    nearby_floats: usize,
+    scratch_floats: usize,
+}
+
+impl Memory {
+    /// Also gives the barrier that makes it visible to the other threads.
+    fn destination(&self, id: Id) -> (Destination, &'static str) {
+        let (array, start, barrier) = match self.places[&id] {
+            Place::Nearby(offset) => ("nearby", format!("{offset}u"), "workgroup"),
+            Place::Scratch(offset) => {
+                let start = format!("p.scratch + rank * {}u + {offset}u", self.scratch_floats);
+                ("state", start, "storage")
+            }
+        };
+        (Destination { id, array, start }, barrier)
+    }
+}
+
 /// What reads a value.
 #[derive(Clone, Default)]
 struct Readers {
@@ -66,10 +123,9 @@ struct Readers {
 struct Planner<'a> {
     step: &'a Step,
     is_tiled: bool,
-    /// Each result, with the WGSL of its array and its start.
-    results: Vec<(Id, &'static str, String)>,
-    /// The stage of each stored value, and whether it must outlast that stage's dispatch.
-    stored: BTreeMap<Id, (usize, bool)>,
+    /// The next states, and what is collected.
+    results: Vec<Destination>,
+    stored: BTreeMap<Id, Stored>,
     /// The stage before which each tiled product runs.
     products: BTreeMap<Id, usize>,
     last_stage: usize,
@@ -108,11 +164,11 @@ impl Planner<'_> {
         self.last_stage = self
             .results
             .iter()
-            .map(|it| earliest[it.0])
+            .map(|it| earliest[it.id])
             .max()
             .unwrap_or(0);
         let mut readers = vec![Readers::default(); step.values.len()];
-        for &(id, ..) in &self.results {
+        for &Destination { id, .. } in &self.results {
             readers[id]
                 .phases
                 .insert((self.last_stage, Job::Finish(step.count(id))));
@@ -145,7 +201,7 @@ impl Planner<'_> {
             };
             if is_stored || own.product.is_some() {
                 let outlasts = own.product.is_some() || stages().any(|other| other > stage);
-                self.stored.insert(id, (stage, outlasts));
+                self.stored.insert(id, Stored { stage, outlasts });
                 own.phases = [(stage, Job::Store(id))].into();
                 own.repeat = false;
             }
@@ -160,7 +216,7 @@ impl Planner<'_> {
     fn rounds(&self) -> Vec<BTreeMap<usize, BTreeSet<Job>>> {
         let chains = self.longest_chains(|id| self.stored.contains_key(&id));
         let mut stages = vec![BTreeMap::<_, BTreeSet<_>>::new(); self.last_stage + 1];
-        for (&id, &(stage, _)) in &self.stored {
+        for (&id, &Stored { stage, .. }) in &self.stored {
             stages[stage]
                 .entry(chains[id])
                 .or_default()
@@ -169,17 +225,88 @@ impl Planner<'_> {
         let finishing = self
             .results
             .iter()
-            .map(|it| Job::Finish(self.step.count(it.0)));
+            .map(|it| Job::Finish(self.step.count(it.id)));
         stages[self.last_stage].insert(usize::MAX, finishing.collect());
         stages
     }
+
+    /// The smallest values get the workgroup's memory first.
+    fn place_stored(&self) -> Memory {
+        let mut by_size = Vec::from_iter(&self.stored);
+        by_size.sort_by_key(|(id, _)| self.step.count(**id));
+        let mut memory = Memory::default();
+        for (&id, stored) in by_size {
+            let count = self.step.count(id);
+            if !stored.outlasts && memory.nearby_floats + count <= MAX_NEARBY_FLOATS {
+                memory
+                    .places
+                    .insert(id, Place::Nearby(memory.nearby_floats));
+                memory.nearby_floats += count;
+            } else {
+                memory
+                    .places
+                    .insert(id, Place::Scratch(memory.scratch_floats));
+                memory.scratch_floats += count;
+            }
+        }
+        memory
+    }
+
+    /// The tiled products, and the floats that their sums take for each sequence.
+    fn place_products(&self, memory: &Memory) -> Option<(Vec<Outside>, usize)> {
+        let mut products = Vec::new();
+        let mut first_sum = 0;
+        for (&id, &stage) in &self.products {
+            let product = self.step.product(id)?;
+            let left = match memory.places.get(&product.left) {
+                Some(&Place::Scratch(offset)) => Some(offset),
+                Some(Place::Nearby(_)) => unreachable!("a product's operand outlasts its stage"),
+                None => None,
+            };
+            products.push(Outside {
+                id,
+                stage,
+                left,
+                first_sum,
+            });
+            first_sum += product.matrices * product.columns.div_ceil(PANEL_COLUMNS) * product.rows;
+        }
+        Some((products, first_sum * PANEL_COLUMNS))
+    }
+
+    /// Writes jobs that do not read each other's values. Gives the barriers that must follow them.
+    fn write_round(
+        &self,
+        writer: &mut Writer,
+        memory: &Memory,
+        jobs: &BTreeSet<Job>,
+    ) -> Option<BTreeSet<&'static str>> {
+        let mut barriers = BTreeSet::new();
+        for &job in jobs {
+            let count = job.count(self.step);
+            if let Job::Store(id) = job {
+                let (own, barrier) = memory.destination(id);
+                write_phase(writer, count, &[&own])?;
+                writer.homes.insert(id, Home::Memory(own.array, own.start));
+                barriers.insert(barrier);
+            } else {
+                let has_count = |it: &&Destination| self.step.count(it.id) == count;
+                write_phase(
+                    writer,
+                    count,
+                    &Vec::from_iter(self.results.iter().filter(has_count)),
+                )?;
+            }
+        }
+        Some(barriers)
+    }
 }
 
-/// Has the team store some equally large values, each in an array from a start.
-fn write_phase(writer: &mut Writer, count: usize, values: &[&(Id, &str, String)]) -> Option<()> {
+/// Has the team store some equally large values.
+fn write_phase(writer: &mut Writer, count: usize, values: &[&Destination]) -> Option<()> {
     let trips = count.div_ceil(MIN_TEAM);
     writer.each(count, ["local", "THREADS"], trips, |writer, position| {
-        for (id, array, start) in values {
+        for Destination { id, array, start } in values {
             let number = writer.element(*id, &position)?;
             writer.write(format!("{array}[{start} + {position}] = {number};"));
         }
@@ -196,10 +323,18 @@ pub(super) fn write(step: &Step, is_tiled: bool) -> Option<Written> {
     for state in step.states.iter().filter(|state| state.changes()) {
         let before = Home::Memory("state", format!("before + {}u", state.offset));
         writer.homes.insert(state.value, before);
-        results.push((state.next, "state", format!("after + {}u", state.offset)));
+        results.push(Destination {
+            id: state.next,
+            array: "state",
+            start: format!("after + {}u", state.offset),
+        });
     }
     for (at, &value) in step.collected.iter().enumerate() {
-        results.push((value, "collected", Writer::row_start(step.rows.len() + at)));
+        results.push(Destination {
+            id: value,
+            array: "collected",
+            start: Writer::row_start(step.rows.len() + at),
+        });
     }
     let mut planner = Planner {
         step,
@@ -211,70 +346,25 @@ pub(super) fn write(step: &Step, is_tiled: bool) -> Option<Written> {
     };
     planner.choose_stored();
 
-    // The smallest values get the workgroup's memory first.
-    let mut by_size = Vec::from_iter(&planner.stored);
-    by_size.sort_by_key(|(id, _)| step.count(**id));
-    let (mut nearby_floats, mut scratch_floats) = (0, 0);
-    let mut places = BTreeMap::new();
-    for (&id, &(_, outlasts)) in by_size {
-        let is_nearby = !outlasts && nearby_floats + step.count(id) <= MAX_NEARBY_FLOATS;
-        let used = if is_nearby {
-            &mut nearby_floats
-        } else {
-            &mut scratch_floats
-        };
-        places.insert(id, (is_nearby, *used));
-        *used += step.count(id);
-    }
-
-    let mut products = Vec::new();
-    let mut first_sum = 0;
-    for (&id, &stage) in &planner.products {
-        let product = step.product(id)?;
-        writer.homes.insert(id, Home::Sums(first_sum));
-        products.push(Outside {
-            id,
-            stage,
-            left: places.get(&product.left).map(|place| place.1),
-            first_sum,
-        });
-        first_sum += product.matrices * product.columns.div_ceil(PANEL_COLUMNS) * product.rows;
+    let memory = planner.place_stored();
+    let (products, sum_floats) = planner.place_products(&memory)?;
+    for product in &products {
+        writer
+            .homes
+            .insert(product.id, Home::Sums(product.first_sum));
     }
 
     let mut stages = Vec::new();
-    let (mut phases, mut widest) = (0, 1);
+    let mut counts = Vec::new();
     for rounds in planner.rounds() {
+        // A stage needs no barrier after its last round.
         let mut barriers = BTreeSet::new();
-        for jobs in rounds.into_values() {
-            for barrier in std::mem::take(&mut barriers) {
+        for jobs in rounds.values() {
+            for barrier in barriers {
                 writer.write(format!("{barrier}Barrier();"));
             }
-            for job in jobs {
-                let count = match job {
-                    Job::Finish(count) => {
-                        let results = planner.results.iter();
-                        let own: Vec<_> = results.filter(|it| step.count(it.0) == count).collect();
-                        write_phase(&mut writer, count, &own)?;
-                        count
-                    }
-                    Job::Store(id) => {
-                        let (array, start, barrier) = match places[&id] {
-                            (true, offset) => ("nearby", format!("{offset}u"), "workgroup"),
-                            (false, offset) => {
-                                let start =
-                                    format!("p.scratch + rank * {scratch_floats}u + {offset}u");
-                                ("state", start, "storage")
-                            }
-                        };
-                        write_phase(&mut writer, step.count(id), &[&(id, array, start.clone())])?;
-                        writer.homes.insert(id, Home::Memory(array, start));
-                        barriers.insert(barrier);
-                        step.count(id)
-                    }
-                };
-                phases += 1;
-                widest = widest.max(count);
-            }
+            barriers = planner.write_round(&mut writer, &memory, jobs)?;
+            counts.extend(jobs.iter().map(|job| job.count(step)));
         }
         stages.push(writer.take_lines());
     }
@@ -283,10 +373,10 @@ pub(super) fn write(step: &Step, is_tiled: bool) -> Option<Written> {
         products,
         operands: writer.operands,
         work: writer.work,
-        phases,
-        widest,
-        nearby_floats,
-        scratch_floats,
-        sum_floats: first_sum * PANEL_COLUMNS,
+        phases: counts.len(),
+        widest: counts.into_iter().fold(1, usize::max),
+        nearby_floats: memory.nearby_floats,
+        scratch_floats: memory.scratch_floats,
+        sum_floats,
     })
 }
