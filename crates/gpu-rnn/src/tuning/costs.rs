@@ -29,14 +29,33 @@ pub(crate) struct LayerSizes {
     pub residence: Option<Residence>,
 }
 
-/// For lengths that fall: each stretch of steps in which no sequence ends, as its first step, its
-/// number of steps, and its live sequences.
-fn plateaus(lengths: &[usize]) -> impl Iterator<Item = [usize; 3]> {
-    let from = |step: usize| {
-        let live = lengths.partition_point(|&length| length > step);
-        (live > 0).then(|| [step, lengths[live - 1] - step, live])
+/// One product of a step, for all its live sequences.
+#[derive(Clone, Copy)]
+pub(crate) struct ProductSizes {
+    pub rows: usize,
+    /// Of all its matrices.
+    pub groups: usize,
+    pub depth: usize,
+}
+
+/// A stretch of steps in which no sequence ends.
+struct Plateau {
+    first_step: usize,
+    steps: usize,
+    live: usize,
+}
+
+/// For lengths that fall.
+fn plateaus(lengths: &[usize]) -> impl Iterator<Item = Plateau> {
+    let from = |first_step: usize| {
+        let live = lengths.partition_point(|&length| length > first_step);
+        (live > 0).then(|| Plateau {
+            first_step,
+            steps: lengths[live - 1] - first_step,
+            live,
+        })
     };
-    std::iter::successors(from(0), move |[step, steps, _]| from(step + steps))
+    std::iter::successors(from(0), move |last| from(last.first_step + last.steps))
 }
 
 impl Tuning {
@@ -80,15 +99,20 @@ impl Tuning {
     }
 
     /// Whether a team should make a step's products itself, and so need no dispatch for each step.
-    /// Each product is its `[rows, groups, depth]` for all of `live` sequences.
+
     pub(crate) fn multiplies_in_team(
         &self,
         live: usize,
         team: usize,
-        products: &[[usize; 3]],
+        products: &[ProductSizes],
     ) -> bool {
         let (mut in_team, mut tiled) = (0.0, 0.0);
-        for &[rows, groups, depth] in products {
+        for &ProductSizes {
+            rows,
+            groups,
+            depth,
+        } in products
+        {
             let turns = (4 * groups * rows / live).div_ceil(team);
             // It loads each weight by itself, and for only one row.
             in_team += self.time(live * team, (turns * depth * self.load_cost) as f64 / 2.0);
@@ -142,7 +166,7 @@ impl Tuning {
     }
 
     /// Of the persistent kernel, for the last `steps` of `live` sequences, which have `rows` in all.
-    fn persistent_time(&self, sizes: LayerSizes, [live, rows, steps]: [usize; 3]) -> f64 {
+    fn persistent_time(&self, sizes: LayerSizes, live: usize, rows: usize, steps: usize) -> f64 {
         let Some(residence) = sizes.residence else {
             return f64::INFINITY;
         };
@@ -166,11 +190,16 @@ impl Tuning {
         let mut time_so_far = 0.0;
         let mut rows_left: usize = lengths.iter().sum();
         let mut best = (f64::INFINITY, 0);
-        for [step, steps, live] in plateaus(lengths) {
+        for Plateau {
+            first_step,
+            steps,
+            live,
+        } in plateaus(lengths)
+        {
             let total =
-                time_so_far + self.persistent_time(sizes, [live, rows_left, longest - step]);
+                time_so_far + self.persistent_time(sizes, live, rows_left, longest - first_step);
             if total < best.0 {
-                best = (total, step);
+                best = (total, first_step);
             }
             let groups = sizes.matrices * sizes.units;
             time_so_far += steps as f64 * self.product_time(live, groups, sizes.units);
@@ -208,7 +237,7 @@ impl Tuning {
 
             let mean_depth = 2 * units - units / layers;
             let wave = |live| self.product_time(live, layers * units, mean_depth);
-            let waves = plateaus(lengths).map(|[_, steps, live]| steps as f64 * wave(live));
+            let waves = plateaus(lengths).map(|it| it.steps as f64 * wave(it.live));
             waves.sum::<f64>() + upper * wave(lengths.len()) < in_turn
         })
     }
@@ -307,8 +336,14 @@ mod tests {
     #[test]
     fn a_team_multiplies_only_by_small_weights() {
         for tuning in [Tuning::hardware(), Tuning::software(Direct)] {
-            let in_team =
-                |units| tuning.multiplies_in_team(2, tuning.team(4 * units), &[[2, units, units]]);
+            let in_team = |units| {
+                let product = ProductSizes {
+                    rows: 2,
+                    groups: units,
+                    depth: units,
+                };
+                tuning.multiplies_in_team(2, tuning.team(4 * units), &[product])
+            };
             assert_eq!([8, 256].map(in_team), [true, false]);
         }
     }

@@ -5,6 +5,6 @@ mod costs;
 pub(crate) mod saved;
 mod table;
 
-pub(crate) use self::costs::{LayerSizes, MIN_TEAM};
+pub(crate) use self::costs::{LayerSizes, MIN_TEAM, ProductSizes};
 pub(crate) use self::table::AdapterKind;
 pub use self::table::{Tuning, When};

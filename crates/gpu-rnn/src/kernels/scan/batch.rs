@@ -22,6 +22,9 @@ use crate::kernels::weights::UploadedWeights;
 /// and what is collected.
 const SPARE_BINDINGS: usize = 8 - 4;
 
+/// What `sequence_at` reads for each sequence.
+pub(super) const SEQUENCE_WORDS: usize = 3;
+
 /// Each sequence has two records that take turns, and its last.
 pub(super) const RECORDS: usize = 3;
 
@@ -60,6 +63,24 @@ impl Operands {
         self.constants.push(tensor.clone());
         self.constant_floats += tensor.len();
         self.constant_floats - tensor.len()
+    }
+
+    /// Adds a binding for each buffer of rows, and gives where each of `rows` lies in its own.
+    fn bind_rows(
+        &self,
+        encoder: &mut Encoder,
+        rows: &[View],
+        bindings: &mut Bindings,
+    ) -> Result<Vec<Layout>> {
+        let mut layouts = vec![Layout::default(); rows.len()];
+        for buffer in 0..self.row_buffer_count() {
+            let members = || (0..rows.len()).filter(|&row| self.row_buffers[row] == buffer);
+            let views: Vec<_> = members().map(|row| &rows[row]).collect();
+            let (binding, own) = in_one_binding(encoder, &views)?;
+            bindings.push(binding);
+            members().zip(own).for_each(|(row, it)| layouts[row] = it);
+        }
+        Ok(layouts)
     }
 
     fn bind_constants(&self, encoder: &mut Encoder, uploaded: &UploadedWeights) -> Result<Binding> {
@@ -208,20 +229,7 @@ impl Run {
         let gpu = encoder.gpu.clone();
         let records = batch.lengths.len() * step.record;
         let state = encoder.allocate(DType::F32, &[RECORDS * records + needs.scratch])?;
-        let mut results = Vec::new();
-        for (given, own) in batch.states.iter().zip(&step.states) {
-            let mut last = Layout::dense(given.shape());
-            last.strides[0] = step.record as isize;
-            last.offset = 2 * records + own.offset;
-            // A sequence of no steps ends with its first state.
-            let first_and_last =
-                last.with_axis(0, 1 + usize::from(own.changes()), -2 * records as isize);
-            copy(encoder, given, &state.viewed(first_and_last))?;
-            results.push(View {
-                dtype: given.dtype,
-                ..state.viewed(last)
-            });
-        }
+        let mut results = first_states(encoder, step, batch, &state)?;
 
         let own_shape = |(dtype, whole): &(DType, Shape)| {
             let shape = batch.axes().into_iter().chain(whole[2..].iter().copied());
@@ -241,27 +249,13 @@ impl Run {
         bindings.push(needs.operands.bind_constants(encoder, uploaded)?);
         bindings.push(Binding::whole(&gpu, &collected.memory));
 
-        let buffers = &needs.operands.row_buffers;
-        let mut layouts = vec![Layout::default(); buffers.len()];
-        for buffer in 0..needs.operands.row_buffer_count() {
-            let members = || (0..buffers.len()).filter(|&row| buffers[row] == buffer);
-            let rows: Vec<_> = members().map(|row| &batch.rows[row]).collect();
-            let (binding, own) = in_one_binding(encoder, &rows)?;
-            bindings.push(binding);
-            members().zip(own).for_each(|(row, it)| layouts[row] = it);
-        }
-        let view = |layout: &Layout| {
-            let between_sequences = layout.strides[usize::from(!batch.joined)];
-            [
-                layout.offset as isize,
-                between_sequences,
-                layout.strides[0],
-                0,
-            ]
-            .map(|it| it as u32)
-        };
+        let layouts = needs
+            .operands
+            .bind_rows(encoder, &batch.rows, &mut bindings)?;
         let layouts = layouts.iter().chain(stacks.iter().map(|it| &it.layout));
-        let views = layouts.flat_map(view).collect();
+        let views = layouts
+            .flat_map(|it| view_words(it, batch.joined))
+            .collect();
         results.extend(stacks);
         Ok(Self {
             params: ScanParams {
@@ -315,6 +309,38 @@ impl Run {
     }
 }
 
+/// Copies the first states into the records of `state`, and gives where the last ones will be.
+fn first_states(
+    encoder: &mut Encoder,
+    step: &Step,
+    batch: &Batch,
+    state: &View,
+) -> Result<Vec<View>> {
+    let records = batch.lengths.len() * step.record;
+    let mut results = Vec::new();
+    for (given, own) in batch.states.iter().zip(&step.states) {
+        let mut last = Layout::dense(given.shape());
+        last.strides[0] = step.record as isize;
+        last.offset = 2 * records + own.offset;
+        // A sequence of no steps ends with its first state. One that never changes is only read there.
+        let copies = 1 + usize::from(own.changes());
+        let last_and_first = last.with_axis(0, copies, -2 * records as isize);
+        copy(encoder, given, &state.viewed(last_and_first))?;
+        results.push(View {
+            dtype: given.dtype,
+            ..state.viewed(last)
+        });
+    }
+    Ok(results)
+}
+
+/// What `row_of` reads for one operand.
+fn view_words(layout: &Layout, joined: bool) -> [u32; 4] {
+    let between_steps = layout.strides[0];
+    let between_sequences = layout.strides[usize::from(!joined)];
+    [layout.offset as isize, between_sequences, between_steps, 0].map(|word| word as u32)
+}
+
 /// Writes what `sequence_at` reads, and then the rows of each product. Gives where those start.
 fn write_tables(
     words: &mut Vec<u32>,
@@ -326,7 +352,8 @@ fn write_tables(
     let order = &packing.order[..packing.live(0)];
     for (&sequence, &length) in order.iter().zip(&packing.lengths) {
         let first = packing.place(sequence, 0)[usize::from(!joined)];
-        words.extend([sequence * record, length, first].map(|word| word as u32));
+        let entry: [usize; SEQUENCE_WORDS] = [sequence * record, length, first];
+        words.extend(entry.map(|word| word as u32));
     }
     let table = |left: &Left| {
         let start = words.len();

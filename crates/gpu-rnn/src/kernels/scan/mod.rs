@@ -26,12 +26,13 @@ use unspool_ir::{Result, Stored};
 use unspool_runtime::Launch;
 use unspool_shaders::Kernel;
 
-use self::batch::{Batch, Operands, RECORDS};
+use self::batch::{Batch, Operands, RECORDS, SEQUENCE_WORDS};
 use self::cell::Cell;
 use self::channels::Channels;
 use self::step::Step;
 use self::team::Team;
 use super::operands::{MAX_GROUPS, MAX_THREADS};
+use super::tiled::ROW_WORDS;
 use super::weights::UploadedWeights;
 use crate::device::encoder::Encoder;
 use crate::device::gpu::Gpu;
@@ -121,8 +122,11 @@ impl Scan {
 
     /// The most that a sequence takes of the state, the sums or the tables.
     fn floats(&self, team: Option<&Team>) -> usize {
-        let [scratch, other] = team.map_or([0, 5], |team| team.floats(&self.step));
-        other.max(RECORDS * self.step.record + scratch)
+        let state = RECORDS * self.step.record + team.map_or(0, Team::scratch_floats);
+        let sums = team.map_or(0, Team::sum_floats);
+        // A cell has one row for each sequence, and channels have fewer.
+        let rows = team.map_or(1, |team| team.left_rows(&self.step));
+        state.max(sums).max(SEQUENCE_WORDS + ROW_WORDS * rows)
     }
 
     pub fn variants(&self, gpu: &Gpu, tuning: &Tuning) -> Vec<Kernel> {

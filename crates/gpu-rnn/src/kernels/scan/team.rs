@@ -20,7 +20,7 @@ use crate::kernels::tiled::{Pass, Tiled, depth_passes};
 use crate::kernels::weights::{
     Arrangement, BIAS_ROW, MATRIX_ROW, Part, Role, UploadedWeights, Weights, float_format,
 };
-use crate::tuning::{MIN_TEAM, Tuning};
+use crate::tuning::{MIN_TEAM, ProductSizes, Tuning};
 
 /// The statements of one step in all threads of a team. A larger step needs the whole GPU.
 const MAX_STATEMENTS: usize = 1 << 20;
@@ -68,22 +68,31 @@ impl Team {
         tuning.team(self.written.widest)
     }
 
-    /// The floats that a sequence needs beside its records, and its floats in the sums or the tables.
-    pub fn floats(&self, step: &Step) -> [usize; 2] {
-        let products = self.written.products.iter();
-        let rows: usize = products.map(|it| product_of(step, it).rows).sum();
-        [
-            self.written.scratch_floats,
-            self.written.sum_floats.max(2 * rows + 3),
-        ]
+    /// The floats that a sequence needs beside its records.
+    pub fn scratch_floats(&self) -> usize {
+        self.written.scratch_floats
     }
 
-    /// The `[rows, groups, depth]` of each tiled product, when `live` sequences take a step.
-    pub fn product_sizes(&self, step: &Step, live: usize) -> Vec<[usize; 3]> {
+    /// The floats of a sequence in the sums.
+    pub fn sum_floats(&self) -> usize {
+        self.written.sum_floats
+    }
+
+    /// The rows that a sequence gives the tiled products.
+    pub fn left_rows(&self, step: &Step) -> usize {
+        let products = self.written.products.iter();
+        products.map(|it| product_of(step, it).rows).sum()
+    }
+
+    /// Of each tiled product, when `live` sequences take a step.
+    pub fn product_sizes(&self, step: &Step, live: usize) -> Vec<ProductSizes> {
         let sizes = |outside| {
             let product = product_of(step, outside);
-            let groups = product.matrices * product.columns.div_ceil(4);
-            [live * product.rows, groups, product.depth]
+            ProductSizes {
+                rows: live * product.rows,
+                groups: product.matrices * product.columns.div_ceil(4),
+                depth: product.depth,
+            }
         };
         self.written.products.iter().map(sizes).collect()
     }
@@ -187,13 +196,11 @@ impl Team {
         while let Some(steps) = run.advance(encoder, most_steps(encoder, &run)) {
             let portion = encoder.portion;
             for (stage, lines) in written.stages.iter().enumerate() {
-                for (index, outside) in written.products.iter().enumerate() {
-                    if outside.stage == stage {
-                        encoder.portion = portion.part(index, 0, written.products.len());
-                        let weights =
-                            self.pack(encoder, uploaded, product_of(step, outside), index)?;
-                        self.multiply(encoder, step, &run, index, weights)?;
-                    }
+                let products = written.products.iter().enumerate();
+                for (index, outside) in products.filter(|(_, it)| it.stage == stage) {
+                    encoder.portion = portion.part(index, 0, written.products.len());
+                    let weights = self.pack(encoder, uploaded, product_of(step, outside), index)?;
+                    self.multiply(encoder, step, &run, index, weights)?;
                 }
                 // The last stage of a step also does the first of the next.
                 let is_done = stage == 0 && self.has_tiled_products() && steps.start > 0;
