@@ -32,8 +32,10 @@ pub const PARAMS_BYTES: u64 = 2304;
 pub const MAP_THREADS: usize = 64;
 /// Threads in a workgroup of the lanes kernel.
 pub const LANES_THREADS: usize = 256;
-/// Groups of four weights in a panel, and the rows of a panel before its matrix. See `weights.wgsl`.
-pub const PANEL: (usize, usize) = (8, 2);
+/// Groups of four weights in a panel. See `weights.wgsl`.
+pub const GROUPS_PER_PANEL: usize = 8;
+/// The first row of a panel's matrix, which follows the bias and the peepholes.
+pub const MATRIX_ROW: usize = 2;
 
 /// A module that adds one to the word at its only binding.
 pub const TALLY: &str = include_str!("../wgsl/tally.wgsl");

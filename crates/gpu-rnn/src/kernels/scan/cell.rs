@@ -170,11 +170,7 @@ impl Cell {
             role: Role::ScanGates,
             format: self.tiled.product.format,
         };
-        let parts = [(0, MATRIX_ROW), (1, BIAS_ROW)].map(|(operand, first_row)| Part {
-            operand,
-            first_row,
-            view: &Layout::clone,
-        });
+        let parts = [Part::whole(0, MATRIX_ROW), Part::whole(1, BIAS_ROW)];
         let sources = self.gathered(step)?;
         let weights = uploaded.packed(encoder, &arrangement, &sources.each_ref(), &parts)?;
         Ok(self.weights.get_or_init(|| weights))

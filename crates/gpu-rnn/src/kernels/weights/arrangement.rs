@@ -1,98 +1,18 @@
-//! A model's weights on one GPU. Those of products are packed as `weights.wgsl` describes:
-//! constants once, on the host, and others on the device at each use.
+//! Packs weights, on the host or on the device.
 
-use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use half::f16;
 use unspool_ir::{DType, Layout, Narrow, Result, Shape, Stored, Tensor, allocate, bail};
-use unspool_runtime::{Launch, Operator, WeightCache};
-use unspool_shaders::{PANEL, Panels, WeightFormat};
+use unspool_runtime::Launch;
+use unspool_shaders::WeightFormat;
 
-use super::elementwise::copy;
-use crate::device::elements::words_of;
+use super::packed::{
+    GROUPS_PER_PANEL, MATRIX_ROW, ROW, SCALE_ROW, Weights, ZERO_POINT_WORD, header_rows,
+};
 use crate::device::encoder::Encoder;
-use crate::device::pool::{Allocation, View};
-
-pub const GROUPS_PER_PANEL: usize = PANEL.0;
-/// Numbers in one row of a panel.
-const ROW: usize = 4 * GROUPS_PER_PANEL;
-pub const BIAS_ROW: usize = 0;
-pub const PEEPHOLE_ROW: usize = 1;
-pub const MATRIX_ROW: usize = PANEL.1;
-/// In a panel of bytes: the row of floats that holds the scales, and the row of words that holds the zero points.
-const SCALE_ROW: usize = 2;
-const ZERO_POINT_WORD: usize = 4 * (SCALE_ROW + 1);
-
-/// The format of an operator's weights, given which operands they are.
-pub fn format_of(
-    operator: &Operator,
-    weights: impl Iterator<Item = usize>,
-    half_weights: bool,
-) -> WeightFormat {
-    if operator.has_byte_weights() {
-        WeightFormat::Byte
-    } else {
-        float_format(half_weights && are_constant(operator, weights))
-    }
-}
-
-/// The format of weights that are not quantised.
-pub fn float_format(is_half: bool) -> WeightFormat {
-    if is_half {
-        WeightFormat::Half
-    } else {
-        WeightFormat::Single
-    }
-}
-
-/// The rows of a panel before its matrix, in groups of the matrix's size.
-fn header_rows(format: WeightFormat) -> usize {
-    match format {
-        WeightFormat::Single | WeightFormat::Half => MATRIX_ROW,
-        WeightFormat::Byte => ZERO_POINT_WORD + 1,
-    }
-}
-
-/// A stack of packed matrices.
-pub struct Weights {
-    pub memory: Arc<Allocation>,
-    pub matrices: usize,
-    pub depth: usize,
-    pub groups: usize,
-    /// Bytes of one group in one row.
-    pub group_bytes: u64,
-    format: WeightFormat,
-}
-
-impl Weights {
-    /// The groups, with those that fill the last panel.
-    pub fn padded_groups(&self) -> usize {
-        self.groups.next_multiple_of(GROUPS_PER_PANEL)
-    }
-
-    /// The rows of a panel that a pass over these depths needs in its binding. Every row of bytes
-    /// needs the scales at the panel's start.
-    pub fn rows_for(&self, depths: &Range<usize>) -> Range<usize> {
-        let first = if self.format == WeightFormat::Byte {
-            0
-        } else {
-            depths.start
-        };
-        first..header_rows(self.format) + depths.end
-    }
-
-    /// Their layout, in a binding that starts with them.
-    pub fn panels(&self) -> Panels {
-        let panel_stride = (header_rows(self.format) + self.depth) * GROUPS_PER_PANEL;
-        Panels {
-            weights: 0,
-            skipped_rows: 0,
-            matrix_stride: self.groups.div_ceil(GROUPS_PER_PANEL) * panel_stride,
-            panel_stride,
-        }
-    }
-}
+use crate::device::pool::Allocation;
+use crate::kernels::elementwise::copy;
 
 /// What weights are packed for. One constant may be packed in several ways.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -137,6 +57,15 @@ pub struct Part<'a> {
 }
 
 impl<'a> Part<'a> {
+    /// An operand that has those axes already.
+    pub fn whole(operand: usize, first_row: usize) -> Self {
+        Self {
+            operand,
+            first_row,
+            view: &Layout::clone,
+        }
+    }
+
     /// The part that an optional operand gives.
     pub fn of(
         operand: Option<usize>,
@@ -243,7 +172,7 @@ impl Arrangement {
         ]
     }
 
-    fn pack_on_device(
+    pub(super) fn pack_on_device(
         &self,
         encoder: &mut Encoder,
         launch: &Launch<Allocation>,
@@ -295,16 +224,15 @@ impl Arrangement {
         Ok(words)
     }
 
-    fn pack_on_host(
+    pub(super) fn pack_on_host(
         &self,
         encoder: &mut Encoder,
         sources: &[&Tensor],
         parts: &[Part],
     ) -> Result<Arc<Weights>> {
         if self.format == WeightFormat::Byte {
-            return Ok(
-                self.weights_in(encoder.upload_for_good(&self.words_of_bytes(sources, parts)?)?)
-            );
+            let words = self.words_of_bytes(sources, parts)?;
+            return Ok(self.weights_in(encoder.upload_for_good(&words)?));
         }
         let mut packed = Tensor::zeros(DType::F32, self.packed_shape())?;
         for (part, source) in parts.iter().zip(sources) {
@@ -333,105 +261,4 @@ fn pairs_of_halves(values: &[f32]) -> Result<Vec<u32>> {
         .chunks(2)
         .map(|pair| bits(pair[0]) | bits(pair[1]) << 16)
         .collect())
-}
-
-/// The constants of one model on one GPU, which all its programs share.
-#[derive(Default)]
-pub struct UploadedWeights {
-    plain: WeightCache<(), Arc<Allocation>>,
-    /// By their arrangement, and the first row of each part.
-    packed: WeightCache<(Arrangement, Vec<usize>), Arc<Weights>>,
-}
-
-impl UploadedWeights {
-    /// A constant as it is.
-    pub(crate) fn plain(&self, encoder: &mut Encoder, tensor: &Tensor) -> Result<View> {
-        let upload = || encoder.upload_for_good(&words_of(tensor));
-        Ok(View {
-            memory: self.plain.get((), &[tensor], upload)?,
-            layout: Layout::dense(tensor.shape()),
-            dtype: tensor.dtype(),
-        })
-    }
-
-    /// Constants, packed. There is a source for each part.
-    pub(crate) fn packed(
-        &self,
-        encoder: &mut Encoder,
-        arrangement: &Arrangement,
-        sources: &[&Tensor],
-        parts: &[Part],
-    ) -> Result<Arc<Weights>> {
-        let how = (
-            arrangement.clone(),
-            parts.iter().map(|part| part.first_row).collect(),
-        );
-        let pack = || arrangement.pack_on_host(encoder, sources, parts);
-        self.packed.get(how, sources, pack)
-    }
-
-    /// The same for what `gather` makes of the `sources`: parts, each with its first row, that need no view.
-    pub(crate) fn gathered(
-        &self,
-        encoder: &mut Encoder,
-        arrangement: &Arrangement,
-        sources: &[&Tensor],
-        gather: impl FnOnce() -> Result<Vec<(usize, Tensor)>>,
-    ) -> Result<Arc<Weights>> {
-        let pack = || {
-            let gathered = gather()?;
-            let part = |(operand, &(first_row, _))| Part {
-                operand,
-                first_row,
-                view: &Layout::clone,
-            };
-            let parts: Vec<_> = gathered.iter().enumerate().map(part).collect();
-            let tensors: Vec<_> = gathered.iter().map(|(_, tensor)| tensor).collect();
-            arrangement.pack_on_host(encoder, &tensors, &parts)
-        };
-        self.packed
-            .get((arrangement.clone(), vec![]), sources, pack)
-    }
-}
-
-/// Whether all these operands are constants.
-pub fn are_constant(operator: &Operator, mut operands: impl Iterator<Item = usize>) -> bool {
-    operands.all(|operand| operator.constants[operand].is_some())
-}
-
-/// Packs one matrix of a kernel, and keeps it if it is constant.
-pub struct Packer {
-    /// The content of each operand of the kernel that is constant.
-    constants: Vec<Option<Tensor>>,
-    kept: OnceLock<Arc<Weights>>,
-}
-
-impl Packer {
-    pub fn new(operator: &Operator) -> Self {
-        Self {
-            constants: operator.constants.clone(),
-            kept: OnceLock::new(),
-        }
-    }
-
-    pub fn get(
-        &self,
-        encoder: &mut Encoder,
-        uploaded: &UploadedWeights,
-        launch: &Launch<Allocation>,
-        arrangement: Arrangement,
-        parts: &[Part],
-    ) -> Result<Arc<Weights>> {
-        if let Some(weights) = self.kept.get() {
-            return Ok(weights.clone());
-        }
-        let constants = parts
-            .iter()
-            .map(|part| self.constants[part.operand].as_ref());
-        let Some(sources) = constants.collect::<Option<Vec<_>>>() else {
-            return arrangement.pack_on_device(encoder, launch, parts);
-        };
-        let weights = uploaded.packed(encoder, &arrangement, &sources, parts)?;
-        Ok(self.kept.get_or_init(|| weights).clone())
-    }
 }
