@@ -10,6 +10,7 @@ use unspool_shaders::PARAMS_BYTES;
 
 use super::arena::Arena;
 use super::bindings::{BindGroups, Binding};
+use super::commands::{Command, Pending, Place};
 use super::cost::Cost;
 use super::elements::{element_bytes, tensor_bytes, words_of};
 use super::faults::{STATUS_BYTES, Suspect, Suspects};
@@ -19,11 +20,8 @@ use super::platform::{CAN_BLOCK, Fence};
 use super::pool::{Allocation, Pool, View, Writer};
 use super::profile::Profile;
 use super::progress::Portion;
-use super::submission::{MAX_PASSES, Submission};
+use super::submission::Submission;
 use crate::tuning::Tuning;
-
-/// Commands in one submit. It bounds the memory of a long loop, and the time of tiny dispatches.
-const MAX_COMMANDS: usize = 2048;
 
 /// What one call did.
 #[derive(Clone, Copy, Debug, Default)]
@@ -46,66 +44,12 @@ pub struct Dispatch<'a> {
     pub cost: Cost,
 }
 
-/// A byte of a buffer.
-pub struct Place {
-    buffer: wgpu::Buffer,
-    offset: u64,
-}
-
-impl Place {
-    pub fn new(buffer: &wgpu::Buffer, offset: u64) -> Self {
-        Self {
-            buffer: buffer.clone(),
-            offset,
-        }
-    }
-
-    fn after(&self, bytes: u64) -> Self {
-        Self::new(&self.buffer, self.offset + bytes)
-    }
-}
-
 /// A kernel's table of words, on the device.
 pub struct Table {
     pub binding: Binding,
     /// The position of its first word in the binding.
     pub start: usize,
     pub len: usize,
-}
-
-enum Command {
-    Dispatch {
-        pipeline: Arc<Pipeline>,
-        bind_group: wgpu::BindGroup,
-        params_offset: u32,
-        workgroups: [u32; 3],
-    },
-    Clear {
-        from: Place,
-        bytes: u64,
-    },
-    Copy {
-        from: Place,
-        to: Place,
-        bytes: u64,
-    },
-}
-
-/// The commands of the next submit.
-#[derive(Default)]
-struct Pending {
-    commands: Vec<Command>,
-    /// Their estimated nanoseconds on the device.
-    time: f64,
-    passes: usize,
-}
-
-impl Pending {
-    fn take(&mut self) -> impl Iterator<Item = Command> {
-        self.time = 0.0;
-        self.passes = 0;
-        self.commands.drain(..)
-    }
 }
 
 /// Records one session's calls, and submits them in slices.
@@ -197,7 +141,7 @@ impl Encoder {
 
     /// Submits what is pending if the call has succeeded, and drops it if not.
     pub fn end_call<T>(&mut self, result: Result<T>) -> Result<T> {
-        let has_work = !self.pending.commands.is_empty() || self.arena.has_unsent_words();
+        let has_work = !self.pending.is_empty() || self.arena.has_unsent_words();
         let result = result.and_then(|value| {
             if has_work {
                 self.gpu.clone().guarded(|| self.submit_and_go_on())?;
@@ -210,7 +154,7 @@ impl Encoder {
     }
 
     fn clean_up(&mut self, may_lack_memory: bool) {
-        self.pending.take().for_each(drop);
+        self.pending.clear();
         self.suspects.take();
         // Starting each call afresh gives it the same buffers, and so the same bind groups.
         self.arena.reset();
@@ -281,7 +225,7 @@ impl Encoder {
         for start in (0..bytes.div_ceil(most)).map(|part| part * most) {
             let end = bytes.min(start + most);
             self.make_room(Cost::transfer(end - start))?;
-            self.pending.commands.push(command(start..end));
+            self.pending.push(command(start..end), false);
         }
         Ok(())
     }
@@ -346,7 +290,7 @@ impl Encoder {
         dispatch: Dispatch,
         write: impl FnOnce(&mut Vec<u32>),
     ) -> Result<()> {
-        if self.pending.commands.len() >= self.early_submit {
+        if self.pending.len() >= self.early_submit {
             self.early_submit *= 2;
             self.submit_and_go_on()?;
         }
@@ -367,15 +311,13 @@ impl Encoder {
             self.bind_groups
                 .get(&self.gpu, dispatch.pipeline, &params, dispatch.bindings);
 
-        let follows_dispatch =
-            matches!(self.pending.commands.last(), Some(Command::Dispatch { .. }));
-        self.pending.passes += usize::from(!follows_dispatch || self.profile.is_some());
-        self.pending.commands.push(Command::Dispatch {
+        let command = Command::Dispatch {
             pipeline: dispatch.pipeline.clone(),
             bind_group,
             params_offset: 4 * start as u32,
             workgroups: dispatch.workgroups.map(|count| count as u32),
-        });
+        };
+        self.pending.push(command, self.profile.is_some());
         self.counts.dispatches += 1;
         Ok(())
     }
@@ -385,10 +327,7 @@ impl Encoder {
     fn make_room(&mut self, cost: Cost) -> Result<()> {
         let budget = self.gpu.budget();
         let time = budget.time(cost);
-        let is_full = self.pending.commands.len() >= MAX_COMMANDS
-            || self.pending.passes >= MAX_PASSES
-            || self.pending.time + time > budget.slice;
-        if is_full && !self.pending.commands.is_empty() {
+        if !self.pending.has_room(time, budget.slice) {
             self.poll()?;
             self.submit_and_go_on()?;
             if let Some(report) = &self.on_progress {
@@ -424,46 +363,7 @@ impl Encoder {
     ) -> Result<T> {
         self.arena.send(&self.gpu);
         let mut submission = Submission::new(&self.gpu)?;
-        let mut timed = Vec::new();
-        for command in self.pending.take() {
-            match command {
-                Command::Clear { from, bytes } => {
-                    submission
-                        .encoder()
-                        .clear_buffer(&from.buffer, from.offset, Some(bytes));
-                }
-                Command::Copy { from, to, bytes } => {
-                    let encoder = submission.encoder();
-                    encoder.copy_buffer_to_buffer(
-                        &from.buffer,
-                        from.offset,
-                        &to.buffer,
-                        to.offset,
-                        bytes,
-                    );
-                }
-                Command::Dispatch {
-                    pipeline,
-                    bind_group,
-                    params_offset,
-                    workgroups: [x, y, z],
-                } => {
-                    let encode = |pass: &mut wgpu::ComputePass| {
-                        pass.set_pipeline(&pipeline.raw);
-                        pass.set_bind_group(0, &bind_group, &[params_offset]);
-                        pass.dispatch_workgroups(x, y, z);
-                    };
-                    if let Some(profile) = &self.profile {
-                        // A timed pass holds nothing else, so only its submit is tallied.
-                        let descriptor = profile.pass(timed.len());
-                        encode(&mut submission.encoder().begin_compute_pass(&descriptor));
-                        timed.push(pipeline);
-                    } else {
-                        encode(submission.pass());
-                    }
-                }
-            }
-        }
+        let timed = self.pending.encode(&mut submission, self.profile.as_ref());
         self.gpu.wait_until_ready(&|| self.poll())?;
         let sent = send(submission)?;
         self.pool.end_submit();

@@ -3,6 +3,7 @@
 pub mod adapter;
 mod arena;
 pub mod bindings;
+mod commands;
 mod copying;
 pub mod cost;
 pub mod elements;

@@ -4,8 +4,9 @@ use smallvec::SmallVec;
 use unspool_ir::{DType, Result, Shape, ensure};
 use unspool_runtime::{Download, Request};
 
+use super::commands::Place;
 use super::elements::{element_bytes, tensor_bytes, tensor_of};
-use super::encoder::{Encoder, Place};
+use super::encoder::Encoder;
 use super::faults::{STATUS_BYTES, Suspects};
 use super::pool::View;
 use super::submission::{PROOF_BYTES, PendingRead, mappable};
