@@ -40,56 +40,28 @@ pub async fn find_adapters() -> Vec<wgpu::Adapter> {
 
 /// Refuses the limits of an adapter on which some kernel could not run.
 pub fn check_limits(adapter: &str, limits: &wgpu::Limits) -> Result<()> {
-    let needs: [(&str, u64, u64); 8] = [
-        (
-            "threads in a workgroup",
-            limits.max_compute_invocations_per_workgroup.into(),
-            256,
-        ),
-        (
-            "threads along a workgroup",
-            limits.max_compute_workgroup_size_x.into(),
-            256,
-        ),
-        (
-            "workgroups along a dispatch",
-            limits.max_compute_workgroups_per_dimension.into(),
-            65_535,
-        ),
-        (
-            "bytes of workgroup memory",
-            limits.max_compute_workgroup_storage_size.into(),
-            16_384,
-        ),
-        (
-            "storage buffers",
-            limits.max_storage_buffers_per_shader_stage.into(),
-            8,
-        ),
-        (
-            "bytes in a storage binding",
-            limits.max_storage_buffer_binding_size,
-            1 << 20,
-        ),
-        (
-            "dynamic uniform buffers",
-            limits
-                .max_dynamic_uniform_buffers_per_pipeline_layout
-                .into(),
-            1,
-        ),
-        (
-            "bytes in a uniform binding",
-            limits.max_uniform_buffer_binding_size,
-            PARAMS_BYTES,
-        ),
-    ];
-    for (what, allowed, needed) in needs {
+    let need = |needed: u64, what: &str, allowed: u64| {
         ensure!(
             allowed >= needed,
             Device,
             "cannot use {adapter}: it allows {allowed} {what}, and the kernels need {needed}"
         );
-    }
-    Ok(())
+        Ok(())
+    };
+    let threads = limits.max_compute_invocations_per_workgroup;
+    need(256, "threads in a workgroup", threads.into())?;
+    let threads_along = limits.max_compute_workgroup_size_x;
+    need(256, "threads along a workgroup", threads_along.into())?;
+    let workgroups = limits.max_compute_workgroups_per_dimension;
+    need(65_535, "workgroups along a dispatch", workgroups.into())?;
+    let nearby_bytes = limits.max_compute_workgroup_storage_size;
+    need(16_384, "bytes of workgroup memory", nearby_bytes.into())?;
+    let storage_buffers = limits.max_storage_buffers_per_shader_stage;
+    need(8, "storage buffers", storage_buffers.into())?;
+    let storage_bytes = limits.max_storage_buffer_binding_size;
+    need(1 << 20, "bytes in a storage binding", storage_bytes)?;
+    let uniform_buffers = limits.max_dynamic_uniform_buffers_per_pipeline_layout;
+    need(1, "dynamic uniform buffers", uniform_buffers.into())?;
+    let uniform_bytes = limits.max_uniform_buffer_binding_size;
+    need(PARAMS_BYTES, "bytes in a uniform binding", uniform_bytes)
 }

@@ -1,12 +1,12 @@
 //! Which kernel runs each step of a schedule, and which operands it gets.
 
-use unspool_ir::{Lanes, Op, Reduction, Result};
+use smallvec::{SmallVec, smallvec};
+use unspool_ir::{Lanes, Op, Result};
 use unspool_runtime::{KernelSpec, Launch, Operator, Value};
-use unspool_shaders::LaneFunction;
 
 use super::elementwise::{Iota, Map};
 use super::indexing::Indexer;
-use super::lanes::{LaneKernel, Walk};
+use super::lanes::{LaneKernel, ThinProduct};
 use super::product::{self, Product};
 use super::recurrent::{self, Stack};
 use super::scan::Scan;
@@ -14,7 +14,7 @@ use super::weights::UploadedWeights;
 use super::windows::{DirectConv, Pool};
 use crate::device::encoder::Encoder;
 use crate::device::gpu::Gpu;
-use crate::device::pool::Allocation;
+use crate::device::pool::{Allocation, View};
 use crate::tuning::Tuning;
 
 /// One step's kernel, with the pipelines and packed weights that it has needed so far.
@@ -28,11 +28,7 @@ pub enum Kernel {
         axis: usize,
         gives_only_indices: bool,
     },
-    ThinProduct {
-        kernel: Box<LaneKernel>,
-        transposes_left: bool,
-        transposes_right: bool,
-    },
+    ThinProduct(Box<ThinProduct>),
     DirectConv(Box<DirectConv>),
     Pool(Box<Pool>),
     Gather(Indexer, usize),
@@ -80,16 +76,10 @@ impl Kernel {
             &Op::MatMul {
                 transpose_a,
                 transpose_b,
-            } => Self::ThinProduct {
-                kernel: Box::new(LaneKernel::new(
-                    dtype,
-                    LaneFunction::Dot,
-                    Reduction::Sum,
-                    Walk::Strided,
-                )),
-                transposes_left: transpose_a,
-                transposes_right: transpose_b,
-            },
+            } => Self::ThinProduct(Box::new(ThinProduct::new(
+                dtype,
+                [transpose_a, transpose_b],
+            ))),
             Op::Conv { window, groups } => {
                 Self::DirectConv(Box::new(DirectConv::new(dtype, window, *groups)))
             }
@@ -142,7 +132,8 @@ impl Kernel {
             Self::Product(product) => product.tiled.variants(gpu, tuning),
             Self::Recurrent(layer) => layer.variants(gpu, tuning),
             Self::Scan(scan) => scan.variants(gpu, tuning),
-            Self::Lanes { kernel, .. } | Self::ThinProduct { kernel, .. } => kernel.variants(),
+            Self::Lanes { kernel, .. } => kernel.variants(),
+            Self::ThinProduct(product) => product.kernel.variants(),
             Self::DirectConv(conv) => conv.kernel.variants(),
             Self::Pool(pool) => pool.kernel.variants(),
             Self::Gather(indexer, _)
@@ -160,83 +151,65 @@ impl Kernel {
         weights: &UploadedWeights,
         launch: &mut Launch<Allocation>,
     ) -> Result<()> {
-        let result = match self {
-            Self::Map(_) | Self::Product(_) if launch.results.is_empty() => return Ok(()),
+        if matches!(self, Self::Map(_) | Self::Product(_)) && launch.results.is_empty() {
+            return Ok(());
+        }
+        let results = self.run(encoder, weights, launch)?;
+        launch.results.extend(results);
+        Ok(())
+    }
+
+    fn run(
+        &self,
+        encoder: &mut Encoder,
+        weights: &UploadedWeights,
+        launch: &Launch<Allocation>,
+    ) -> Result<SmallVec<[View; 2]>> {
+        let view = |operand| launch.view(operand);
+        let none = |()| SmallVec::new();
+        let one = |result| smallvec![result];
+        match self {
             Self::Map(map) => {
-                return map.run(
-                    encoder,
-                    &launch.scalars,
-                    launch.loads.iter().chain(&launch.results),
-                );
+                let views = launch.loads.iter().chain(&launch.results);
+                map.run(encoder, &launch.scalars, views).map(none)
             }
-            Self::Product(product) => return product.run(encoder, weights, launch),
-            Self::Check(map) => return map.run(encoder, &[], [launch.view(0)]),
+            Self::Product(product) => product.run(encoder, weights, launch).map(none),
+            Self::Check(map) => map.run(encoder, &[], [view(0)]).map(none),
             Self::Scatter(indexer, axis) => {
-                return indexer.scatter(
-                    encoder,
-                    *axis,
-                    &launch.results[0],
-                    launch.view(0),
-                    launch.view(1),
-                );
+                let target = &launch.results[0];
+                indexer
+                    .scatter(encoder, *axis, target, view(0), view(1))
+                    .map(none)
             }
-            Self::Recurrent(layer) => {
-                let results = layer.run(encoder, weights, launch)?;
-                launch.results.extend(results);
-                return Ok(());
-            }
-            Self::Scan(scan) => {
-                let results = scan.run(encoder, weights, launch)?;
-                launch.results.extend(results);
-                return Ok(());
-            }
+            Self::Recurrent(stack) => stack.run(encoder, weights, launch).map(SmallVec::from_vec),
+            Self::Scan(scan) => scan.run(encoder, weights, launch).map(SmallVec::from_vec),
             Self::Lanes {
                 kernel,
                 axis,
                 gives_only_indices,
             } => {
-                let results = kernel.along(encoder, *axis, launch.view(0), launch.shape())?;
-                launch
-                    .results
-                    .extend(results.into_iter().skip(usize::from(*gives_only_indices)));
-                return Ok(());
+                let mut results = kernel.along(encoder, *axis, view(0), launch.shape())?;
+                if *gives_only_indices {
+                    results.remove(0);
+                }
+                Ok(results)
             }
-            Self::ThinProduct {
-                kernel,
-                transposes_left,
-                transposes_right,
-            } => {
-                let matrices = |view: &unspool_runtime::View<_>, transposed| {
-                    view.viewed(view.layout.matrices(transposed))
-                };
-                let left = matrices(launch.view(0), *transposes_left);
-                let right = matrices(launch.view(1), *transposes_right);
-                kernel.dot_products(encoder, &left, &right, launch.shape())?
-            }
+            Self::ThinProduct(product) => product
+                .run(encoder, view(0), view(1), launch.shape())
+                .map(one),
             Self::DirectConv(conv) => {
                 let bias = launch.operands.get(2).and_then(Value::as_device);
-                conv.run(
-                    encoder,
-                    launch.view(0),
-                    launch.view(1),
-                    bias,
-                    launch.shape(),
-                )?
+                conv.run(encoder, view(0), view(1), bias, launch.shape())
+                    .map(one)
             }
-            Self::Pool(pool) => pool.run(encoder, launch.view(0), launch.shape())?,
+            Self::Pool(pool) => pool.run(encoder, view(0), launch.shape()).map(one),
             Self::Gather(indexer, axis) => {
-                indexer.gather(encoder, *axis, launch.view(0), launch.view(1))?
+                indexer.gather(encoder, *axis, view(0), view(1)).map(one)
             }
-            Self::GatherAlong(indexer, axis) => indexer.gather_along(
-                encoder,
-                *axis,
-                launch.view(0),
-                launch.view(1),
-                launch.shape(),
-            )?,
-            Self::Iota(iota) => iota.run(encoder, launch.shape()[0])?,
-        };
-        launch.results.push(result);
-        Ok(())
+            Self::GatherAlong(indexer, axis) => indexer
+                .gather_along(encoder, *axis, view(0), view(1), launch.shape())
+                .map(one),
+            Self::Iota(iota) => iota.run(encoder, launch.shape()[0]).map(one),
+        }
     }
 }

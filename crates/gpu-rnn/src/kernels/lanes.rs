@@ -275,38 +275,47 @@ impl LaneKernel {
         results[0] = self.wrapped(encoder, results[0].clone())?;
         Ok(results)
     }
+}
 
-    /// A matrix product, with a lane for each element of the result.
-    pub fn dot_products(
+/// A matrix product, with a lane for each element of the result.
+pub struct ThinProduct {
+    pub kernel: LaneKernel,
+    /// Whether each operand is.
+    transposed: [bool; 2],
+}
+
+impl ThinProduct {
+    pub fn new(dtype: DType, transposed: [bool; 2]) -> Self {
+        Self {
+            kernel: LaneKernel::new(dtype, LaneFunction::Dot, Reduction::Sum, Walk::Strided),
+            transposed,
+        }
+    }
+
+    pub fn run(
         &self,
         encoder: &mut Encoder,
         left: &View,
         right: &View,
         shape: &[usize],
     ) -> Result<View> {
+        // Both get the inner dimension last.
+        let left = left.viewed(left.layout.matrices(self.transposed[0]));
+        let right = right.viewed(right.layout.matrices(!self.transposed[1]));
         let result = encoder.allocate(left.dtype, shape)?;
-        let (mut rows, row) = last_axis(encoder, left)?;
-        let (mut columns, column) = last_axis(encoder, &right.viewed(right.layout.matrices(true)))?;
-        rows.layout = rows
-            .layout
-            .with_axis(rows.layout.shape.len(), 1, 0)
-            .broadcast(shape);
-        columns.layout = columns
-            .layout
-            .with_axis(columns.layout.shape.len() - 1, 1, 0)
-            .broadcast(shape);
+        let (mut rows, row) = last_axis(encoder, &left)?;
+        let (mut columns, column) = last_axis(encoder, &right)?;
+        let repeated = |starts: &Layout, axis| starts.with_axis(axis, 1, 0).broadcast(shape);
+        rows.layout = repeated(&rows.layout, rows.layout.shape.len());
+        columns.layout = repeated(&columns.layout, columns.layout.shape.len() - 1);
         let params = LanesParams {
             factor_stride: column.strides[0] as usize,
-            ..self.params
+            ..self.kernel.params
         };
-        let operands = [
-            rows,
-            Operand::whole(&result),
-            columns,
-            no_bias(encoder, left.dtype, shape),
-        ];
-        self.run(encoder, params, &row, operands.into_iter().collect())?;
-        self.wrapped(encoder, result)
+        let bias = no_bias(encoder, left.dtype, shape);
+        let operands = Operands::from_iter([rows, Operand::whole(&result), columns, bias]);
+        self.kernel.run(encoder, params, &row, operands)?;
+        self.kernel.wrapped(encoder, result)
     }
 }
 
