@@ -47,9 +47,16 @@ pub(super) struct Layer {
     pub stages: Vec<Tiled>,
     /// If a step is one stage.
     persistent: Option<Persistent>,
-    input_weights: Packer,
-    hidden_weights: Packer,
-    projection: Packer,
+    input_weights: Matrices,
+    hidden_weights: Matrices,
+    projection: Option<Matrices>,
+}
+
+/// One operand that has a matrix for each direction.
+struct Matrices {
+    role: Role,
+    operand: usize,
+    packer: Packer,
 }
 
 impl Layer {
@@ -87,6 +94,11 @@ impl Layer {
         let weight_rows = operator.operands[given.input_weights].shape[1].size();
         let stages = stages(layer.cell, given.projection.is_some());
         let stages: Vec<_> = stages.iter().map(step).collect();
+        let matrices = |role, operand| Matrices {
+            role,
+            operand,
+            packer: Packer::new(operator),
+        };
         Self {
             options: layer.clone(),
             units: weight_rows.map(|rows| rows / gates),
@@ -97,9 +109,9 @@ impl Layer {
             }),
             persistent: (stages.len() == 1).then(|| Persistent::new(&stages[0].product)),
             stages,
-            input_weights: Packer::new(operator),
-            hidden_weights: Packer::new(operator),
-            projection: Packer::new(operator),
+            input_weights: matrices(Role::RecurrentInput, given.input_weights),
+            hidden_weights: matrices(Role::RecurrentHidden, given.hidden_weights),
+            projection: given.projection.map(|it| matrices(Role::Projection, it)),
             given,
         }
     }
@@ -118,15 +130,20 @@ impl Layer {
             .collect()
     }
 
-    /// Packs the matrices at `operand`, which have `gates` rows for each column, and some vectors.
+    /// Packs some matrices, which have a row for each gate of each column, and some vectors.
     fn pack_matrices(
         &self,
         encoder: &mut Encoder,
         uploaded: &UploadedWeights,
         launch: &Launch<Allocation>,
-        (packer, role, operand): (&Packer, Role, usize),
+        matrices: &Matrices,
         vectors: &[Option<Part>],
     ) -> Result<Arc<Weights>> {
+        let &Matrices {
+            role,
+            operand,
+            ref packer,
+        } = matrices;
         let gates = if role == Role::Projection {
             1
         } else {
@@ -163,15 +180,17 @@ impl Layer {
         launch: &Launch<Allocation>,
     ) -> Result<Factor<'_>> {
         let bias = |all: &Layout| self.half_of_biases(all, 0);
-        let matrices = (
-            &self.input_weights,
-            Role::RecurrentInput,
-            self.given.input_weights,
-        );
+
         let vectors = [Part::of(self.given.bias, BIAS_ROW, &bias)];
         Ok(Factor {
             tiled: &self.input,
-            weights: self.pack_matrices(encoder, uploaded, launch, matrices, &vectors)?,
+            weights: self.pack_matrices(
+                encoder,
+                uploaded,
+                launch,
+                &self.input_weights,
+                &vectors,
+            )?,
         })
     }
 
@@ -185,23 +204,17 @@ impl Layer {
         let input = self.pack_input(encoder, uploaded, launch)?;
         let bias = |all: &Layout| self.half_of_biases(all, 1);
         let peepholes = |all: &Layout| by_gate(all, 3);
-        let matrices = (
-            &self.hidden_weights,
-            Role::RecurrentHidden,
-            given.hidden_weights,
-        );
+
         let vectors = [
             Part::of(given.bias, BIAS_ROW, &bias),
             Part::of(given.peepholes, PEEPHOLE_ROW, &peepholes),
         ];
-        let hidden = self.pack_matrices(encoder, uploaded, launch, matrices, &vectors)?;
+        let hidden =
+            self.pack_matrices(encoder, uploaded, launch, &self.hidden_weights, &vectors)?;
         // The second stage of a GRU reads another gate of the same weights.
-        let second = match given.projection {
+        let second = match &self.projection {
             None => hidden.clone(),
-            Some(operand) => {
-                let matrices = (&self.projection, Role::Projection, operand);
-                self.pack_matrices(encoder, uploaded, launch, matrices, &[])?
-            }
+            Some(matrices) => self.pack_matrices(encoder, uploaded, launch, matrices, &[])?,
         };
 
         let persistent = self.persistent.as_ref().and_then(|kernel| {

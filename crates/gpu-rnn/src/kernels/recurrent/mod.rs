@@ -3,10 +3,11 @@
 //! kernel. The kernels read and write the padded tensors through tables, so nothing is packed or
 //! unpacked by a copy, and nothing touches the padding.
 //!
-//! `stack` runs layers one after another or overlaps them. `layer` chooses the kernels of one and
+//! `stack` runs layers one after another or on a `diagonal`. `layer` chooses the kernels of one and
 //! packs its weights. `parts` cuts a batch that exceeds a binding, and `steps` dispatches one that
 //! does not, with the help of `state` and `tables`.
 
+mod diagonal;
 mod layer;
 mod parts;
 mod stack;
