@@ -241,7 +241,7 @@ params! {
         /// Where in the tables the lengths are.
         lengths,
         /// Where in the tables the start of each sequence in the output is.
- output_starts,
+        output_starts,
         /// Of the output.
         time_stride,
         /// Where in the state the final hidden state is, and the cell state.
