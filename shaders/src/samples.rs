@@ -71,11 +71,8 @@ fn persistent(product: &Product, hidden: usize, split: usize) -> Kernel {
     }
 }
 
-/// At least one kernel of every kind.
-pub fn samples() -> Vec<Kernel> {
-    let mut all = vec![Kernel::Elementwise {
-        expression: expression("x0"),
-    }];
+fn indexed() -> Vec<Kernel> {
+    let mut all = Vec::new();
     for (class, suffix) in [(Float, "float"), (Int, "int"), (Bool, "bool")] {
         let uses = [
             (false, None),
@@ -89,101 +86,72 @@ pub fn samples() -> Vec<Kernel> {
             combine,
         }));
     }
-    all.extend([Float, Int].map(|class| Kernel::Merge { class }));
-    let functions = [
-        LaneFunction::Reduce,
-        LaneFunction::Dot,
-        LaneFunction::CumSum,
-        LaneFunction::Pick,
-    ];
-    all.extend(functions.map(|function| Kernel::Lanes {
-        class: Int,
-        function,
-        combine: "mul",
-        tabled: false,
-    }));
-    for function in functions.into_iter().chain([
-        LaneFunction::Softmax,
-        LaneFunction::LogSoftmax,
-        LaneFunction::Normalize,
-    ]) {
-        let windows = matches!(function, LaneFunction::Reduce | LaneFunction::Dot);
-        all.extend([false, windows].map(|tabled| Kernel::Lanes {
-            class: Float,
-            function,
-            combine: "add",
-            tabled,
-        }));
-    }
+    all
+}
 
-    let mut products = Vec::from([false, true].map(|tabled| Product {
-        components: "xyzw",
-        format: if tabled {
-            WeightFormat::Half
-        } else {
-            WeightFormat::Single
-        },
+fn lanes() -> Vec<Kernel> {
+    use LaneFunction::{CumSum, Dot, LogSoftmax, Normalize, Pick, Reduce, Softmax};
+    let kernel = |class, function, combine, tabled| Kernel::Lanes {
+        class,
+        function,
+        combine,
         tabled,
-        cell: None,
-        scan: None,
+    };
+    let of_integers = [Reduce, Dot, CumSum, Pick].map(|it| kernel(Int, it, "mul", false));
+    let all = [Reduce, Dot, CumSum, Pick, Softmax, LogSoftmax, Normalize];
+    let of_floats = all.map(|it| kernel(Float, it, "add", false));
+    let of_windows = [Reduce, Dot].map(|it| kernel(Float, it, "add", true));
+    [&of_integers[..], &of_floats, &of_windows].concat()
+}
+
+/// A matrix product and a convolution with their expressions, and the inputs of two layers.
+fn plain_products() -> Vec<Product> {
+    let ending = |(tabled, format)| Product {
+        components: "xyzw",
+        format,
+        tabled,
         expression: expression("product"),
-        stacked: false,
-    }));
-    products.extend(["x", "xyz"].map(|components| Product {
-        components,
-        ..Product::default()
-    }));
-    for stage in [
-        Stage::Rnn,
-        Stage::Gru,
-        Stage::GruGates,
-        Stage::GruCandidate,
-        Stage::Lstm,
-        Stage::LstmUnprojected,
-        Stage::Projection,
-    ] {
-        let (activations, unusual) = (
-            vec![vec!["tanh_float(x)".into(), "relu_float(x)".into()]; 3],
-            stage != Stage::Lstm,
-        );
-        let cell = Some(Cell {
-            stage,
-            activations,
-            clip: unusual.then(|| "2.0".into()),
-            peepholes: unusual,
-            input_forget: unusual,
-        });
-        let product = Product {
-            components: stage.components(),
-            format: match stage {
-                Stage::Lstm => WeightFormat::Single,
-                Stage::Gru => WeightFormat::Byte,
-                _ => WeightFormat::Half,
-            },
-            cell,
-            ..Product::default()
-        };
-        if matches!(stage, Stage::Rnn | Stage::Gru | Stage::Lstm) {
-            all.extend(
-                [(1, 1), (33, 1), (33, 4), (150, 1), (75, 2)]
-                    .map(|(hidden, split)| persistent(&product, hidden, split)),
-            );
-            products.push(Product {
-                components: if stage == Stage::Rnn { "x" } else { "xyzw" },
-                stacked: true,
-                ..product.clone()
-            });
-        }
-        products.push(product);
-    }
-    let scan = Product {
-        components: "xy",
-        scan: Some(channel_step(33, "past.y")),
         ..Product::default()
     };
-    all.extend([1, 4].map(|split| persistent(&scan, 33, split)));
-    all.extend(scans());
-    products.push(scan);
+    let input = |components| Product {
+        components,
+        ..Product::default()
+    };
+    let forms = [(false, WeightFormat::Single), (true, WeightFormat::Half)];
+    [forms.map(ending), ["x", "xyz"].map(input)].concat()
+}
+
+/// All but the LSTM's have every option.
+fn step(stage: Stage) -> Product {
+    let unusual = stage != Stage::Lstm;
+    let cell = Cell {
+        stage,
+        activations: vec![vec!["tanh_float(x)".into(), "relu_float(x)".into()]; 3],
+        clip: unusual.then(|| "2.0".into()),
+        peepholes: unusual,
+        input_forget: unusual,
+    };
+    Product {
+        components: stage.components(),
+        format: match stage {
+            Stage::Lstm => WeightFormat::Single,
+            Stage::Gru => WeightFormat::Byte,
+            _ => WeightFormat::Half,
+        },
+        cell: Some(cell),
+        ..Product::default()
+    }
+}
+
+fn wave(stage: Stage) -> Product {
+    Product {
+        components: if stage == Stage::Rnn { "x" } else { "xyzw" },
+        stacked: true,
+        ..step(stage)
+    }
+}
+
+fn with_each_tile(product: &Product) -> [Kernel; 5] {
     let tiles = [
         (1, 1, Staging::Direct),
         (4, 16, Staging::Direct),
@@ -191,21 +159,51 @@ pub fn samples() -> Vec<Kernel> {
         (8, 16, Staging::Workgroup),
         (32, 1, Staging::Workgroup),
     ];
-    for (product, (rows, split, staging)) in products
-        .iter()
-        .flat_map(|product| tiles.map(|tile| (product, tile)))
-    {
-        all.push(Kernel::Product {
-            product: product.clone(),
-            tile: Tile {
-                rows,
-                width: 16,
-                split,
-                staging,
-            },
-            subgroup: 4,
-            wide_loads: rows == 1,
-        });
+    tiles.map(|(rows, split, staging)| Kernel::Product {
+        product: product.clone(),
+        tile: Tile {
+            rows,
+            width: 16,
+            split,
+            staging,
+        },
+        subgroup: 4,
+        wide_loads: rows == 1,
+    })
+}
+
+/// At least one kernel of every kind.
+pub fn samples() -> Vec<Kernel> {
+    let mut all = vec![Kernel::Elementwise {
+        expression: expression("x0"),
+    }];
+    all.extend(indexed());
+    all.extend([Float, Int].map(|class| Kernel::Merge { class }));
+    all.extend(lanes());
+    all.extend(scans());
+
+    let whole_steps = [Stage::Rnn, Stage::Gru, Stage::Lstm];
+    let half_steps = [
+        Stage::GruGates,
+        Stage::GruCandidate,
+        Stage::LstmUnprojected,
+        Stage::Projection,
+    ];
+    let scan = Product {
+        components: "xy",
+        scan: Some(channel_step(33, "past.y")),
+        ..Product::default()
+    };
+    for product in whole_steps.map(step) {
+        let sizes = [(1, 1), (33, 1), (33, 4), (150, 1), (75, 2)];
+        all.extend(sizes.map(|(hidden, split)| persistent(&product, hidden, split)));
     }
+    all.extend([1, 4].map(|split| persistent(&scan, 33, split)));
+
+    let mut products = plain_products();
+    products.extend(whole_steps.into_iter().chain(half_steps).map(step));
+    products.extend(whole_steps.map(wave));
+    products.push(scan);
+    all.extend(products.iter().flat_map(with_each_tile));
     all
 }
