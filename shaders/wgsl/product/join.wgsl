@@ -1,4 +1,15 @@
-{# Ends a split tile. `nearby` has room for the sums of only `slots` parts, so the others add theirs to those. #}
+{# Ends a split tile. Each of the SPLIT parts has `per_part` threads, and the threads at the same position in every
+   part have shares of the same sums. A line of `nearby` has room for the shares of only `slots` parts, so the parts
+   come in rounds, and those of a later round add theirs. With a SPLIT of 8, and 4 slots:
+
+              |<-- per_part -->|
+              |     slot 0     |     slot 1     |     slot 2     |     slot 3     |
+       line 0 | parts 0 and 4  | parts 1 and 5  | parts 2 and 6  | parts 3 and 7  |  -> part 0 finishes own row 0
+       line 1 | parts 0 and 4  | parts 1 and 5  | parts 2 and 6  | parts 3 and 7  |  -> part 1 finishes own row 1
+        ...   |<------------------------- joined_places ------------------------->|
+
+   A thread then adds up its position in each slot of a line, from `first_place` on. If there are many slots and
+   parts to spare, the line is folded first: part `4 * line + q` adds slots q, q + 4, q + 8 and so on into slot q. #}
 {% set per_part = threads // tile.split %}
 {% set slots = joined_places // per_part %}
 {% set is_folded = slots >= 16 and tile.split >= 4 * own_rows %}
