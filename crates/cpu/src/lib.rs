@@ -20,4 +20,5 @@ mod tests;
 
 pub use backend::Cpu;
 pub use context::PackedWeights;
+pub use kernels::check_scan;
 pub use threads::Threads;

@@ -6,11 +6,11 @@ use fastrand::Rng;
 use unspool_ir::internal::BuilderInternals;
 use unspool_ir::{
     Activation, Builder, Cell, DType, Direction, Draft, Labels, Lanes, Op, Pooling, Real,
-    Recurrent, RecurrentOperands, Reduction, Tensor, Var, Window,
+    Recurrent, RecurrentOperands, Reduction, Scan, Tensor, Var, Window,
 };
 use unspool_runtime::{Bounds, Executor, Program, Value, Watch, block_on};
 
-use crate::{Cpu, Threads};
+use crate::{Cpu, Threads, check_scan};
 
 /// Makes random operands: constants, or inputs that lie in memory in a random order.
 struct Operands<'g> {
@@ -320,4 +320,25 @@ fn threads_share_the_units_of_a_few_wide_sequences() {
         let batch = operands.size(&[1, 3]);
         recurrent(operands, batch, 270, true)
     });
+}
+
+#[test]
+fn a_step_of_many_large_values_is_declined() {
+    let scan = |operators: usize| {
+        let draft = Draft::new(Labels::Trusted);
+        let g = Builder::for_draft(&draft);
+        let [h, x] = ["h", "x"].map(|name| g.input(name, DType::F32, [1024, 1024]));
+        g.output("next", (0..operators).fold(h, |h, _| h + x));
+        Scan {
+            step: Arc::new(draft.finish().unwrap()),
+            states: 1,
+            joined: false,
+        }
+    };
+    assert_eq!(check_scan(&scan(64)), Ok(()));
+    assert!(
+        check_scan(&scan(65))
+            .unwrap_err()
+            .contains("67108864 numbers")
+    );
 }

@@ -29,6 +29,7 @@ use unspool_runtime::{KernelSpec, Launch, Operator};
 
 pub(crate) use copy::{ELEMENT_WORK, copy, tensor_of};
 pub(crate) use map::MAX_TENSORS;
+pub use scan::check_scan;
 
 use crate::context::Context;
 use weights::Packed;

@@ -21,6 +21,7 @@ use crate::memory::{View, elements, filled_mut};
 use crate::panels::Panels;
 use instruction::{Instruction, Kind, Place};
 pub(super) use plan::Plan;
+pub use planner::check_scan;
 pub(super) use planner::plan;
 use runs::{Runs, Source};
 

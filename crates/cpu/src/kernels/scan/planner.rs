@@ -18,6 +18,20 @@ use crate::panels::{Panels, Recipe};
 
 /// A last axis shorter than this gives way to a much longer one, so that runs fill vectors.
 const SHORT_AXIS: usize = 32;
+/// The elements of all the values of one step. Its tables and registers grow with them, and all are held
+/// at once, where a plain loop frees each value after its use.
+const MAX_ELEMENTS: usize = 1 << 26;
+
+/// Says why the CPU would not run a scan well, as the end of a sentence about its loop.
+pub fn check_scan(scan: &Scan) -> Result<(), String> {
+    let step = &*scan.step;
+    let elements = |node: &Arc<Node>| shape_of(step, node.outputs[0]).iter().product::<usize>();
+    let all = step.body.nodes.iter().map(elements);
+    if all.fold(0, usize::saturating_add) > MAX_ELEMENTS {
+        return Err(format!("one step holds more than {MAX_ELEMENTS} numbers"));
+    }
+    Ok(())
+}
 
 pub(in crate::kernels) fn plan(scan: &Scan, packed: &PackedWeights) -> Result<Plan> {
     let step = &*scan.step;
@@ -76,6 +90,11 @@ struct Planner<'a> {
     keeps_order: bool,
 }
 
+fn shape_of(step: &Graph, value: ValueId) -> Shape {
+    let sizes = step.ty(value).tensor().and_then(|ty| ty.sizes());
+    sizes.expect("a step's sizes are fixed")
+}
+
 fn row_major(rank: usize) -> Shape {
     (0..rank).collect()
 }
@@ -87,12 +106,6 @@ fn dense_in(shape: &[usize], order: &[usize]) -> Layout {
 }
 
 impl Planner<'_> {
-    fn shape(&self, value: ValueId) -> Shape {
-        let ty = self.step.ty(value).tensor();
-        ty.and_then(|ty| ty.sizes())
-            .expect("a step's sizes are fixed")
-    }
-
     /// The order in memory of a new value's axes.
     fn order_for(&self, shape: &[usize]) -> Shape {
         let mut order = row_major(shape.len());
@@ -319,7 +332,7 @@ impl Planner<'_> {
 
     fn node(&mut self, node: &Node) -> Result<Access> {
         let step = self.step;
-        let shape = self.shape(node.outputs[0]);
+        let shape = shape_of(self.step, node.outputs[0]);
         let scalar = |at: usize| step.integer(node.inputs[at]).unwrap_or(0);
         if let Some(function) = Function::of(&node.op) {
             return Ok(self.elementwise(function, node, &shape));
@@ -350,7 +363,7 @@ impl Planner<'_> {
     }
 
     fn add_state(&mut self, param: ValueId) {
-        let shape = self.shape(param);
+        let shape = shape_of(self.step, param);
         let access = self.fresh(&shape, &self.order_for(&shape));
         self.plan.states.push(State {
             register: access.register(),
@@ -361,7 +374,7 @@ impl Planner<'_> {
     }
 
     fn add_row(&mut self, param: ValueId) {
-        let shape = self.shape(param);
+        let shape = shape_of(self.step, param);
         let access = self.fresh(&shape, &row_major(shape.len()));
         self.plan.rows.push(access.register());
         self.values.insert(param, access);
