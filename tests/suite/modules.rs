@@ -21,7 +21,7 @@ fn sources(folder: &Path, parent: &[String]) -> Vec<(Module, String)> {
         };
         if file.is_dir() {
             all.extend(sources(&file, &module));
-        } else {
+        } else if file.extension().is_some_and(|it| it == "rs") {
             let text = std::fs::read_to_string(file).unwrap();
             all.push((module, text.split("\nmod tests {").next().unwrap().into()));
         }

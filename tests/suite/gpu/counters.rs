@@ -10,7 +10,7 @@ use unspool::{
 use unspool_ir::internal::DeviceInternals;
 use unspool_ir::{Draft, Op};
 
-use super::tuned;
+use super::{profile, tuned};
 use crate::support::recurrent::weights;
 use crate::support::{
     assert_close, assert_refused, check_devices, floats, gpu, ints, named, random, run,
@@ -337,7 +337,9 @@ fn a_tensor_that_the_device_cannot_hold_is_an_error_and_the_session_goes_on() {
 #[test]
 fn a_profile_accounts_for_every_dispatch() {
     let mut session = Session::new(&lstm(), &gpu()).unwrap();
-    let kernels = session.profile(sequences(6, &[6, 2])).unwrap();
+    let Some(kernels) = profile(&mut session, sequences(6, &[6, 2])) else {
+        return;
+    };
     assert_eq!(
         kernels.iter().map(|kernel| kernel.dispatches).sum::<u64>(),
         7

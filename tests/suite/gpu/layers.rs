@@ -11,7 +11,7 @@ use unspool::{
 use unspool_gpu_rnn::GpuOptions;
 use unspool_ir::internal::DeviceInternals;
 
-use super::{check_variants, tuned, variants};
+use super::{check_variants, small_bindings, tuned};
 use crate::support::recurrent::{layer, weights};
 use crate::support::{
     assert_close, assert_refused, check_devices, gpu, ints, named, random, run, scaled,
@@ -118,9 +118,9 @@ fn a_layer_larger_than_a_binding_is_split() {
         ("lengths", lengths.into()),
         ("c0", random(&mut rng, &[2, 19, 24])),
     ]);
-    let small = &variants().last().unwrap().1;
+
     assert_close(
-        &run(&model, small, &inputs).unwrap(),
+        &run(&model, small_bindings(), &inputs).unwrap(),
         &run(&model, &Device::reference(), &inputs).unwrap(),
         "small bindings",
     );

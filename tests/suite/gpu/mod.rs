@@ -15,11 +15,11 @@ mod tiles;
 
 use std::sync::LazyLock;
 
-use unspool::{Device, Model, NamedTensors};
+use unspool::{Device, KernelTime, Model, NamedTensors, Session, wgpu};
 use unspool_gpu_rnn::GpuOptions;
 use unspool_ir::internal::DeviceInternals;
 
-use crate::support::{assert_close, gpu, run};
+use crate::support::{assert_close, assert_refused, gpu, run};
 
 /// Each way that the GPU path can run here: with each family of kernels, under WebGPU's default limits with no
 /// optional feature, and with bindings so small that every operand is split.
@@ -40,15 +40,7 @@ fn variants() -> &'static [(String, Device)] {
                 .take(2)
                 .map(|(name, device)| (format!("baseline, {name}"), device)),
         );
-        all.push((
-            "small bindings".into(),
-            Device::open_gpu(GpuOptions {
-                baseline: true,
-                max_binding_bytes: Some(8192),
-                ..GpuOptions::default()
-            })
-            .unwrap(),
-        ));
+        all.push(("small bindings".into(), small_bindings().clone()));
         // `cargo xtask drivers` is about the hardware kernels alone.
         if std::env::var_os("UNSPOOL_TUNING").is_some() {
             all.retain(|(name, _)| !name.contains("software"));
@@ -56,6 +48,30 @@ fn variants() -> &'static [(String, Device)] {
         all
     });
     &VARIANTS
+}
+
+/// A device whose bindings are so small that every operand is split.
+fn small_bindings() -> &'static Device {
+    static DEVICE: LazyLock<Device> = LazyLock::new(|| {
+        let options = GpuOptions {
+            baseline: true,
+            max_binding_bytes: Some(8192),
+            ..GpuOptions::default()
+        };
+        Device::open_gpu(options).unwrap()
+    });
+    &DEVICE
+}
+
+/// The profile of a call. An adapter that has no timestamps, as some of Apple's, must refuse it instead.
+fn profile(session: &mut Session, inputs: NamedTensors) -> Option<Vec<KernelTime>> {
+    let features = unspool_gpu_rnn::adapters()[0].features();
+    let profile = session.profile(inputs);
+    if features.contains(wgpu::Features::TIMESTAMP_QUERY) {
+        return Some(profile.unwrap());
+    }
+    assert_refused(profile, &["no timestamps"]);
+    None
 }
 
 /// The device under the tuning whose name ends so.

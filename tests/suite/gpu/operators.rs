@@ -1,13 +1,15 @@
 //! The other kernels, at the edges of their types and sizes.
 
 use fastrand::Rng;
-use unspool::{Batching, DType, Model, Session, Tensor, Var, axes};
+use unspool::{Batching, DType, Device, Model, Session, Tensor, Var, axes};
+use unspool_gpu_rnn::Kernel;
+use unspool_ir::internal::DeviceInternals;
 use unspool_ir::{Draft, Op, Reduction};
 
 use super::check_variants;
 use crate::support::{
     Tolerance, assert_close, check_devices, check_devices_within, check_refused, floats, gpu, ints,
-    named, programs, random, scaled,
+    named, programs, random, run, scaled,
 };
 
 const SPECIAL: [f32; 17] = [
@@ -345,14 +347,14 @@ fn a_sort_is_stable_among_ties_and_nans_at_any_length() {
     let model = model.unwrap();
     for (rows, columns, k) in [(1, 512, 512), (3, 513, 513), (7, 777, 300), (300, 65, 64)] {
         let x = random(&mut Rng::with_seed(0), &[rows, columns]);
-        let inputs = named([("x", x), ("k", unspool::Tensor::scalar(k))]);
+        let inputs = named([("x", x), ("k", Tensor::scalar(k))]);
         check_variants(&model, &inputs, format_args!("{k} of {columns}"));
-        let kernels = unspool::Session::new(&model, &crate::support::gpu())
-            .unwrap()
-            .profile(inputs)
-            .unwrap();
+        // A device of its own has compiled only what this call has used.
+        let device = Device::gpu().unwrap();
+        run(&model, &device, &inputs).unwrap();
+        let is_merge = |kernel: &Kernel| matches!(kernel, Kernel::Merge { .. });
         assert!(
-            kernels.iter().any(|kernel| kernel.kernel == "merge"),
+            device.compiled_kernels().iter().any(is_merge),
             "{k} of {columns}"
         );
     }

@@ -13,7 +13,7 @@ use unspool_ir::internal::DeviceInternals;
 use unspool_shaders::Sweep;
 
 use super::slices::check_is_cut;
-use super::{tuned, variants};
+use super::{small_bindings, tuned, variants};
 use crate::support::{assert_close, check_devices, devices, gpu, ints, named, random, run, scaled};
 
 const FEATURES: usize = 5;
@@ -279,12 +279,12 @@ fn a_padded_batch_equals_the_plain_loop() {
         let x = random(&mut Rng::with_seed(0), &[lengths.len(), time, FEATURES]);
         named([("x", x), ("time_lengths", ints(lengths))])
     };
-    let small_bindings = &variants().last().unwrap().1;
+
     for cell in [min_gru, lstm, normalised_lstm] {
         let model = batched(&model(cell, 9));
         for inputs in [inputs(70, &[3, 70, 0, 17]), inputs(0, &[0]), inputs(3, &[])] {
             let expected = run(&model, &Device::reference(), &inputs).unwrap();
-            for device in [&gpu(), small_bindings] {
+            for device in [&gpu(), small_bindings()] {
                 assert_close(&run(&model, device, &inputs).unwrap(), &expected, device);
             }
         }

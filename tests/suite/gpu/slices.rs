@@ -12,6 +12,7 @@ use unspool::{
 use unspool_gpu_rnn::GpuOptions;
 use unspool_ir::internal::DeviceInternals;
 
+use super::profile;
 use crate::support::recurrent::weights;
 use crate::support::{assert_close, floats, gpu, ints, named, random, run};
 
@@ -92,9 +93,9 @@ fn a_profile_keeps_its_submits_within_metals_command_buffers() {
         g.output("y", g.for_loop(3000, x, |x, _| (x + 1, ())).0);
     });
     let mut session = Session::new(&model.unwrap(), &gpu()).unwrap();
-    let kernels = session
-        .profile(named([("x", floats(&[0.0, 1.0]))]))
-        .unwrap();
+    let Some(kernels) = profile(&mut session, named([("x", floats(&[0.0, 1.0]))])) else {
+        return;
+    };
     assert_eq!(
         kernels.iter().map(|kernel| kernel.dispatches).sum::<u64>(),
         3000

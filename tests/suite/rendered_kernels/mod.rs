@@ -19,6 +19,11 @@ fn lstm() -> Product {
     }
 }
 
+/// Git may have given the templates Windows's line endings.
+fn rendered(kernel: &Kernel) -> String {
+    kernel.rendered().replace("\r\n", "\n")
+}
+
 /// With tiles of few rows, which keeps what is unrolled short.
 fn tiled(product: Product, rows: usize, split: usize, staging: Staging) -> String {
     let tile = Tile {
@@ -27,13 +32,12 @@ fn tiled(product: Product, rows: usize, split: usize, staging: Staging) -> Strin
         split,
         staging,
     };
-    Kernel::Product {
+    rendered(&Kernel::Product {
         product,
         tile,
         subgroup: 0,
         wide_loads: false,
-    }
-    .rendered()
+    })
 }
 
 #[test]
@@ -63,5 +67,5 @@ fn a_persistent_lstm() {
         hidden: 24,
         residence: Residence::new(24, 2, 5, 2048),
     };
-    expect_file!["persistent_lstm.wgsl"].assert_eq(&kernel.rendered());
+    expect_file!["persistent_lstm.wgsl"].assert_eq(&rendered(&kernel));
 }
