@@ -72,10 +72,8 @@ fn shapes_near_earlier_ones_compile_nothing_and_none_uploads_a_weight() {
     )]))
     .unwrap()
     .padding([1]);
-    let (gru, head) = (
-        Recurrent::load(&weights(3, 8, 8, &["_l0"])).unwrap(),
-        Weights::from_iter([("weight", random(&mut rng, &[5, 8]))]),
-    );
+    let gru = Recurrent::load(&weights(3, 8, 8, &["_l0"])).unwrap();
+    let head = Weights::from_iter([("weight", random(&mut rng, &[5, 8]))]);
     let model = Model::build(|g| {
         let frames = conv
             .forward(g.input("x", DType::F32, axes!["batch", 3, "time"]))
@@ -185,9 +183,8 @@ fn a_batched_cell_takes_one_dispatch_a_step_at_any_batch_size() {
     let one = Model::build(|g| {
         let zeros = g.zeros(DType::F32, [8]);
         let step = |state, x| {
-            Some(cell.step(state, x))
-                .map(|state| (state, state.0))
-                .unwrap()
+            let state = cell.step(state, x);
+            (state, state.0)
         };
         g.output(
             "y",
@@ -298,11 +295,9 @@ fn own_device(required_limits: wgpu::Limits) -> (wgpu::Device, Device) {
 
 #[test]
 fn a_programs_own_device_works_and_its_loss_is_an_error() {
-    let ((raw, device), model, inputs) = (
-        own_device(wgpu::Limits::default()),
-        lstm(),
-        sequences(4, &[4, 2]),
-    );
+    let (raw, device) = own_device(wgpu::Limits::default());
+    let model = lstm();
+    let inputs = sequences(4, &[4, 2]);
     let mut session = Session::new(&model, &device).unwrap();
     assert_close(
         &session.run(inputs.iter()).unwrap(),

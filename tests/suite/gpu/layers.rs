@@ -7,7 +7,6 @@ use unspool::nn::{Conv2d, Linear, Pool};
 use unspool::{
     DType, Device, Model, Session, SessionOptions, StateDictOptions, Tensor, Weights, axes,
 };
-
 use unspool_gpu_rnn::GpuOptions;
 use unspool_ir::internal::DeviceInternals;
 
@@ -108,10 +107,8 @@ fn reloading_weights_stays_within_the_cap_on_loops() {
 #[test]
 fn a_layer_larger_than_a_binding_is_split() {
     // Under the smallest bindings: the weights, the batch, and the time axis each exceed one.
-    let (model, mut rng) = (
-        state_dict(&weights(4, 70, 24, &["_l0", "_l0_reverse"])),
-        Rng::with_seed(0),
-    );
+    let model = state_dict(&weights(4, 70, 24, &["_l0", "_l0_reverse"]));
+    let mut rng = Rng::with_seed(0);
     let lengths: Vec<_> = (0..19).map(|_| rng.i64(0..=23)).collect();
     let inputs = named([
         ("input", random(&mut rng, &[23, 19, 70])),
@@ -128,7 +125,8 @@ fn a_layer_larger_than_a_binding_is_split() {
 
 #[test]
 fn saturated_gates_stay_finite_and_a_nan_spreads() {
-    let (model, mut rng) = (state_dict(&weights(4, 3, 6, &["_l0"])), Rng::with_seed(0));
+    let model = state_dict(&weights(4, 3, 6, &["_l0"]));
+    let mut rng = Rng::with_seed(0);
     let outputs = check_devices(
         &model,
         &named([
@@ -219,14 +217,12 @@ fn convolutions_and_pooling_are_right() {
         ]))
         .unwrap()
     };
-    let (grouped, depthwise) = (
-        conv([10, 3, 3, 2])
-            .groups(2)
-            .stride([2, 1])
-            .padding([1, 2])
-            .dilation([1, 2]),
-        conv([12, 1, 2, 3]).groups(6),
-    );
+    let grouped = conv([10, 3, 3, 2])
+        .groups(2)
+        .stride([2, 1])
+        .padding([1, 2])
+        .dilation([1, 2]);
+    let depthwise = conv([12, 1, 2, 3]).groups(6);
     let model = Model::build(|g| {
         let x = g.input("x", DType::F32, axes!["batch", 6, "height", "width"]);
         g.output("grouped", grouped.forward(x).tanh());

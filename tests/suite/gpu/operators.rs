@@ -289,9 +289,8 @@ fn a_fault_in_a_kernel_names_its_line_and_value_and_spoils_no_later_call() {
         );
         g.output("y", 12 / x.gather(0, at));
     });
-    let (model, inputs) = (model.unwrap(), |at| {
-        named([("x", ints(&[4, 0])), ("at", ints(&[0, at]))])
-    });
+    let model = model.unwrap();
+    let inputs = |at| named([("x", ints(&[4, 0])), ("at", ints(&[0, at]))]);
     check_refused(
         &model,
         &inputs(1 << 40),
@@ -306,10 +305,8 @@ fn a_fault_in_a_kernel_names_its_line_and_value_and_spoils_no_later_call() {
 #[test]
 fn random_programs_agree_with_the_reference_alone_and_batched() {
     for seed in 0..30 {
-        let (model, mut rng) = (
-            Model::build(|g| programs::build(g, seed, true)).unwrap(),
-            Rng::with_seed(seed),
-        );
+        let model = Model::build(|g| programs::build(g, seed, true)).unwrap();
+        let mut rng = Rng::with_seed(seed);
         let examples = [0; 3].map(|least| programs::inputs(&mut rng, least));
         let batched = model
             .batch(Batching::new().ragged("time").ragged("other"))

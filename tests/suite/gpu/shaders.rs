@@ -1,54 +1,49 @@
 //! Every kind of kernel is valid WGSL, and translates for Vulkan, Metal and DX12. This needs no GPU.
 
+use std::collections::BTreeMap;
+
 use naga::back::{hlsl, msl, spv};
 use naga::valid::{Capabilities, ValidationFlags, Validator};
-use unspool_shaders::{Kernel, Staging, Tile, samples};
+use unspool_shaders::{Kernel, Staging, samples};
+
+/// Only what the kernel is meant to need.
+fn capabilities(kernel: &Kernel) -> Capabilities {
+    let mut needed = Capabilities::empty();
+    if let Kernel::Product {
+        tile, wide_loads, ..
+    } = kernel
+    {
+        needed.set(Capabilities::SUBGROUP, tile.staging == Staging::Subgroup);
+        needed.set(Capabilities::SHADER_INT64, *wide_loads);
+    }
+    needed
+}
+
+/// Whether a module writes each of its storage buffers, by their bindings.
+fn writes(module: &naga::Module) -> BTreeMap<u32, bool> {
+    let of_buffer = |(_, global): (_, &naga::GlobalVariable)| {
+        let naga::AddressSpace::Storage { access } = global.space else {
+            return None;
+        };
+        Some((
+            global.binding?.binding,
+            access.contains(naga::StorageAccess::STORE),
+        ))
+    };
+    module
+        .global_variables
+        .iter()
+        .filter_map(of_buffer)
+        .collect()
+}
 
 fn translate(kernel: &Kernel) -> anyhow::Result<()> {
     let source = kernel.source();
     let module = naga::front::wgsl::parse_str(&source)
         .map_err(|error| anyhow::anyhow!(error.emit_to_string(&source)))?;
-    let uses_subgroups = matches!(
-        kernel,
-        Kernel::Product {
-            tile: Tile {
-                staging: Staging::Subgroup,
-                ..
-            },
-            ..
-        }
-    );
-    let capabilities = if uses_subgroups {
-        Capabilities::SUBGROUP
-    } else {
-        Capabilities::empty()
-    };
-    let is_wide = matches!(
-        kernel,
-        Kernel::Product {
-            wide_loads: true,
-            ..
-        }
-    );
-    let capabilities = capabilities
-        | if is_wide {
-            Capabilities::SHADER_INT64
-        } else {
-            Capabilities::empty()
-        };
-    let info = Validator::new(ValidationFlags::all(), capabilities).validate(&module)?;
-    let writes = module
-        .global_variables
-        .iter()
-        .filter_map(|(_, global)| match global.space {
-            naga::AddressSpace::Storage { access } => Some((
-                global.binding?.binding,
-                access.contains(naga::StorageAccess::STORE),
-            )),
-            _ => None,
-        });
+    let info = Validator::new(ValidationFlags::all(), capabilities(kernel)).validate(&module)?;
     anyhow::ensure!(
-        std::collections::BTreeMap::from_iter(writes) == (1..).zip(kernel.writes()).collect(),
+        writes(&module) == (1..).zip(kernel.writes()).collect(),
         "its bindings are not as declared"
     );
     spv::write_vec(
