@@ -230,9 +230,23 @@ fn finish(direction: u32, rank: u32, unit: u32, start: u32, past: vec4<f32>) {
 // The threads together copy a slab of the operands into `nearby`, and each multiplies 8 rows by its groups over
 // 8 elements of that slab. The next slab is loaded meanwhile.
 //
-// A line of `nearby` starts with one of the 8 rows of every band, four elements to a place. If several bands
-// share the weights, it goes on with those for one of the 8 elements. The line is always a constant here, and
-// the place is the same in every trip: an index that changed would be clamped at each load.
+// `nearby` has 8 lines. A place in one holds four floats: a quad of a row's elements, or a group of weights. With
+// two bands and a SPLIT of 2, a slab has 16 elements of each of 16 rows, and lies like this:
+//
+//            |<---------------------- ROW_PLACES ----------------------->|<----- WEIGHT_PLACES ----->|
+//            |    band 0: QUADS places    |            band 1            | WIDTH groups for each part|
+//            |   part 0    |    part 1    |    part 0    |    part 1     |   part 0    |   part 1    |
+//     line 0 | row 0, 0..8 | row 0, 8..16 | row  8, 0..8 | row  8, 8..16 |  element 0  | element  8  |
+//     line 1 | row 1, 0..8 | row 1, 8..16 | row  9, 0..8 | row  9, 8..16 |  element 1  | element  9  |
+//      ...
+//     line 7 | row 7, 0..8 | row 7, 8..16 | row 15, 0..8 | row 15, 8..16 |  element 7  | element 15  |
+//
+// To copy, the threads take the places of each side in reading order, and start again below until all 8 lines are
+// full. To multiply, a thread reads down two columns: that of its band and part, which starts at `row_place`, and
+// that of its part and group, at `weight_place`. With one band no weight is shared, and none is staged.
+//
+// The line that is read is always a constant, and the place is the same in every trip: an index that changed would
+// be clamped at each load.
 
 // Elements of each row in a slab.
 const SLAB = 8u * SPLIT;
