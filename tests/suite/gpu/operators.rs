@@ -1,13 +1,15 @@
 //! The other kernels, at the edges of their types and sizes.
 
 use fastrand::Rng;
-use unspool::{Batching, DType, Model, Session, Tensor, Var, axes};
+use unspool::{Batching, DType, Device, Model, Session, Tensor, Var, axes};
+use unspool_gpu_rnn::Kernel;
+use unspool_ir::internal::DeviceInternals;
 use unspool_ir::{Draft, Op, Reduction};
 
 use super::check_variants;
 use crate::support::{
     Tolerance, assert_close, check_devices, check_devices_within, check_refused, floats, gpu, ints,
-    named, programs, random, scaled,
+    named, programs, random, run, scaled,
 };
 
 const SPECIAL: [f32; 17] = [
@@ -287,9 +289,8 @@ fn a_fault_in_a_kernel_names_its_line_and_value_and_spoils_no_later_call() {
         );
         g.output("y", 12 / x.gather(0, at));
     });
-    let (model, inputs) = (model.unwrap(), |at| {
-        named([("x", ints(&[4, 0])), ("at", ints(&[0, at]))])
-    });
+    let model = model.unwrap();
+    let inputs = |at| named([("x", ints(&[4, 0])), ("at", ints(&[0, at]))]);
     check_refused(
         &model,
         &inputs(1 << 40),
@@ -304,10 +305,8 @@ fn a_fault_in_a_kernel_names_its_line_and_value_and_spoils_no_later_call() {
 #[test]
 fn random_programs_agree_with_the_reference_alone_and_batched() {
     for seed in 0..30 {
-        let (model, mut rng) = (
-            Model::build(|g| programs::build(g, seed, true)).unwrap(),
-            Rng::with_seed(seed),
-        );
+        let model = Model::build(|g| programs::build(g, seed, true)).unwrap();
+        let mut rng = Rng::with_seed(seed);
         let examples = [0; 3].map(|least| programs::inputs(&mut rng, least));
         let batched = model
             .batch(Batching::new().ragged("time").ragged("other"))
@@ -345,14 +344,14 @@ fn a_sort_is_stable_among_ties_and_nans_at_any_length() {
     let model = model.unwrap();
     for (rows, columns, k) in [(1, 512, 512), (3, 513, 513), (7, 777, 300), (300, 65, 64)] {
         let x = random(&mut Rng::with_seed(0), &[rows, columns]);
-        let inputs = named([("x", x), ("k", unspool::Tensor::scalar(k))]);
+        let inputs = named([("x", x), ("k", Tensor::scalar(k))]);
         check_variants(&model, &inputs, format_args!("{k} of {columns}"));
-        let kernels = unspool::Session::new(&model, &crate::support::gpu())
-            .unwrap()
-            .profile(inputs)
-            .unwrap();
+        // A device of its own has compiled only what this call has used.
+        let device = Device::gpu().unwrap();
+        run(&model, &device, &inputs).unwrap();
+        let is_merge = |kernel: &Kernel| matches!(kernel, Kernel::Merge { .. });
         assert!(
-            kernels.iter().any(|kernel| kernel.kernel == "merge"),
+            device.compiled_kernels().iter().any(is_merge),
             "{k} of {columns}"
         );
     }

@@ -29,6 +29,7 @@ use unspool_runtime::{KernelSpec, Launch, Operator};
 
 pub(crate) use copy::{ELEMENT_WORK, copy, tensor_of};
 pub(crate) use map::MAX_TENSORS;
+pub use scan::check_scan;
 
 use crate::context::Context;
 use weights::Packed;
@@ -40,15 +41,12 @@ pub struct Kernel {
     plan: OnceLock<Result<scan::Plan>>,
 }
 
-fn is_single(operator: &Operator) -> bool {
+/// Whether it computes on float32, as the tuned kernels do.
+pub(crate) fn is_single(operator: &Operator) -> bool {
     operator
         .operands
         .first()
         .is_some_and(|x| x.dtype.storage_class() == Class::Single)
-}
-
-pub(crate) fn takes_epilogue(operator: &Operator) -> bool {
-    is_single(operator)
 }
 
 impl Kernel {
@@ -115,9 +113,7 @@ impl Kernel {
                 recurrent::run(context, layer, &self.packed, launch)
             }
             Op::Scan(scan) if has_elements => {
-                let plan = self
-                    .plan
-                    .get_or_init(|| scan::Plan::new(scan, &context.weights));
+                let plan = self.plan.get_or_init(|| scan::plan(scan, &context.weights));
                 scan::run(context, scan, plan.as_ref().map_err(Clone::clone)?, launch)
             }
             op => plain::run(context, op, launch),

@@ -7,7 +7,8 @@ use unspool_shaders::{Kernel, LANES_THREADS, LaneFunction, LanesParams, Params, 
 
 use super::elementwise::{Map, duplicate};
 use super::operands::{
-    Cut, MAX_THREADS, Operand, Operands, Pieces, axis_last, bind, grid, offsets, write_layouts,
+    Cut, MAX_THREADS, Operand, Operands, Pieces, axis_last, bind, grid, offsets, stretches,
+    write_layouts,
 };
 use super::pipelines::LazyPipeline;
 use super::sort::{self, Sorter};
@@ -181,7 +182,9 @@ impl LaneKernel {
 
         let max_lanes =
             (MAX_THREADS / params.length.max(params.team)).min(budget.most_side_by_side(one_turn));
-        let turns_below_cap = (MAX_LOOP_TRIPS / (params.length / params.team / 8 + 16)).max(1);
+        // A thread takes eight elements to a trip, and then the team joins its results in a few more.
+        let trips_per_turn = params.length / params.team / 8 + 16;
+        let turns_below_cap = (MAX_LOOP_TRIPS / trips_per_turn).max(1);
 
         let whole = encoder.portion;
         let all_lanes = operands[0].layout.count();
@@ -196,16 +199,15 @@ impl LaneKernel {
             bindings.extend(table.iter().map(|table| table.binding.clone()));
             let turn = one_turn.side_by_side(params.count);
             let max_turns = turns_below_cap.min(budget.most_repeats(turn));
-            for first_turn in (0..turns).step_by(max_turns) {
-                let count = max_turns.min(turns - first_turn);
-                params.first_turn = first_turn;
-                params.end_turn = first_turn + count;
-                encoder.portion = portion.part(first_turn, count, turns);
+            for own in stretches(0..turns, max_turns) {
+                params.first_turn = own.start;
+                params.end_turn = own.end;
+                encoder.portion = portion.part(own.start, own.len(), turns);
                 let dispatch = Dispatch {
                     pipeline,
                     bindings: &bindings,
                     workgroups: grid(params.count * params.team, LANES_THREADS),
-                    cost: turn.repeated(count),
+                    cost: turn.repeated(own.len()),
                 };
                 encoder.dispatch(dispatch, |words| {
                     params.write(words);
@@ -273,38 +275,47 @@ impl LaneKernel {
         results[0] = self.wrapped(encoder, results[0].clone())?;
         Ok(results)
     }
+}
 
-    /// A matrix product, with a lane for each element of the result.
-    pub fn dot_products(
+/// A matrix product, with a lane for each element of the result.
+pub struct ThinProduct {
+    pub kernel: LaneKernel,
+    /// Whether each operand is.
+    transposed: [bool; 2],
+}
+
+impl ThinProduct {
+    pub fn new(dtype: DType, transposed: [bool; 2]) -> Self {
+        Self {
+            kernel: LaneKernel::new(dtype, LaneFunction::Dot, Reduction::Sum, Walk::Strided),
+            transposed,
+        }
+    }
+
+    pub fn run(
         &self,
         encoder: &mut Encoder,
         left: &View,
         right: &View,
         shape: &[usize],
     ) -> Result<View> {
+        // Both get the inner dimension last.
+        let left = left.viewed(left.layout.matrices(self.transposed[0]));
+        let right = right.viewed(right.layout.matrices(!self.transposed[1]));
         let result = encoder.allocate(left.dtype, shape)?;
-        let (mut rows, row) = last_axis(encoder, left)?;
-        let (mut columns, column) = last_axis(encoder, &right.viewed(right.layout.matrices(true)))?;
-        rows.layout = rows
-            .layout
-            .with_axis(rows.layout.shape.len(), 1, 0)
-            .broadcast(shape);
-        columns.layout = columns
-            .layout
-            .with_axis(columns.layout.shape.len() - 1, 1, 0)
-            .broadcast(shape);
+        let (mut rows, row) = last_axis(encoder, &left)?;
+        let (mut columns, column) = last_axis(encoder, &right)?;
+        let repeated = |starts: &Layout, axis| starts.with_axis(axis, 1, 0).broadcast(shape);
+        rows.layout = repeated(&rows.layout, rows.layout.shape.len());
+        columns.layout = repeated(&columns.layout, columns.layout.shape.len() - 1);
         let params = LanesParams {
             factor_stride: column.strides[0] as usize,
-            ..self.params
+            ..self.kernel.params
         };
-        let operands = [
-            rows,
-            Operand::whole(&result),
-            columns,
-            no_bias(encoder, left.dtype, shape),
-        ];
-        self.run(encoder, params, &row, operands.into_iter().collect())?;
-        self.wrapped(encoder, result)
+        let bias = no_bias(encoder, left.dtype, shape);
+        let operands = Operands::from_iter([rows, Operand::whole(&result), columns, bias]);
+        self.kernel.run(encoder, params, &row, operands)?;
+        self.kernel.wrapped(encoder, result)
     }
 }
 

@@ -6,13 +6,14 @@
 //! | `channels` | has channels that never read each other's state | many steps |
 //! | `team` | anything else | many steps; with large weights, a step's product or all the rest |
 //!
-//! `step` lowers the graph. `owners` and `phases` share its work among threads, and `writer` prints
-//! it, with the help of `position`. `parts` cuts a batch that exceeds a binding, and `batch` lays out
-//! one that does not.
+//! `lowering` turns the graph into a `step`. `owners` and `phases` share its work among threads, and
+//! `writer` prints it, with the help of `position`. `parts` cuts a batch that exceeds a binding, and
+//! `batch` lays out one that does not.
 
 mod batch;
 mod cell;
 mod channels;
+mod lowering;
 mod owners;
 mod parts;
 mod phases;
@@ -25,12 +26,13 @@ use unspool_ir::{Result, Stored};
 use unspool_runtime::Launch;
 use unspool_shaders::Kernel;
 
-use self::batch::{Batch, Operands, RECORDS, floats_in_binding};
+use self::batch::{Batch, Operands, RECORDS, SEQUENCE_WORDS};
 use self::cell::Cell;
 use self::channels::Channels;
 use self::step::Step;
 use self::team::Team;
 use super::operands::{MAX_GROUPS, MAX_THREADS};
+use super::tiled::ROW_WORDS;
 use super::weights::UploadedWeights;
 use crate::device::encoder::Encoder;
 use crate::device::gpu::Gpu;
@@ -76,7 +78,7 @@ impl Scan {
         if scan.step.body.nodes.len() > MAX_NODES {
             return Err(format!("its step has more than {MAX_NODES} operators"));
         }
-        let step = Step::new(scan)?;
+        let step = lowering::lower(scan)?;
         if step.rows.len() + step.collected.len() > MAX_OPERANDS {
             return Err(format!(
                 "it reads and collects more than {MAX_OPERANDS} sequences"
@@ -120,8 +122,11 @@ impl Scan {
 
     /// The most that a sequence takes of the state, the sums or the tables.
     fn floats(&self, team: Option<&Team>) -> usize {
-        let [scratch, other] = team.map_or([0, 5], |team| team.floats(&self.step));
-        other.max(RECORDS * self.step.record + scratch)
+        let state = RECORDS * self.step.record + team.map_or(0, Team::scratch_floats);
+        let sums = team.map_or(0, Team::sum_floats);
+        // A cell has one row for each sequence, and channels have fewer.
+        let rows = team.map_or(1, |team| team.left_rows(&self.step));
+        state.max(sums).max(SEQUENCE_WORDS + ROW_WORDS * rows)
     }
 
     pub fn variants(&self, gpu: &Gpu, tuning: &Tuning) -> Vec<Kernel> {
@@ -151,7 +156,7 @@ impl Scan {
             .max(self.floats(Some(alone)));
         let tuning = &encoder.tuning;
         let products = tiled.product_sizes(&self.step, live);
-        floats <= floats_in_binding(encoder)
+        floats <= encoder.gpu.floats_in_binding()
             && tuning.multiplies_in_team(live, alone.threads(tuning), &products)
     }
 
@@ -177,7 +182,7 @@ impl Scan {
         batch.packing()?;
 
         let budget = encoder.gpu.budget();
-        let in_binding = floats_in_binding(encoder);
+        let in_binding = encoder.gpu.floats_in_binding();
         let fitting = |team| (in_binding / self.floats(team)).min(MAX_GROUPS);
         match &self.form {
             Form::Cell(cell) => {
