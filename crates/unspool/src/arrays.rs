@@ -12,7 +12,7 @@ use unspool_ir::{Error, Result, Tensor, ensure, error};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
-use crate::npy::{self, Header};
+use crate::files::npy::{self, Header};
 use crate::{NamedTensors, files};
 
 /// Reads an `.npy` file.

@@ -27,12 +27,11 @@
 #![deny(missing_docs)]
 
 pub mod arrays;
-mod batching;
 mod collate;
 #[cfg(feature = "cli")]
 mod command;
-mod compose;
 mod convert;
+mod decoders;
 mod device;
 mod engine;
 mod export;
@@ -40,46 +39,34 @@ mod files;
 #[doc(hidden)]
 pub mod for_bindings;
 mod inputs;
-mod labelling;
 #[cfg(feature = "cli")]
 mod listings;
 mod model;
 mod named;
 pub mod nn;
-mod npy;
 #[cfg(feature = "onnxruntime")]
 mod onnxruntime;
 mod options;
 mod pipelines;
-mod port;
-mod prepared;
 mod ragged;
-mod raggedness;
-mod ranks;
-mod runner;
-mod search;
 mod seeds;
 mod session;
-mod state_dict;
 mod streams;
-mod unfinished;
 mod weights;
 
-pub use batching::Batching;
+pub use decoders::{Crf, Hypotheses, Search, Tagging, Transcript, Transducer, beam_search, greedy_ctc, greedy_search, greedy_transducer, viterbi};
 pub use device::{Device, DeviceTensor};
 pub use export::{Export, ExportOptions, WeightsAs};
 pub use half::f16;
 pub use inputs::Argument;
-pub use labelling::{Crf, Tagging, Transcript, Transducer, greedy_ctc, greedy_transducer, viterbi};
-pub use model::Model;
+pub use model::{Batching, Model, Port, StateDictOptions};
 pub use named::NamedTensors;
 #[cfg(feature = "onnxruntime")]
 pub use onnxruntime::OnnxRuntime;
 pub use options::{Canceller, Counters, KernelTime, SessionOptions};
-pub use port::Port;
-pub use search::{Hypotheses, Search, beam_search, greedy_search};
+
 pub use session::Session;
-pub use state_dict::StateDictOptions;
+
 pub use streams::{Stream, StreamOptions, Streams};
 pub use unspool_ir::{
     Axis, Builder, DType, Element, Error, ErrorKind, Operand, PadMode, Result, Signature, State,

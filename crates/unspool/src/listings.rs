@@ -8,10 +8,10 @@ use crate::engine::Engine;
 use crate::model::Model;
 use crate::options::SessionOptions;
 use crate::pipelines;
-use crate::port::Port;
-use crate::prepared::Variant;
+use crate::Port;
+use crate::model::prepared::Variant;
 use crate::ragged::{Collation, Plan};
-use crate::runner::Attached;
+use crate::engine::runner::Attached;
 
 fn usual_variant(model: &Model) -> Result<Variant> {
     model.require_ranks()?;

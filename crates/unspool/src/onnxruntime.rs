@@ -10,7 +10,7 @@ use ort::session::builder::GraphOptimizationLevel;
 use ort::value::{DynValue, PrimitiveTensorElementType};
 use unspool_ir::{Element, Error, Result, Tensor, bail, ensure, error, with_element};
 
-use crate::unfinished::Unfinished;
+use crate::files::unfinished::Unfinished;
 use crate::{Export, Model, NamedTensors, inputs};
 
 /// `python -c` puts the current folder first on its path, as "". Before 3.11 only this takes it off.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use crate::Canceller;
-use crate::unfinished::remove_unfinished_files;
+use crate::files::unfinished::remove_unfinished_files;
 
 /// A handler may only set a flag, and Windows has no way to wait for a signal.
 const POLL: Duration = Duration::from_millis(10);

@@ -17,7 +17,7 @@ use unspool_passes::Rule;
 pub use options::{ExportOptions, WeightsAs};
 use signature::{check_renames, renamed};
 
-use crate::state_dict::StateDict;
+use crate::model::state_dict::StateDict;
 use crate::{Model, files, pipelines};
 
 /// A model in ONNX's form. Printing it gives its text, one line for each node.

@@ -8,7 +8,7 @@ use unspool_ir::{Axis, Layout, Result, Shape, Tensor, bail, ensure, error};
 use crate::collate::{corner, example, stack};
 use crate::inputs;
 use crate::model::Model;
-use crate::port::Port;
+use crate::Port;
 
 /// One example's inputs.
 pub(crate) struct Example {

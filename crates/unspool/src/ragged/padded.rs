@@ -9,7 +9,7 @@ use crate::collate::stack;
 use crate::engine::Engine;
 use crate::model::Model;
 use crate::pipelines::Processor;
-use crate::port::Port;
+use crate::Port;
 
 /// With less padding than this for each hundred real rows, removing it costs more than it saves.
 const MIN_PADDING_PERCENT: usize = 10;

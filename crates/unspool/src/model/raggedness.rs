@@ -4,7 +4,7 @@
 
 use unspool_ir::{Axis, DType};
 
-use crate::port::Port;
+use crate::Port;
 
 /// What batching knows, and names would only suggest.
 pub(crate) struct Known<'a> {

@@ -4,7 +4,7 @@ use unspool_ir::{Axis, Graph, Input, Result, ensure};
 use unspool_passes::Rule;
 
 use crate::model::Inner;
-use crate::raggedness::{self, Known};
+use crate::model::raggedness::{self, Known};
 use crate::{Model, pipelines};
 
 /// What differs between the examples of a batch. See [`Model::batch`].

@@ -1,5 +1,13 @@
 //! A model: where it comes from, and what it says about itself.
 
+mod batching;
+mod compose;
+mod port;
+pub(crate) mod prepared;
+mod raggedness;
+mod ranks;
+pub(crate) mod state_dict;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
@@ -9,10 +17,12 @@ use unspool_ir::internal::BuilderInternals;
 use unspool_ir::{Builder, DType, Dim, Draft, Graph, Labels, Result, Tensor, ensure, to_dot};
 use unspool_onnx_decode::{Metadata, Unranked};
 
-use crate::port::Port;
-use crate::prepared::{Once, Prepared, Variant};
-use crate::state_dict::{OPTIONAL_INPUTS, StateDict};
-use crate::{StateDictOptions, Weights, files, pipelines, raggedness, seeds};
+use crate::{Weights, files, pipelines, seeds};
+pub use batching::Batching;
+pub use port::Port;
+use prepared::{Once, Prepared, Variant};
+pub use state_dict::StateDictOptions;
+use state_dict::{OPTIONAL_INPUTS, StateDict};
 
 /// A program with its weights. Clones are cheap.
 ///

@@ -10,7 +10,7 @@ use unspool_runtime::{Backend, Bounds, Executor, Program, Value, View, Watch};
 
 use crate::model::Model;
 use crate::pipelines::{self, Processor};
-use crate::prepared::Variant;
+use crate::model::prepared::Variant;
 
 /// A value as sessions and streams hold it. Only a GPU keeps any off the host.
 pub(crate) type Held = unspool_gpu_rnn::Value;

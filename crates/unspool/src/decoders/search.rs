@@ -1,4 +1,4 @@
-//! Decoders, written for one example on top of the public builder. [`Model::batch`](crate::Model::batch) batches them.
+//! Searches for the tokens that a model writes one after another: greedy, and with a beam.
 
 use unspool_ir::{Builder, DType, Draft, Operand, State, Var, error, sizes};
 

@@ -1,5 +1,4 @@
 //! Decoders that step through the frames of an encoder: CTC, a linear-chain CRF, and a transducer.
-//! Each is written for one example on the public builder, so [`Model::batch`](crate::Model::batch) batches it.
 
 use unspool_ir::{DType, Draft, State, Var, error, sizes};
 

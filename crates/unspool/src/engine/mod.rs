@@ -11,8 +11,8 @@ use crate::device::{Device, Kind, rounded};
 use crate::model::Model;
 use crate::options::{Canceller, Counters, MAX_THREADS, SessionOptions};
 use crate::pipelines::{self, Processor};
-use crate::prepared::Variant;
-use crate::runner::Runner;
+use crate::model::prepared::Variant;
+use crate::engine::runner::Runner;
 use crate::seeds::Seeds;
 
 enum Worker {
@@ -181,7 +181,7 @@ impl Engine {
     /// The steps of a model's program on this device.
     #[cfg(feature = "cli")]
     pub fn schedule(&self, model: &Model, variant: &Variant) -> Result<String> {
-        use crate::runner::Attached;
+        use crate::engine::runner::Attached;
         Ok(match &self.worker {
             Worker::Cpu(runner) => runner
                 .backend
