@@ -6,7 +6,7 @@ use fastrand::Rng;
 use unspool::nn::{Conv1d, Pool, Recurrent};
 use unspool::{
     Batching, Builder, DType, Device, Model, NamedTensors, Session, SessionOptions, Tensor, Var,
-    Weights, axes,
+    Weights, axes, for_bindings,
 };
 
 use crate::support::{
@@ -376,4 +376,50 @@ fn ports_say_what_is_ragged() {
             [None, Some("tags")]
         );
     }
+}
+
+#[test]
+fn an_async_map_counts_its_examples_from_where_it_is_told() {
+    let mut sentences = tokens(&[40; 9]);
+    sentences[5] = ints(&[1, 10]);
+    let examples = Vec::from_iter(sentences.into_iter().map(|it| named([("tokens", it)])));
+    // Each example fills a window.
+    let options = SessionOptions::new().memory_budget(1);
+    let session = &mut Session::with_options(&tagger(), &Device::cpu(), &options).unwrap();
+    let mut map = |examples| {
+        let mut window = for_bindings::window(session, &named([]), 100).unwrap();
+        pollster::block_on(for_bindings::run_through_window(
+            session,
+            &mut window,
+            examples,
+        ))
+    };
+    let (whole, error) = map(&examples[..5]);
+    assert_eq!((whole.len(), error), (5, None));
+    let (results, error) = map(&examples);
+    assert_eq!(results, whole);
+    assert!(error.unwrap().to_string().starts_with("example 105: "));
+}
+
+#[test]
+fn a_call_counts_only_its_own_memory_after_one_that_gave_each_thread_its_groups() {
+    // Attention is padded.
+    let one = Model::build(|g| {
+        let x = g.input("x", DType::F32, axes!["time", WIDTH]);
+        g.output("y", x.matmul(x.transpose(0, 1)).softmax(1).matmul(x));
+    });
+    let model = ragged(&one.unwrap());
+    let session = || {
+        let options = SessionOptions::new().threads(2);
+        Session::with_options(&model, &Device::cpu(), &options).unwrap()
+    };
+    let rng = &mut Rng::with_seed(0);
+    let many = Vec::from_iter((0..16).map(|at| random(rng, &[40 + at, WIDTH])));
+    let (mut fresh, mut used) = (session(), session());
+    let first = used.run_sequences(&many).unwrap();
+    for session in [&mut fresh, &mut used] {
+        session.run_sequences(&many[..1]).unwrap();
+    }
+    assert_eq!(used.counters(), fresh.counters());
+    assert_eq!(used.run_sequences(&many).unwrap(), first);
 }

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use unspool::nn::{Conv2d, Linear, LstmCell};
-use unspool::{DType, Device, ExportOptions, Model, StateDictOptions, Tensor, Weights};
+use unspool::{
+    DType, Device, ExportOptions, Model, StateDictOptions, Tensor, Weights, for_bindings,
+};
 
 use crate::support::{
     assert_close, assert_refused, check_export, floats, named, path, pytorch, random, run,
@@ -303,4 +305,28 @@ fn a_cell_runs_as_a_module_of_one_layer() {
             as_cell
         );
     }
+}
+
+#[test]
+fn bytes_without_a_name_are_told_apart_by_their_start() {
+    let load =
+        |bytes: &[u8]| for_bindings::model_from_bytes(bytes.into(), &StateDictOptions::new());
+    let state_dict = load(&std::fs::read(path("tests/data/lstm.safetensors")).unwrap()).unwrap();
+    assert_eq!(state_dict.inputs().len(), 4);
+    let export = state_dict.to_onnx(&ExportOptions::new()).unwrap();
+    assert_eq!(load(&export.to_bytes().unwrap()).unwrap().inputs().len(), 2);
+
+    let name = b"model/data.pkl";
+    let checkpoint = [
+        &b"PK\x03\x04"[..],
+        &[0; 22],
+        &[name.len() as u8, 0, 0, 0],
+        name,
+    ]
+    .concat();
+    assert_refused(load(&checkpoint), &["PyTorch checkpoint"]);
+    assert_refused(
+        load(b"version https://git-lfs.github.com/spec/v1"),
+        &["git lfs pull"],
+    );
 }

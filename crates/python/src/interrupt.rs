@@ -1,3 +1,6 @@
+//! Ctrl-C during a call. Python runs its signal handlers only when its main thread asks, so the
+//! calling thread asks whenever the call polls, and cancels the call if a handler raises.
+
 use std::cell::RefCell;
 use std::sync::Mutex;
 
@@ -50,6 +53,7 @@ impl<T: Send> Interruptible<T> {
         }
     }
 
+    /// Runs `work` without the GIL, once no other thread is in a call.
     pub fn call<R: Send>(
         &self,
         py: Python,

@@ -17,28 +17,14 @@ use unspool::for_bindings;
 
 use errors::detached;
 
-/// Hands the library's warnings to Python's `logging`.
-struct Warnings;
-
-impl log::Log for Warnings {
-    fn enabled(&self, metadata: &log::Metadata) -> bool {
-        metadata.target().starts_with("unspool")
-    }
-
-    fn log(&self, record: &log::Record) {
-        if self.enabled(record.metadata()) {
-            Python::try_attach(|py| -> PyResult<()> {
-                let logger = py
-                    .import("logging")?
-                    .call_method1("getLogger", ("unspool",))?;
-                logger
-                    .call_method1("warning", (record.args().to_string(),))
-                    .map(drop)
-            });
-        }
-    }
-
-    fn flush(&self) {}
+/// Hands a warning to Python's `logging`.
+fn warn(warning: &str) {
+    Python::try_attach(|py| -> PyResult<()> {
+        let logger = py
+            .import("logging")?
+            .call_method1("getLogger", ("unspool",))?;
+        logger.call_method1("warning", (warning,)).map(drop)
+    });
 }
 
 #[pyfunction]
@@ -64,9 +50,7 @@ fn panic(py: Python) -> PyResult<()> {
 
 #[pymodule(name = "_native")]
 fn native(module: &Bound<PyModule>) -> PyResult<()> {
-    if log::set_logger(&Warnings).is_ok() {
-        log::set_max_level(log::LevelFilter::Warn);
-    }
+    for_bindings::show_warnings(warn);
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_class::<arrays::Inputs>()?;
     module.add_class::<model::Model>()?;

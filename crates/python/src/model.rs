@@ -69,10 +69,10 @@ impl StateDictFields {
         let options = StateDictOptions::new()
             .batch_first(self.batch_first)
             .nonlinearity(nonlinearity);
-        Ok(self
-            .prefix
-            .into_iter()
-            .fold(options, StateDictOptions::prefix))
+        Ok(match self.prefix {
+            Some(prefix) => options.prefix(prefix),
+            None => options,
+        })
     }
 }
 
@@ -210,13 +210,16 @@ impl Model {
         shared: Vec<String>,
         dims: Vec<(String, usize)>,
     ) -> PyResult<Self> {
-        let batching = ragged
-            .iter()
-            .fold(Batching::new(), |all, label| all.ragged(label));
-        let batching = shared.iter().fold(batching, |all, input| all.shared(input));
-        let batching = dims
-            .iter()
-            .fold(batching, |all, (label, size)| all.dim(label, *size));
+        let mut batching = Batching::new();
+        for label in &ragged {
+            batching = batching.ragged(label);
+        }
+        for input in &shared {
+            batching = batching.shared(input);
+        }
+        for (label, size) in &dims {
+            batching = batching.dim(label, *size);
+        }
         detached(py, || self.0.batch(batching)).map(Self)
     }
 
@@ -229,10 +232,9 @@ impl Model {
     ) -> PyResult<Option<Cow<'static, [u8]>>> {
         detached(py, || {
             let export = self.0.to_onnx(&options.options()?)?;
-            export
-                .warnings()
-                .iter()
-                .for_each(|warning| log::warn!("{warning}"));
+            for warning in export.warnings() {
+                log::warn!("{warning}");
+            }
             match path {
                 Some(path) => export.save(path).map(|()| None),
                 None => export.to_bytes().map(|bytes| Some(bytes.into())),
@@ -247,9 +249,6 @@ impl Model {
         tolerance: Option<f64>,
     ) -> PyResult<(bool, String)> {
         let inputs = inputs.map(|inputs| inputs.0.clone());
-        detached(py, || {
-            for_bindings::check(&self.0, inputs, tolerance)
-                .map_err(|error| invalid(format!("{error:#}")))
-        })
+        detached(py, || for_bindings::check(&self.0, inputs, tolerance))
     }
 }

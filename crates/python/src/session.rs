@@ -54,15 +54,17 @@ pub struct Options {
 
 impl From<Options> for SessionOptions {
     fn from(given: Options) -> Self {
-        let options = Self::new()
+        let mut options = Self::new()
             .threads(given.threads)
-            .half_weights(given.half_weights);
-        let options = given
-            .memory_budget
-            .into_iter()
-            .fold(options, Self::memory_budget);
-        let options = given.seed.into_iter().fold(options, Self::seed);
-        polling(given.max_trips.into_iter().fold(options, Self::max_trips))
+            .half_weights(given.half_weights)
+            .seed(given.seed.unwrap_or(0));
+        if let Some(trips) = given.max_trips {
+            options = options.max_trips(trips);
+        }
+        if let Some(bytes) = given.memory_budget {
+            options = options.memory_budget(bytes);
+        }
+        polling(options)
     }
 }
 
@@ -119,9 +121,8 @@ impl Session {
     }
 
     fn window(&self, py: Python, shared: &Inputs) -> PyResult<Window> {
-        let shared = Vec::from_iter(shared.0.iter().map(|(name, tensor)| (name, tensor.clone())));
         self.0
-            .call(py, |session| for_bindings::window(session, &shared))
+            .call(py, |session| for_bindings::window(session, &shared.0, 0))
             .map(Window)
     }
 

@@ -8,6 +8,8 @@ use unspool_ir::internal::DeviceInternals;
 use unspool_ir::{DType, Result, Tensor, error};
 use unspool_runtime::block_on;
 
+use crate::pipelines::Processor;
+
 /// A GPU, or the CPU path. Clones are cheap and share the device. Printing one names it.
 #[derive(Clone)]
 pub struct Device(pub(crate) Kind);
@@ -19,11 +21,15 @@ pub(crate) enum Kind {
     Gpu(Arc<Gpu>, Arc<Tuning>),
 }
 
+fn is_hardware(info: &wgpu::AdapterInfo) -> bool {
+    info.device_type != wgpu::DeviceType::Cpu
+}
+
 fn describe(info: &wgpu::AdapterInfo) -> String {
-    let kind = if info.device_type == wgpu::DeviceType::Cpu {
-        "software driver"
-    } else {
+    let kind = if is_hardware(info) {
         "GPU"
+    } else {
+        "software driver"
     };
     let driver = format!("{} {}", info.driver, info.driver_info);
     match info.backend {
@@ -42,7 +48,7 @@ impl Device {
     /// [`auto`](Self::auto) for an async caller, such as any in a browser.
     pub async fn auto_async() -> Result<Self> {
         for adapter in find_adapters().await {
-            if adapter.get_info().device_type == wgpu::DeviceType::Cpu {
+            if !is_hardware(&adapter.get_info()) {
                 continue;
             }
             match Gpu::open(&adapter, GpuOptions::default()).await {
@@ -111,6 +117,15 @@ impl Device {
         matches!(self.0, Kind::Gpu(..))
     }
 
+    pub(crate) fn processor(&self) -> Processor {
+        match self.0 {
+            Kind::Reference => Processor::Reference,
+            Kind::Cpu => Processor::Cpu,
+            Kind::Gpu(..) => Processor::Gpu,
+        }
+    }
+
+    /// The adapter at this position in [`adapters`](Self::adapters).
     pub(crate) fn at(position: usize) -> Result<Self> {
         let adapters = adapters();
         let missing = || {
@@ -124,11 +139,13 @@ impl Device {
         block_on(Gpu::open(adapter, GpuOptions::default())).map(Self::from_gpu)
     }
 
+    /// A card is listed once for each API that it has, so this keeps to the API of the best one.
     pub(crate) fn hardware_positions() -> Vec<usize> {
         let all = Vec::from_iter(adapters().iter().map(wgpu::Adapter::get_info));
-        let is_hardware = |info: &&wgpu::AdapterInfo| info.device_type != wgpu::DeviceType::Cpu;
-        let best_api = all.iter().find(is_hardware).map(|info| info.backend);
-        let is_wanted = |&at: &usize| is_hardware(&&all[at]) && Some(all[at].backend) == best_api;
+        let Some(best) = all.iter().find(|info| is_hardware(info)) else {
+            return vec![];
+        };
+        let is_wanted = |&at: &usize| is_hardware(&all[at]) && all[at].backend == best.backend;
         (0..all.len()).filter(is_wanted).collect()
     }
 
@@ -179,10 +196,8 @@ impl DeviceInternals for Device {
             return vec![];
         };
         let device = |tuning: Tuning| {
-            (
-                tuning.name.clone(),
-                Self(Kind::Gpu(gpu.clone(), Arc::new(tuning))),
-            )
+            let name = tuning.name.clone();
+            (name, Self(Kind::Gpu(gpu.clone(), Arc::new(tuning))))
         };
         gpu.tunings().into_iter().map(device).collect()
     }

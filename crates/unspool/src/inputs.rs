@@ -3,9 +3,12 @@
 use std::collections::HashMap;
 
 use unspool_gpu_rnn::Value;
-use unspool_ir::{Labels, Result, Tensor, bail, ensure};
+use unspool_ir::{Error, Labels, Result, Tensor, bail, ensure, error};
 
 use crate::{Device, DeviceTensor, Model, Port, convert};
+
+/// How many names an error lists.
+const MAX_LISTED: usize = 20;
 
 /// An input of a run. It is made with `into` from a [`Tensor`] or a [`DeviceTensor`], or from a reference to either.
 #[derive(Clone, Debug)]
@@ -41,6 +44,7 @@ impl From<&DeviceTensor> for Argument {
     }
 }
 
+/// Of the port with this name. `role` says in an error what the ports are.
 pub(crate) fn position<'a>(
     ports: impl IntoIterator<Item = &'a Port, IntoIter: Clone>,
     role: &str,
@@ -48,12 +52,8 @@ pub(crate) fn position<'a>(
 ) -> Result<usize> {
     let ports = ports.into_iter();
     let Some(position) = ports.clone().position(|port| port.name == name) else {
-        let known = Vec::from_iter(
-            ports
-                .take(20)
-                .map(|port| port.name.escape_debug().to_string()),
-        )
-        .join(", ");
+        let names = ports.map(|port| port.name.escape_debug().to_string());
+        let known = Vec::from_iter(names.take(MAX_LISTED)).join(", ");
         bail!(
             Invalid,
             "there is no {role} '{}'; expected one of: {known}",
@@ -68,7 +68,26 @@ pub(crate) fn converted(port: &Port, tensor: &Tensor) -> Result<Tensor> {
     convert::faithfully(tensor, port.dtype, format_args!("input '{}'", port.name))
 }
 
-pub(crate) fn check_shape(port: &Port, shape: &[usize]) -> Result<()> {
+/// A tensor of a port's element type, unless it does not fit the port.
+pub(crate) fn accepted(port: &Port, tensor: &Tensor) -> Result<Tensor> {
+    let tensor = converted(port, tensor)?;
+    check_shape(port, tensor.shape())?;
+    Ok(tensor)
+}
+
+pub(crate) fn given_twice(port: &Port) -> Error {
+    error!(Invalid, "input '{}' is given twice", port.name)
+}
+
+/// Gives a port its value, unless it has one.
+pub(crate) fn give_once<T>(port: &Port, slot: &mut Option<T>, value: T) -> Result<()> {
+    match slot.replace(value) {
+        Some(_) => Err(given_twice(port)),
+        None => Ok(()),
+    }
+}
+
+fn check_shape(port: &Port, shape: &[usize]) -> Result<()> {
     let Some(axes) = &port.axes else {
         return Ok(());
     };
@@ -117,20 +136,15 @@ pub(crate) fn resolve<N: AsRef<str>>(
             port.name
         );
         check_shape(port, value.shape())?;
-        ensure!(
-            values[index].replace(value).is_none(),
-            Invalid,
-            "input '{}' is given twice",
-            port.name
-        );
+        give_once(port, &mut values[index], value)?;
     }
-    check_given(ports, &Vec::from_iter(values.iter().map(Option::is_some)))?;
+    check_given(ports, values.iter().map(Option::is_some))?;
     Ok(values)
 }
 
 /// Fails unless every input that is not optional is given.
-pub(crate) fn check_given(ports: &[Port], given: &[bool]) -> Result<()> {
-    for (port, &is_given) in ports.iter().zip(given) {
+pub(crate) fn check_given(ports: &[Port], given: impl Iterator<Item = bool>) -> Result<()> {
+    for (port, is_given) in ports.iter().zip(given) {
         ensure!(
             is_given || port.optional,
             Invalid,
@@ -166,13 +180,8 @@ pub(crate) fn check_labels<'a>(
 ) -> Result<()> {
     let mut seen = HashMap::new();
     for (port, shape) in inputs {
-        for (label, size) in port
-            .axes
-            .iter()
-            .flatten()
-            .zip(shape)
-            .filter_map(|(axis, size)| Some((axis.label()?, size)))
-        {
+        for (label, size) in port.labels().zip(shape) {
+            let Some(label) = label else { continue };
             let (first, expected) = *seen.entry(label).or_insert((&port.name, size));
             ensure!(
                 size == expected,

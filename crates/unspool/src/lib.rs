@@ -54,7 +54,10 @@ mod session;
 mod streams;
 mod weights;
 
-pub use decoders::{Crf, Hypotheses, Search, Tagging, Transcript, Transducer, beam_search, greedy_ctc, greedy_search, greedy_transducer, viterbi};
+pub use decoders::{
+    Crf, Hypotheses, Search, Tagging, Transcript, Transducer, beam_search, greedy_ctc,
+    greedy_search, greedy_transducer, viterbi,
+};
 pub use device::{Device, DeviceTensor};
 pub use export::{Export, ExportOptions, WeightsAs};
 pub use half::f16;

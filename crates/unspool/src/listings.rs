@@ -3,15 +3,15 @@
 use unspool_ir::{Labels, Op, Result, bail};
 use unspool_passes::Verdict;
 
+use crate::Port;
 use crate::device::Device;
 use crate::engine::Engine;
+use crate::engine::runner::Attached;
 use crate::model::Model;
+use crate::model::prepared::Variant;
 use crate::options::SessionOptions;
 use crate::pipelines;
-use crate::Port;
-use crate::model::prepared::Variant;
 use crate::ragged::{Collation, Plan};
-use crate::engine::runner::Attached;
 
 fn usual_variant(model: &Model) -> Result<Variant> {
     model.require_ranks()?;
@@ -28,34 +28,29 @@ pub fn has_loops(model: &Model) -> bool {
 
 /// For a model that takes a ragged batch: how its examples run, and the model that they then go through.
 pub fn examples(model: &Model, device: &Device) -> Result<Option<(String, Model)>> {
-    let Some(collation) = Collation::new(model)
-        .ok()
-        .filter(|it| !it.lengths.is_empty())
-    else {
-        return Ok(None);
+    let collation = match Collation::new(model) {
+        Ok(collation) if !collation.lengths.is_empty() => collation,
+        _ => return Ok(None),
     };
-    let processor = Engine::new(model, device, &SessionOptions::new())?.processor();
     let is_given = |port: &Port| !port.optional || port.lengths_of.is_some();
     let given: Vec<_> = model.inputs().iter().map(is_given).collect();
-    let plan = Plan::of(&collation, &given, processor)?;
-    Ok(Some(match &plan.joined {
+    let plan = Plan::of(&collation, &given, device.processor())?;
+    let (how, running) = match &plan.joined {
         Ok(joined) if plan.pads() => (
             "joined, and padded for some operators".into(),
-            joined.model.clone(),
+            &joined.model,
         ),
-        Ok(joined) => ("joined".into(), joined.model.clone()),
-        Err(reason) => (format!("padded, because {reason}"), model.clone()),
-    }))
+        Ok(joined) => ("joined".into(), &joined.model),
+        Err(reason) => (format!("padded, because {reason}"), model),
+    };
+    Ok(Some((how, running.clone())))
 }
 
 /// A line for each loop, which says whether it is compiled, and if not, why.
 pub fn loops(model: &Model, device: &Device) -> Result<Vec<String>> {
-    let processor = Engine::new(model, device, &SessionOptions::new())?.processor();
     let variant = usual_variant(model)?;
-    let (_, verdicts) = pipelines::with_scans(
-        model.with_inputs(&variant.given, variant.labels)?,
-        processor,
-    )?;
+    let graph = model.with_inputs(&variant.given, variant.labels)?;
+    let (_, verdicts) = pipelines::with_scans(graph, device.processor())?;
     let line = |Verdict { name, refusal }| match refusal {
         None => format!("{name}: compiled"),
         Some(reason) => format!("{name}: runs a trip at a time, because {reason}"),
@@ -80,11 +75,8 @@ pub fn kernels(model: &Model, device: &Device) -> Result<String> {
     let program = gpu.program_of(model, &usual_variant(model)?)?;
     let mut text = String::new();
     for kernel in gpu.variants(&program) {
-        text += &format!(
-            "// ==== {} ====\n\n{}\n\n",
-            kernel.label(),
-            kernel.rendered()
-        );
+        let (label, source) = (kernel.label(), kernel.rendered());
+        text += &format!("// ==== {label} ====\n\n{source}\n\n");
     }
     Ok(text + "// ==== the end of every kernel ====\n\n" + unspool_gpu_rnn::LIBRARY)
 }

@@ -18,11 +18,8 @@ impl<T> NamedTensors<T> {
 
     /// Takes out the tensor with this name.
     pub fn remove(&mut self, name: &str) -> Option<T> {
-        Some(
-            self.0
-                .remove(self.0.iter().position(|(own, _)| own == name)?)
-                .1,
-        )
+        let at = self.0.iter().position(|(own, _)| own == name)?;
+        Some(self.0.remove(at).1)
     }
 
     /// How many tensors there are.
@@ -45,30 +42,32 @@ impl NamedTensors {
     /// The largest difference between these tensors and those of the same names in `expected`. Beyond 1 it is
     /// relative to the expected value. It is infinite for a missing tensor, another shape, or a NaN on one side only.
     pub fn largest_difference(&self, expected: &Self) -> f64 {
-        let between = |(a, b): (f64, f64)| match (a - b).abs() / b.abs().max(1.0) {
-            _ if a == b || a.is_nan() && b.is_nan() => 0.0,
-            difference if difference.is_nan() => f64::INFINITY,
-            difference => difference,
-        };
-        let of = |(name, want): (&str, &Tensor)| match self.get(name) {
-            // ONNX Runtime loses the other sizes of an empty loop output.
-            Some(got) if got.is_empty() && want.is_empty() => 0.0,
-            Some(got) if got.shape() != want.shape() => f64::INFINITY,
-            Some(got)
-                if !want.dtype().is_float() && got.to_vec::<i64>() != want.to_vec::<i64>() =>
-            {
-                f64::INFINITY
-            }
-            Some(got) => got
-                .to_vec()
-                .into_iter()
-                .zip(want.to_vec())
-                .map(between)
-                .fold(0.0, f64::max),
+        let of = |(name, wanted)| match self.get(name) {
+            Some(found) => difference(found, wanted),
             None => f64::INFINITY,
         };
         expected.iter().map(of).fold(0.0, f64::max)
     }
+}
+
+fn difference(found: &Tensor, wanted: &Tensor) -> f64 {
+    // ONNX Runtime loses the other sizes of an empty loop output.
+    if found.is_empty() && wanted.is_empty() {
+        return 0.0;
+    }
+    let must_be_equal = !wanted.dtype().is_float();
+    if found.shape() != wanted.shape()
+        || must_be_equal && found.to_vec::<i64>() != wanted.to_vec::<i64>()
+    {
+        return f64::INFINITY;
+    }
+    let between = |(a, b): (f64, f64)| match (a - b).abs() / b.abs().max(1.0) {
+        _ if a == b || a.is_nan() && b.is_nan() => 0.0,
+        difference if difference.is_nan() => f64::INFINITY,
+        difference => difference,
+    };
+    let pairs = found.to_vec().into_iter().zip(wanted.to_vec());
+    pairs.map(between).fold(0.0, f64::max)
 }
 
 impl<T> Default for NamedTensors<T> {

@@ -43,27 +43,27 @@ fn python_path() -> OsString {
 }
 
 /// The current folder may be a downloaded model's, so no code from there is run or loaded.
+fn library_of(python: &str) -> Option<PathBuf> {
+    let done = Command::new(python)
+        .args(["-c", FIND_LIBRARY])
+        .env("PYTHONSAFEPATH", "1")
+        .env("PYTHONPATH", python_path())
+        // On Windows it would print in the system's code page.
+        .env("PYTHONIOENCODING", "utf-8")
+        .output()
+        .ok()?;
+    let path = String::from_utf8(done.stdout).ok()?;
+    done.status.success().then(|| path.trim().into())
+}
+
 fn library() -> Option<PathBuf> {
-    let ask = |python| {
-        Command::new(python)
-            .args(["-c", FIND_LIBRARY])
-            .env("PYTHONSAFEPATH", "1")
-            .env("PYTHONPATH", python_path())
-            .output()
-            .ok()
-            .filter(|done| done.status.success())
+    // A virtual environment on Windows has only `python`, so `python3` would be another one.
+    let pythons = match cfg!(windows) {
+        true => ["python", "python3"],
+        false => ["python3", "python"],
     };
-    let from_python = || {
-        Some(
-            String::from_utf8(ask("python3").or_else(|| ask("python"))?.stdout)
-                .ok()?
-                .trim()
-                .into(),
-        )
-    };
-    std::env::var_os("ORT_DYLIB_PATH")
-        .map(PathBuf::from)
-        .or_else(from_python)
+    let named = std::env::var_os("ORT_DYLIB_PATH").map(PathBuf::from);
+    named.or_else(|| pythons.into_iter().find_map(library_of))
 }
 
 fn to_value<T: Element + PrimitiveTensorElementType + std::fmt::Debug + 'static>(
@@ -129,13 +129,13 @@ impl OnnxRuntime {
         &mut self,
         inputs: impl IntoIterator<Item = (impl AsRef<str>, impl std::borrow::Borrow<Tensor>)>,
     ) -> Result<NamedTensors> {
+        let (operators, ports) = (self.model.operators(), self.model.inputs());
         let is_recurrent = ["RNN", "GRU", "LSTM"]
             .iter()
-            .any(|name| self.model.operators().contains_key(*name));
+            .any(|name| operators.contains_key(*name));
         let mut values = Vec::new();
         for (name, tensor) in inputs {
-            let port = &self.model.inputs()
-                [inputs::position(self.model.inputs(), "input", name.as_ref())?];
+            let port = &ports[inputs::position(ports, "input", name.as_ref())?];
             let tensor = inputs::converted(port, tensor.borrow())?;
             ensure!(
                 !(is_recurrent && tensor.is_empty()),

@@ -19,7 +19,8 @@ pub struct SessionOptions {
     pub(crate) half_weights: bool,
     pub(crate) threads: usize,
     pub(crate) seed: u64,
-    pub(crate) group_bytes: Option<u64>,
+    pub(crate) memory_budget: Option<u64>,
+    /// The first release's report, of dispatches.
     pub(crate) on_progress: Option<Arc<dyn Fn(u64) + Send + Sync>>,
     pub(crate) reporter: Option<Reporter>,
     /// Whether the reporter has no use for the fraction that is done.
@@ -71,23 +72,21 @@ impl SessionOptions {
     #[must_use]
     pub fn memory_budget(self, bytes: u64) -> Self {
         Self {
-            group_bytes: Some(bytes),
+            memory_budget: Some(bytes),
             ..self
         }
     }
 
     pub(crate) fn budget(&self) -> u64 {
-        self.group_bytes.unwrap_or(DEFAULT_BUDGET).max(1)
+        self.memory_budget.unwrap_or(DEFAULT_BUDGET).max(1)
     }
 
     /// Tells `report` how far a long call has come, up to 20 times a second, on any device. It is
     /// called from one of the session's threads at a time, and may [cancel](Canceller) the call.
     #[must_use]
-    pub fn report_progress(self, report: impl Fn(Progress) + Send + Sync + 'static) -> Self {
-        Self {
-            reporter: Some(Arc::new(report)),
-            ..self
-        }
+    pub fn report_progress(mut self, report: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        self.reporter = Some(Arc::new(report));
+        self
     }
 
     /// Called with the number of dispatches so far, each time that a long call on a GPU submits part
@@ -108,6 +107,7 @@ impl fmt::Debug for SessionOptions {
             .field("half_weights", &self.half_weights)
             .field("threads", &self.threads)
             .field("seed", &self.seed)
+            .field("memory_budget", &self.budget())
             .finish_non_exhaustive()
     }
 }

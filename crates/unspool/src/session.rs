@@ -7,7 +7,7 @@ use unspool_gpu_rnn::{GpuBackend, Value};
 use unspool_ir::{Labels, Result, Tensor, bail};
 use unspool_runtime::block_on;
 
-use crate::engine::Engine;
+use crate::engine::{Call, Engine};
 use crate::options::{Canceller, Counters, KernelTime, SessionOptions};
 use crate::ragged::{self, List, Window};
 use crate::{Argument, Device, DeviceTensor, Model, NamedTensors, inputs};
@@ -63,13 +63,12 @@ impl Session {
     ) -> Result<NamedTensors> {
         self.engine.watch.begin();
         let (values, labels) = self.resolve(inputs)?;
-        let outputs =
-            match ragged::run_without_padding(&mut self.engine, &self.model, &values, labels).await
-            {
-                Some(outputs) => outputs,
-                None => self.run_as_given(values, labels).await,
-            };
-        Ok(self.named(outputs?))
+        let unpadded = ragged::run_without_padding(&mut self.engine, &self.model, &values, labels);
+        let outputs = match unpadded.await? {
+            Some(outputs) => outputs,
+            None => self.run_as_given(values, labels).await?,
+        };
+        Ok(self.named(outputs))
     }
 
     /// Like [`run`](Self::run), but leaves the outputs on the device, for another session to take.
@@ -89,7 +88,9 @@ impl Session {
         let (values, labels) = self.resolve(inputs)?;
         let outputs = self.engine.call(async |call| {
             let outputs = call.run(&self.model, values, labels).await?;
-            call.read(&[]).await.map(|_| outputs)
+            // Reading nothing still finds out whether a kernel has failed.
+            call.read(&[]).await?;
+            Ok(outputs)
         });
         let outputs = outputs.await?.into_iter();
         let device = &self.engine.device;
@@ -126,9 +127,7 @@ impl Session {
 
     /// A padded batch and its real rows run different programs.
     async fn run_both_ways(&mut self, values: Vec<Option<Value>>, labels: Labels) -> Result<()> {
-        ragged::run_without_padding(&mut self.engine, &self.model, &values, labels)
-            .await
-            .transpose()?;
+        ragged::run_without_padding(&mut self.engine, &self.model, &values, labels).await?;
         self.run_as_given(values, labels).await.map(drop)
     }
 
@@ -143,6 +142,13 @@ impl Session {
         Ok((values, labels))
     }
 
+    fn list(&self, shared: &[(&str, Tensor)]) -> Result<List> {
+        List::new(
+            &self.model,
+            shared.iter().map(|(name, tensor)| (*name, tensor)),
+        )
+    }
+
     fn named<T>(&self, outputs: Vec<T>) -> NamedTensors<T> {
         let names = self.model.outputs().iter().map(|port| &port.name);
         names.zip(outputs).collect()
@@ -153,11 +159,8 @@ impl Session {
         values: Vec<Option<Value>>,
         labels: Labels,
     ) -> Result<Vec<Tensor>> {
-        let outputs = self.engine.call(async |call| {
-            let outputs = call.run(&self.model, values, labels).await?;
-            call.read(&outputs).await
-        });
-        outputs.await
+        let work = async |call: &mut Call| call.run_to_host(&self.model, values, labels).await;
+        self.engine.call(work).await
     }
 
     /// Runs examples of different sizes together, and gives each the outputs that it would get alone.
@@ -183,7 +186,7 @@ impl Session {
         shared: &[(&str, Tensor)],
     ) -> Result<Vec<NamedTensors>> {
         self.engine.watch.begin();
-        let list = List::new(&self.model, shared)?;
+        let list = self.list(shared)?;
         let examples = list.read_all(examples)?;
         list.run(&mut self.engine, &examples).await
     }
@@ -201,7 +204,7 @@ impl Session {
         examples: I,
         shared: &[(&str, Tensor)],
     ) -> Result<impl Iterator<Item = Result<NamedTensors>> + use<'s, N, T, E, I>> {
-        let mut window = Window::new(List::new(&self.model, shared)?, &self.engine, 0);
+        let mut window = Window::new(self.list(shared)?, &self.engine, 0);
         let mut source = examples.into_iter().fuse();
         let mut has_failed = false;
         let windows = std::iter::from_fn(move || {
@@ -209,32 +212,12 @@ impl Session {
                 return None;
             }
             let advance = async { Ok(window.advance(&mut self.engine, &mut source).await) };
-            let results = block_on(advance).unwrap_or_else(|error| vec![Err(error)]);
-            has_failed = results.last()?.is_err();
-            Some(results)
+            let (results, error) = block_on(advance).unwrap_or_else(|error| (vec![], Some(error)));
+            has_failed = error.is_some();
+            let has_more = has_failed || !results.is_empty();
+            has_more.then(|| results.into_iter().map(Ok).chain(error.map(Err)))
         });
         Ok(windows.flatten())
-    }
-
-    /// One stretch of what [`map_examples`](Self::map_examples) gives, from the example numbered `first`.
-    pub(crate) async fn map_stretch(
-        &mut self,
-        first: usize,
-        examples: &[NamedTensors],
-        shared: &[(&str, Tensor)],
-        results: &mut Vec<NamedTensors>,
-    ) -> Result<()> {
-        let mut window = Window::new(List::new(&self.model, shared)?, &self.engine, first);
-        let mut source = examples.iter().map(NamedTensors::iter);
-        loop {
-            let more = window.advance(&mut self.engine, &mut source).await;
-            if more.is_empty() {
-                return Ok(());
-            }
-            for result in more {
-                results.push(result?);
-            }
-        }
     }
 
     /// [`run_examples`](Self::run_examples) for a model whose examples are only its first input.

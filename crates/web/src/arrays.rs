@@ -80,11 +80,6 @@ impl Inputs {
     }
 }
 
-/// A safetensors file starts with the length of a JSON object, and then that.
-pub fn is_safetensors(bytes: &[u8]) -> bool {
-    matches!(bytes, [_, _, _, _, 0, 0, 0, 0, b'{', ..])
-}
-
 #[wasm_bindgen]
 pub fn read_safetensors(bytes: &[u8]) -> Result<Array> {
     let weights = Weights::from_safetensors(bytes)?;

@@ -11,8 +11,8 @@ use unspool::{
 };
 use wasm_bindgen::prelude::*;
 
-use crate::arrays::{Inputs, entries, is_safetensors};
-use crate::errors::{Result, invalid, parse_options};
+use crate::arrays::{Inputs, entries};
+use crate::errors::{Result, parse_options};
 
 /// A list of the package's `Port`.
 pub fn describe(ports: &[Port]) -> Value {
@@ -24,7 +24,9 @@ pub fn describe(ports: &[Port]) -> Value {
             "dtype": port.dtype.to_string(),
             "shape": shape.map(|axes| Value::from_iter(axes.iter().map(axis))),
             "optional": port.optional,
+            "raggedAxes": port.ragged_axes,
             "lengthsOf": port.lengths_of,
+            "shapeOf": port.shape_of,
         })
     };
     ports.iter().map(one).collect()
@@ -54,10 +56,10 @@ fn state_dict_options(json: &str) -> Result<StateDictOptions> {
     let options = StateDictOptions::new()
         .batch_first(given.batch_first)
         .nonlinearity(nonlinearity);
-    Ok(given
-        .prefix
-        .into_iter()
-        .fold(options, StateDictOptions::prefix))
+    Ok(match given.prefix {
+        Some(prefix) => options.prefix(prefix),
+        None => options,
+    })
 }
 
 #[derive(Default, Deserialize)]
@@ -87,31 +89,28 @@ struct ExportFields {
     rename_outputs: BTreeMap<String, String>,
     rename_parameters: BTreeMap<String, String>,
     weights: WeightsName,
+    source_lines: bool,
     fold_constants: Option<bool>,
     lengths: Option<bool>,
-    initial_state: Option<bool>,
+    initial_state: bool,
 }
 
 fn export_options(json: &str) -> Result<ExportOptions> {
     let given: ExportFields = parse_options(json)?;
-    let mut options = ExportOptions::new().weights(match given.weights {
+    let weights = match given.weights {
         WeightsName::Initializers => WeightsAs::Initializers,
         WeightsName::Inputs => WeightsAs::Inputs,
         WeightsName::InputsWithDefaults => WeightsAs::InputsWithDefaults,
-    });
-    options = given.opset.into_iter().fold(options, ExportOptions::opset);
-    options = given
-        .fold_constants
-        .into_iter()
-        .fold(options, ExportOptions::fold_constants);
-    options = given
-        .lengths
-        .into_iter()
-        .fold(options, ExportOptions::lengths);
-    options = given
-        .initial_state
-        .into_iter()
-        .fold(options, ExportOptions::initial_state);
+    };
+    let mut options = ExportOptions::new()
+        .weights(weights)
+        .source_lines(given.source_lines)
+        .fold_constants(given.fold_constants.unwrap_or(true))
+        .lengths(given.lengths.unwrap_or(true))
+        .initial_state(given.initial_state);
+    if let Some(opset) = given.opset {
+        options = options.opset(opset);
+    }
     for (name, axes) in &given.dynamic_axes {
         for (&axis, label) in axes {
             options = options.dynamic_axis(name, axis, label);
@@ -139,16 +138,7 @@ pub struct Model(pub(crate) unspool::Model);
 impl Model {
     pub fn from_bytes(bytes: Vec<u8>, options: &str) -> Result<Self> {
         let options = state_dict_options(options)?;
-        if is_safetensors(&bytes) {
-            let weights = Weights::from_safetensors(&bytes)?;
-            return Ok(Self(unspool::Model::from_state_dict(&weights, &options)?));
-        }
-        if options != StateDictOptions::new() {
-            return Err(
-                invalid("a prefix, batch-first and a nonlinearity are for state dicts").into(),
-            );
-        }
-        Ok(Self(unspool::Model::from_onnx(bytes)?))
+        Ok(Self(for_bindings::model_from_bytes(bytes, &options)?))
     }
 
     pub fn from_state_dict(tensors: Inputs, options: &str) -> Result<Self> {

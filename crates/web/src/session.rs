@@ -42,18 +42,17 @@ struct SessionFields {
 
 pub fn session_options(json: &str) -> Result<SessionOptions> {
     let given: SessionFields = parse_options(json)?;
-    let options = SessionOptions::new()
+    let mut options = SessionOptions::new()
         .threads(1)
         .half_weights(given.half_weights)
         .seed(given.seed);
-    let options = given
-        .max_trips
-        .into_iter()
-        .fold(options, SessionOptions::max_trips);
-    Ok(given
-        .memory_budget
-        .into_iter()
-        .fold(options, SessionOptions::memory_budget))
+    if let Some(trips) = given.max_trips {
+        options = options.max_trips(trips);
+    }
+    if let Some(bytes) = given.memory_budget {
+        options = options.memory_budget(bytes);
+    }
+    Ok(options)
 }
 
 /// An object of its own, since a session is borrowed for as long as a call lasts.
@@ -100,17 +99,11 @@ impl Session {
         shared: Inputs,
     ) -> Result<Array> {
         let examples: Vec<NamedTensors> = examples.into_iter().map(Inputs::into_named).collect();
-        let shared = shared.into_named();
-        let shared = Vec::from_iter(shared.iter().map(|(name, tensor)| (name, tensor.clone())));
-        let mut results = Vec::new();
-        let outcome =
-            for_bindings::map_stretch(&mut self.0, first, &examples, &shared, &mut results);
-        let error = outcome.await.err().map(Thrown::from);
-        let results = lists_of_entries(&results)?;
-        Ok(Array::of2(
-            &results,
-            &error.map_or(JsValue::UNDEFINED, JsValue::from),
-        ))
+        let mut window = for_bindings::window(&self.0, &shared.into_named(), first)?;
+        let (results, error) =
+            for_bindings::run_through_window(&mut self.0, &mut window, &examples).await;
+        let error = error.map_or(JsValue::UNDEFINED, |error| Thrown::from(error).into());
+        Ok(Array::of2(&lists_of_entries(&results)?.into(), &error))
     }
 
     /// As JSON.

@@ -1,15 +1,17 @@
-//! Timing a model.
+//! `unspool bench`: times a model, under each table of kernels if that is asked for.
 
 use std::io::Write;
-use std::time::Instant;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use serde_json::json;
 use unspool_ir::internal::DeviceInternals;
 
 use super::arguments::{ModelFile, Running};
 use super::made_up::GivenOrMadeUp;
-use crate::{Device, Model, NamedTensors, Session};
+use crate::{Counters, Device, KernelTime, Model, NamedTensors, Session};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -36,26 +38,51 @@ pub struct Arguments {
     save: bool,
 }
 
-/// A warm session, and its median and least time in milliseconds.
-fn time(
-    arguments: &Arguments,
-    model: &Model,
-    device: &Device,
-    inputs: &NamedTensors,
-) -> Result<(Session, f64, f64)> {
-    let mut session = Session::with_options(model, device, &arguments.running.options())?;
-    let call = |_| {
-        let start = Instant::now();
-        session
-            .run(inputs.iter())
-            .map(|_| start.elapsed().as_secs_f64() * 1e3)
-    };
-    let mut times = (0..=arguments.runs)
-        .map(call)
-        .collect::<Result<Vec<_>, _>>()?
-        .split_off(1);
-    times.sort_by(f64::total_cmp);
-    Ok((session, times[times.len() / 2], times[0]))
+fn milliseconds(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e3
+}
+
+/// The timed calls on one device.
+struct Timing {
+    /// It is warm.
+    session: Session,
+    median_ms: f64,
+    min_ms: f64,
+    counters: Counters,
+}
+
+impl Timing {
+    fn new(
+        arguments: &Arguments,
+        model: &Model,
+        device: &Device,
+        inputs: &NamedTensors,
+    ) -> Result<Self> {
+        let mut session = Session::with_options(model, device, &arguments.running.options())?;
+        session.run(inputs.iter())?;
+        let mut times = Vec::new();
+        for _ in 0..arguments.runs {
+            let start = Instant::now();
+            let _outputs = session.run(inputs.iter())?;
+            times.push(start.elapsed());
+        }
+        times.sort();
+        Ok(Self {
+            median_ms: milliseconds(times[times.len() / 2]),
+            min_ms: milliseconds(times[0]),
+            counters: session.counters(),
+            session,
+        })
+    }
+}
+
+/// What a call did, by which tables of kernels are told apart.
+#[derive(PartialEq)]
+struct Work {
+    dispatches: u64,
+    submits: u64,
+    /// Each kernel's dispatches, if the GPU can tell.
+    kernels: Vec<(String, u64)>,
 }
 
 /// The model under one table of kernels.
@@ -63,8 +90,7 @@ struct Trial {
     name: String,
     device: Device,
     median_ms: f64,
-    /// What a call did: its dispatches and submits, and each kernel's dispatches if the GPU can tell.
-    work: ([u64; 2], Vec<(String, u64)>),
+    work: Work,
 }
 
 impl Trial {
@@ -75,36 +101,106 @@ impl Trial {
         device: Device,
         inputs: &NamedTensors,
     ) -> Result<Self> {
-        let (mut session, median_ms, _) = time(arguments, model, &device, inputs)?;
-        let counters = session.counters();
-        let kernels = session
-            .profile(inputs.iter())
-            .unwrap_or_default()
-            .into_iter();
-        let mut kernels = Vec::from_iter(kernels.map(|it| (it.kernel, it.dispatches)));
+        let mut timing = Timing::new(arguments, model, &device, inputs)?;
+        let profile = timing.session.profile(inputs.iter()).unwrap_or_default();
+        let mut kernels = Vec::from_iter(profile.into_iter().map(|it| (it.kernel, it.dispatches)));
         kernels.sort();
+        let work = Work {
+            dispatches: timing.counters.dispatches,
+            submits: timing.counters.submits,
+            kernels,
+        };
         Ok(Self {
             name,
             device,
-            median_ms,
-            work: ([counters.dispatches, counters.submits], kernels),
+            median_ms: timing.median_ms,
+            work,
         })
     }
 
     /// A table that did the same work as an earlier one could win only by noise, and might then be
     /// saved although it slows other models.
     fn best(all: &[Self]) -> Option<&Self> {
-        let is_new = |&(index, trial): &(usize, &Self)| {
-            all[..index]
-                .iter()
-                .all(|earlier| earlier.work != trial.work)
-        };
-        let distinct = all
-            .iter()
-            .enumerate()
-            .filter(is_new)
-            .map(|(_, trial)| trial);
+        let is_new = |&at: &usize| all[..at].iter().all(|earlier| earlier.work != all[at].work);
+        let distinct = (0..all.len()).filter(is_new).map(|at| &all[at]);
         distinct.min_by(|a, b| a.median_ms.total_cmp(&b.median_ms))
+    }
+}
+
+struct Report {
+    device: Device,
+    runs: u32,
+    timing: Timing,
+    kernels: Vec<KernelTime>,
+    /// The default is first.
+    trials: Vec<Trial>,
+    /// Where the best table went.
+    saved: Option<PathBuf>,
+}
+
+impl Report {
+    fn to_json(&self) -> serde_json::Value {
+        let kernel = |kernel: &KernelTime| {
+            json!({
+                "kernel": kernel.kernel,
+                "dispatches": kernel.dispatches,
+                "ms": milliseconds(kernel.time),
+            })
+        };
+        let trial = |trial: &Trial| json!({"name": trial.name, "median_ms": trial.median_ms});
+        let counters = self.timing.counters;
+        json!({
+            "device": self.device.to_string(),
+            "runs": self.runs,
+            "median_ms": self.timing.median_ms,
+            "min_ms": self.timing.min_ms,
+            "dispatches": counters.dispatches,
+            "submits": counters.submits,
+            "readbacks": counters.readbacks,
+            "peak_bytes": counters.peak_bytes,
+            "tuning": self.device.tuning_name(),
+            "best": Trial::best(&self.trials).map(|best| &best.name),
+            "saved": self.saved.as_ref().map(|path| path.display().to_string()),
+            "kernels": Vec::from_iter(self.kernels.iter().map(kernel)),
+            "tunings": Vec::from_iter(self.trials.iter().map(trial)),
+        })
+    }
+
+    fn print(&self, out: &mut impl Write) -> Result<()> {
+        let Self { timing, runs, .. } = self;
+        writeln!(
+            out,
+            "median {:.3} ms, least {:.3} ms, over {runs} calls",
+            timing.median_ms, timing.min_ms
+        )?;
+        let counters = timing.counters;
+        writeln!(
+            out,
+            "each call: {} dispatches, {} submits, {} readbacks, {} bytes at the peak",
+            counters.dispatches, counters.submits, counters.readbacks, counters.peak_bytes
+        )?;
+        for kernel in &self.kernels {
+            let ms = milliseconds(kernel.time);
+            writeln!(
+                out,
+                "{ms:10.3} ms {:6} x {}",
+                kernel.dispatches, kernel.kernel
+            )?;
+        }
+        for trial in &self.trials {
+            writeln!(out, "{:10.3} ms  {}", trial.median_ms, trial.name)?;
+        }
+        if let Some((best, default)) = Trial::best(&self.trials).zip(self.trials.first()) {
+            writeln!(
+                out,
+                "best: {} ({:.3} ms); default: {} ({:.3} ms)",
+                best.name, best.median_ms, default.name, default.median_ms
+            )?;
+        }
+        if let Some(path) = &self.saved {
+            writeln!(out, "saved in {}", path.display())?;
+        }
+        Ok(())
     }
 }
 
@@ -115,78 +211,30 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
         "only the GPU path has kernels to tune; add --device gpu"
     );
     let inputs = arguments.inputs.get(&model)?;
-    let (mut session, median_ms, min_ms) = time(arguments, &model, &device, &inputs)?;
-    let counters = session.counters();
-    let kernels = if arguments.profile {
-        session.profile(inputs.iter())?
-    } else {
-        vec![]
+    let mut report = Report {
+        timing: Timing::new(arguments, &model, &device, &inputs)?,
+        device,
+        runs: arguments.runs,
+        kernels: vec![],
+        trials: vec![],
+        saved: None,
     };
-    let tunings = device
-        .under_each_tuning()
-        .into_iter()
-        .filter(|_| arguments.tune);
-    let tuned = tunings
-        .map(|(name, device)| Trial::new(arguments, &model, name, device, &inputs))
-        .collect::<Result<Vec<_>>>()?;
-    let best = Trial::best(&tuned);
-    let saved = best
-        .filter(|_| arguments.save)
-        .map(|best| best.device.save_tuning())
-        .transpose()?;
-    let milliseconds = |kernel: &crate::KernelTime| kernel.time.as_secs_f64() * 1e3;
-
+    if arguments.profile {
+        report.kernels = report.timing.session.profile(inputs.iter())?;
+    }
+    if arguments.tune {
+        for (name, device) in report.device.under_each_tuning() {
+            let trial = Trial::new(arguments, &model, name, device, &inputs)?;
+            report.trials.push(trial);
+        }
+    }
+    if arguments.save
+        && let Some(best) = Trial::best(&report.trials)
+    {
+        report.saved = Some(best.device.save_tuning()?);
+    }
     if arguments.json {
-        use serde_json::json;
-        let report = json!({
-            "device": device.to_string(), "runs": arguments.runs, "median_ms": median_ms, "min_ms": min_ms,
-            "dispatches": counters.dispatches, "submits": counters.submits, "readbacks": counters.readbacks,
-            "peak_bytes": counters.peak_bytes,
-            "tuning": device.tuning_name(), "best": best.map(|best| &best.name), "saved": saved.as_ref().map(|path| path.display().to_string()),
-            "kernels": Vec::from_iter(kernels.iter().map(|k| json!({"kernel": k.kernel, "dispatches": k.dispatches, "ms": milliseconds(k)}))),
-            "tunings": Vec::from_iter(tuned.iter().map(|Trial { name, median_ms, .. }| json!({"name": name, "median_ms": median_ms}))),
-        });
-        return Ok(writeln!(out, "{report}")?);
+        return Ok(writeln!(out, "{}", report.to_json())?);
     }
-    writeln!(
-        out,
-        "median {median_ms:.3} ms, least {min_ms:.3} ms, over {} calls",
-        arguments.runs
-    )?;
-    let crate::Counters {
-        dispatches,
-        submits,
-        readbacks,
-        peak_bytes,
-        ..
-    } = counters;
-    writeln!(
-        out,
-        "each call: {dispatches} dispatches, {submits} submits, {readbacks} readbacks, {peak_bytes} bytes at the peak"
-    )?;
-    for kernel in &kernels {
-        writeln!(
-            out,
-            "{:10.3} ms {:6} x {}",
-            milliseconds(kernel),
-            kernel.dispatches,
-            kernel.kernel
-        )?;
-    }
-    tuned.iter().try_for_each(
-        |Trial {
-             name, median_ms, ..
-         }| writeln!(out, "{median_ms:10.3} ms  {name}"),
-    )?;
-    if let Some((best, default)) = best.zip(tuned.first()) {
-        writeln!(
-            out,
-            "best: {} ({:.3} ms); default: {} ({:.3} ms)",
-            best.name, best.median_ms, default.name, default.median_ms
-        )?;
-    }
-    if let Some(path) = saved {
-        writeln!(out, "saved in {}", path.display())?;
-    }
-    Ok(())
+    report.print(out)
 }

@@ -12,8 +12,8 @@ use super::made_up::GivenOrMadeUp;
 use super::terminal::note;
 use super::{FAILURE, SUCCESS};
 use crate::{
-    DType, Device, ErrorKind, ExportOptions, Model, NamedTensors, OnnxRuntime, Port, Session,
-    Tensor, arrays,
+    DType, Device, Error, ErrorKind, ExportOptions, Model, NamedTensors, OnnxRuntime, Port,
+    Session, Tensor, arrays,
 };
 
 const NO_TELEMETRY: &str = "ORT_DISABLE_TELEMETRY";
@@ -29,8 +29,21 @@ pub struct Arguments {
     tolerance: Option<f64>,
 }
 
-/// A name, inputs, and the expected outputs if they are known.
-type Case = (String, NamedTensors, Option<NamedTensors>);
+struct Case {
+    title: String,
+    inputs: NamedTensors,
+    expected: Option<NamedTensors>,
+}
+
+impl Case {
+    fn of(inputs: NamedTensors) -> Self {
+        Self {
+            title: String::new(),
+            inputs,
+            expected: None,
+        }
+    }
+}
 
 /// The files `input_0.pb`, `input_1.pb`, ... of a data set. One without a name is for the port at its position.
 fn numbered<'a>(
@@ -42,38 +55,27 @@ fn numbered<'a>(
         .map(|index| folder.join(format!("{stem}_{index}.pb")))
         .take_while(|path| path.exists());
     let read = |(path, port): (_, &Port)| {
-        arrays::read_onnx_tensor(path).map(|(name, x)| {
-            (
-                if name.is_empty() {
-                    port.name.clone()
-                } else {
-                    name
-                },
-                x,
-            )
-        })
+        let (name, tensor) = arrays::read_onnx_tensor(path)?;
+        let name = if name.is_empty() { &port.name } else { &name };
+        Ok((name.clone(), tensor))
     };
-    Ok(paths.zip(ports).map(read).collect::<Result<_, _>>()?)
+    paths.zip(ports).map(read).collect()
 }
 
 fn test_cases(folder: &Path, model: &Model) -> Result<Vec<Case>> {
+    // Files without names give the inputs that have no default first.
+    let mut inputs = Vec::from_iter(model.inputs());
+    inputs.sort_by_key(|port| port.optional);
     let mut cases = Vec::new();
     for entry in folder.read_dir()? {
-        let (name, path) = entry.map(|entry| {
-            (
-                entry.file_name().to_string_lossy().into_owned(),
-                entry.path(),
-            )
-        })?;
-        if name.starts_with("test_data_set") {
-            let (required, optional): (Vec<_>, Vec<_>) =
-                model.inputs().iter().partition(|port| !port.optional);
-            let inputs = numbered(&path, "input", required.into_iter().chain(optional))?;
-            cases.push((
-                name,
-                inputs,
-                Some(numbered(&path, "output", model.outputs().iter())?),
-            ));
+        let entry = entry?;
+        let title = entry.file_name().to_string_lossy().into_owned();
+        if title.starts_with("test_data_set") {
+            cases.push(Case {
+                title,
+                inputs: numbered(&entry.path(), "input", inputs.iter().copied())?,
+                expected: Some(numbered(&entry.path(), "output", model.outputs().iter())?),
+            });
         }
     }
     ensure!(
@@ -81,37 +83,34 @@ fn test_cases(folder: &Path, model: &Model) -> Result<Vec<Case>> {
         "{} has no test_data_set_N folder",
         folder.display()
     );
-    cases.sort_by(|a, b| a.0.cmp(&b.0));
+    cases.sort_by(|a, b| a.title.cmp(&b.title));
     Ok(cases)
 }
 
 /// The export's outputs. A state dict is exported with the inputs that the case has.
 fn in_onnxruntime(
     model: &Model,
-    is_state_dict: bool,
     inputs: &NamedTensors,
     outputs: &NamedTensors,
 ) -> crate::Result<NamedTensors> {
-    let (mut options, mut inputs) = (ExportOptions::new(), inputs.clone());
-    if is_state_dict {
-        let states = [("h0", "h_n"), ("c0", "c_n")];
-        let has_state = states.iter().any(|(first, _)| inputs.get(first).is_some());
-        let missing = states
-            .iter()
-            .filter(|(first, _)| has_state && inputs.get(first).is_none());
-        let zeros = missing.filter_map(|(first, last)| {
-            Some((
-                first.to_string(),
-                Tensor::zeros(DType::F32, outputs.get(last)?.shape()).ok()?,
-            ))
-        });
-        options = options
-            .lengths(inputs.get("lengths").is_some())
-            .initial_state(has_state);
-        inputs = inputs.clone().into_iter().chain(zeros).collect();
+    let has = |name| inputs.get(name).is_some();
+    let mut options = ExportOptions::new();
+    let mut given = Vec::from_iter(inputs.clone());
+    if model.0.state_dict.is_some() {
+        let has_state = has("h0") || has("c0");
+        options = options.lengths(has("lengths")).initial_state(has_state);
+        // An export takes all of the state or none of it.
+        for (first, last) in [("h0", "h_n"), ("c0", "c_n")] {
+            if has_state
+                && !has(first)
+                && let Some(last) = outputs.get(last)
+            {
+                given.push((first.into(), Tensor::zeros(DType::F32, last.shape())?));
+            }
+        }
     }
     OnnxRuntime::find()?;
-    OnnxRuntime::new(&model.to_onnx(&options)?)?.run(inputs)
+    OnnxRuntime::new(&model.to_onnx(&options)?)?.run(given)
 }
 
 pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<u8> {
@@ -134,7 +133,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<u8> {
     };
     let cases = match path.is_dir() && arguments.inputs.given.files.is_empty() {
         true => test_cases(path, &model)?,
-        false => vec![(String::new(), arguments.inputs.get(&model)?, None)],
+        false => vec![Case::of(arguments.inputs.get(&model)?)],
     };
     let passed = compare(out, &model, cases, arguments.tolerance)?;
     writeln!(out, "{}", if passed { "ok" } else { "FAILED" })?;
@@ -146,16 +145,17 @@ pub fn report(
     model: &Model,
     inputs: Option<NamedTensors>,
     tolerance: Option<f64>,
-) -> Result<(bool, String)> {
-    let inputs = inputs.map_or_else(|| GivenOrMadeUp::default().get(model), Ok)?;
+) -> crate::Result<(bool, String)> {
     let mut table = Vec::new();
-    let passed = compare(
-        &mut table,
-        model,
-        vec![(String::new(), inputs, None)],
-        tolerance,
-    )?;
-    Ok((passed, String::from_utf8(table)?))
+    let passed = inputs
+        .map_or_else(|| GivenOrMadeUp::default().get(model), Ok)
+        .and_then(|inputs| compare(&mut table, model, vec![Case::of(inputs)], tolerance));
+    // The library's own errors keep their kind.
+    let passed = passed.map_err(|error| {
+        let invalid = |other| Error::new(ErrorKind::Invalid, format!("{other:#}"));
+        error.downcast().unwrap_or_else(invalid)
+    })?;
+    Ok((passed, String::from_utf8_lossy(&table).into()))
 }
 
 fn compare(
@@ -165,16 +165,17 @@ fn compare(
     tolerance: Option<f64>,
 ) -> Result<bool> {
     let gpu = Device::gpu().inspect(|gpu| note(format_args!("device: {gpu}")));
-    let is_state_dict = model.0.state_dict.is_some();
+
     let mut passed = true;
-    for (title, inputs, expected) in cases {
-        let cpu = Session::new(model, &Device::cpu())?.run(inputs.iter())?;
-        let mut columns = Vec::from_iter(expected.map(|expected| ("expected", expected)));
+    for case in cases {
+        let on = |device: &Device| Session::new(model, device)?.run(case.inputs.iter());
+        let cpu = on(&Device::cpu())?;
+        let mut columns = Vec::from_iter(case.expected.map(|expected| ("expected", expected)));
         match &gpu {
-            Ok(gpu) => columns.push(("GPU", Session::new(model, gpu)?.run(inputs.iter())?)),
+            Ok(gpu) => columns.push(("GPU", on(gpu)?)),
             Err(error) => note(format_args!("the GPU column is missing: {error}")),
         }
-        match in_onnxruntime(model, is_state_dict, &inputs, &cpu) {
+        match in_onnxruntime(model, &case.inputs, &cpu) {
             Ok(outputs) => columns.push(("ONNX Runtime", outputs)),
             Err(error) => {
                 note(format_args!("the ONNX Runtime column is missing: {error}"));
@@ -182,13 +183,10 @@ fn compare(
             }
         }
         if columns.is_empty() {
-            columns.push((
-                "reference",
-                Session::new(model, &Device::reference())?.run(inputs.iter())?,
-            ));
+            columns.push(("reference", on(&Device::reference())?));
         }
         columns.push(("CPU", cpu));
-        passed &= table(out, &title, model, &columns, tolerance)?;
+        passed &= table(out, &case.title, model, &columns, tolerance)?;
     }
     Ok(passed)
 }
@@ -201,44 +199,33 @@ fn table(
     columns: &[(&str, NamedTensors)],
     tolerance: Option<f64>,
 ) -> Result<bool> {
-    let pairs: Vec<_> = (0..columns.len())
-        .flat_map(|first| {
-            columns[first + 1..]
-                .iter()
-                .map(move |second| (&columns[first], second))
-        })
-        .collect();
-    let headings: Vec<_> = pairs
-        .iter()
-        .map(|(a, b)| format!("{} / {}", a.0, b.0))
-        .collect();
-    let width = model
-        .outputs()
-        .iter()
-        .map(|port| port.name.len())
-        .fold(title.len(), usize::max);
-    writeln!(out, "{title:width$}   {}", headings.join("   "))?;
+    let mut pairs = Vec::new();
+    for (at, (first, expected)) in columns.iter().enumerate() {
+        for (second, found) in &columns[at + 1..] {
+            pairs.push((format!("{first} / {second}"), expected, found));
+        }
+    }
+    let names = model.outputs().iter().map(|port| port.name.len());
+    let width = names.fold(title.len(), usize::max);
+    write!(out, "{title:width$}")?;
+    for (heading, ..) in &pairs {
+        write!(out, "   {heading}")?;
+    }
+    writeln!(out)?;
     let mut passed = true;
     for port in model.outputs() {
         let tolerance = tolerance.unwrap_or(if port.dtype == DType::F16 { 4e-3 } else { 1e-4 });
         write!(out, "{:width$}", port.name.escape_debug().to_string())?;
-        for ((a, b), heading) in pairs.iter().zip(&headings) {
-            let difference = b.1.largest_difference(
-                &a.1.clone()
-                    .into_iter()
-                    .filter(|(name, _)| *name == port.name)
-                    .collect(),
-            );
-            passed &= difference <= tolerance;
-            write!(
-                out,
-                "   {:>1$}",
-                format!(
-                    "{}{difference:.1e}",
-                    if difference <= tolerance { "" } else { "! " }
-                ),
-                heading.len()
-            )?;
+        for (heading, expected, found) in &pairs {
+            // A test need not give every output.
+            let own = expected
+                .get(&port.name)
+                .map(|tensor| (&port.name, tensor.clone()));
+            let difference = found.largest_difference(&NamedTensors::from_iter(own));
+            let is_close = difference <= tolerance;
+            passed &= is_close;
+            let cell = format!("{}{difference:.1e}", if is_close { "" } else { "! " });
+            write!(out, "   {cell:>0$}", heading.len())?;
         }
         writeln!(out)?;
     }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use fastrand::Rng;
 
 use super::made_up::random;
 use crate::{Device, ErrorKind, ExportOptions, Model, Session, StateDictOptions, Weights};
@@ -13,24 +14,27 @@ const FEATURES: usize = 32;
 const HIDDEN: usize = 64;
 const LENGTHS: [usize; 8] = [50, 7, 33, 0, 21, 50, 2, 44];
 
-pub fn run(output: Option<PathBuf>, out: &mut impl Write) -> Result<()> {
-    let mut rng = fastrand::Rng::with_seed(0);
+fn random_lstm(rng: &mut Rng) -> Result<Model> {
+    const ROWS: usize = 4 * HIDDEN;
+    let shapes: [(&str, &[usize]); 4] = [
+        ("weight_ih", &[ROWS, FEATURES]),
+        ("weight_hh", &[ROWS, HIDDEN]),
+        ("bias_ih", &[ROWS]),
+        ("bias_hh", &[ROWS]),
+    ];
     let mut weights = Vec::new();
     for suffix in ["l0", "l0_reverse"] {
-        let shapes: [&[usize]; 4] = [
-            &[4 * HIDDEN, FEATURES],
-            &[4 * HIDDEN, HIDDEN],
-            &[4 * HIDDEN],
-            &[4 * HIDDEN],
-        ];
-        for (name, shape) in ["weight_ih", "weight_hh", "bias_ih", "bias_hh"]
-            .into_iter()
-            .zip(shapes)
-        {
-            weights.push((format!("{name}_{suffix}"), random(&mut rng, shape, 0.125)?));
+        for (name, shape) in shapes {
+            weights.push((format!("{name}_{suffix}"), random(rng, shape, 0.125)?));
         }
     }
-    let model = Model::from_state_dict(&Weights::from_iter(weights), &StateDictOptions::new())?;
+    let weights = Weights::from_iter(weights);
+    Ok(Model::from_state_dict(&weights, &StateDictOptions::new())?)
+}
+
+pub fn run(output: Option<PathBuf>, out: &mut impl Write) -> Result<()> {
+    let mut rng = Rng::with_seed(0);
+    let model = random_lstm(&mut rng)?;
     let sequences = LENGTHS
         .iter()
         .map(|&length| random(&mut rng, &[length, FEATURES], 1.0))
@@ -49,16 +53,13 @@ pub fn run(output: Option<PathBuf>, out: &mut impl Write) -> Result<()> {
             writeln!(out, "device:     {error}")?;
             continue;
         }
-        let mut session = Session::new(&model, &device.clone()?)?;
+        let device = device?;
+        let mut session = Session::new(&model, &device)?;
         session.run_sequences(&sequences)?;
         let start = Instant::now();
         results.push(session.run_sequences(&sequences)?);
-        writeln!(
-            out,
-            "device:     {}, {:.2} ms",
-            device?,
-            start.elapsed().as_secs_f64() * 1e3
-        )?;
+        let milliseconds = start.elapsed().as_secs_f64() * 1e3;
+        writeln!(out, "device:     {device}, {milliseconds:.2} ms")?;
     }
     if let [gpu, cpu] = &results[..] {
         let difference = gpu
@@ -71,10 +72,13 @@ pub fn run(output: Option<PathBuf>, out: &mut impl Write) -> Result<()> {
     }
 
     let export = model.to_onnx(&ExportOptions::new())?;
-    output.as_ref().map(|path| export.save(path)).transpose()?;
-    let place = output.map_or("add --output FILE to keep it".into(), |path| {
-        format!("in {}", path.display())
-    });
+    let place = match output {
+        Some(path) => {
+            export.save(&path)?;
+            format!("in {}", path.display())
+        }
+        None => "add --output FILE to keep it".into(),
+    };
     Ok(writeln!(
         out,
         "export:     {} bytes of ONNX for any batch size and length; {place}",

@@ -1,7 +1,10 @@
 //! Inputs for `check` and `bench` when the user gives none.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::Args;
+use fastrand::Rng;
+use unspool_ir::allocate;
+use unspool_ir::limits::{MAX_TENSOR_BYTES, checked_len};
 
 use super::arguments::{Inputs, sized};
 use super::terminal::note;
@@ -19,14 +22,41 @@ pub struct GivenOrMadeUp {
     dim: Vec<(String, usize)>,
 }
 
-pub fn random(rng: &mut fastrand::Rng, shape: &[usize], scale: f32) -> Result<Tensor> {
-    let count = Tensor::zeros(DType::Bool, shape)?.len();
-    Ok(Tensor::new(
-        shape,
-        (0..count)
-            .map(|_| (2.0 * rng.f32() - 1.0) * scale)
-            .collect(),
-    )?)
+/// The elements of a tensor, if that is within the limits.
+fn count(dtype: DType, shape: &[usize]) -> Result<usize> {
+    Ok(checked_len(dtype, shape, MAX_TENSOR_BYTES)?)
+}
+
+pub fn random(rng: &mut Rng, shape: &[usize], scale: f32) -> Result<Tensor> {
+    let values = (0..count(DType::F32, shape)?).map(|_| (2.0 * rng.f32() - 1.0) * scale);
+    Ok(Tensor::new(shape, allocate::collected(values)?)?)
+}
+
+/// Lengths are spread from `longest` down. Other integers are 0 or 1, which any table has.
+fn integers(rng: &mut Rng, shape: &[usize], longest: Option<usize>) -> Result<Tensor> {
+    let count = count(DType::I64, shape)?;
+    let values = (0..count).map(|index| match longest {
+        Some(longest) => (longest - index * longest / count) as i64,
+        None => rng.i64(0..2),
+    });
+    Ok(Tensor::new(shape, allocate::collected(values)?)?)
+}
+
+fn is_batch(label: &str) -> bool {
+    label.to_lowercase().contains("batch")
+}
+
+/// The label that an input gives the lengths of. Files name theirs in many ways, so this guesses.
+fn measured_label<'a>(port: &'a Port, labels: &[&'a str]) -> Option<&'a str> {
+    if !port.name.contains("length") {
+        return None;
+    }
+    let named = port.name.strip_suffix("_lengths");
+    let known = port
+        .lengths_of
+        .as_deref()
+        .or(named.filter(|label| labels.contains(label)));
+    known.or_else(|| labels.iter().copied().find(|label| !is_batch(label)))
 }
 
 impl GivenOrMadeUp {
@@ -34,72 +64,49 @@ impl GivenOrMadeUp {
         if !self.given.files.is_empty() {
             return self.given.read();
         }
-        let labels: Vec<_> = model
-            .inputs()
-            .iter()
-            .flat_map(|port| port.axes.iter().flatten())
-            .filter_map(Axis::label)
-            .collect();
+        let ports = model.inputs();
+        let labels: Vec<_> = ports.iter().flat_map(Port::labels).flatten().collect();
         for (label, _) in &self.dim {
             ensure!(
                 labels.contains(&label.as_str()),
                 "no input has an axis labelled '{label}'"
             );
         }
-        let size = |label: &str| match self.dim.iter().rfind(|(given, _)| given == label) {
-            Some((_, size)) => *size,
-            None if label.to_lowercase().contains("batch") => BATCH,
-            None => OTHER_SIZES,
-        };
-        let mut rng = fastrand::Rng::with_seed(0);
-        let make = |port: &Port| {
-            let name = port.name.escape_debug();
-            ensure!(
-                port.axes.is_some(),
-                "input '{name}' has no declared rank; give it with --input, or its rank with --rank {name}=N"
-            );
-            let sizes = port.axes.iter().flatten().map(|axis| {
-                axis.size()
-                    .unwrap_or_else(|| size(axis.label().unwrap_or_default()))
-            });
-            let shape: Vec<_> = sizes.collect();
-            let mut tensor = random(&mut rng, &shape, 1.0)?;
-            if !port.dtype.is_float() {
-                // Lengths are spread over their axis. Other integers are 0 or 1, which any table has.
-                let own = port
-                    .name
-                    .strip_suffix("_lengths")
-                    .filter(|label| labels.contains(label));
-                let longest = own.or_else(|| {
-                    labels
-                        .iter()
-                        .copied()
-                        .find(|label| !label.to_lowercase().contains("batch"))
-                });
-                let (count, longest) = (
-                    tensor.len(),
-                    longest.filter(|_| port.name.contains("length")).map(size),
-                );
-                let value = |index: usize| {
-                    longest.map_or_else(
-                        || rng.i64(0..2),
-                        |longest| (longest - index * longest / count) as i64,
-                    )
-                };
-                tensor = Tensor::new(&shape, (0..count).map(value).collect())?;
-            }
-            note(format_args!(
-                "made up {}: {}{shape:?}",
-                port.name.escape_debug(),
-                port.dtype
-            ));
-            Ok((port.name.clone(), tensor.cast(port.dtype)))
-        };
-        model
-            .inputs()
+        let mut rng = Rng::with_seed(0);
+        ports
             .iter()
             .filter(|port| !port.optional || port.name == "lengths")
-            .map(make)
+            .map(|port| Ok((&port.name, self.make_up(port, &labels, &mut rng)?)))
             .collect()
+    }
+
+    fn size(&self, label: &str) -> usize {
+        match self.dim.iter().rfind(|(given, _)| given == label) {
+            Some((_, size)) => *size,
+            None if is_batch(label) => BATCH,
+            None => OTHER_SIZES,
+        }
+    }
+
+    fn make_up(&self, port: &Port, labels: &[&str], rng: &mut Rng) -> Result<Tensor> {
+        let name = port.name.escape_debug();
+        let Some(axes) = &port.axes else {
+            bail!(
+                "input '{name}' has no declared rank; give it with --input, or its rank with --rank {name}=N"
+            )
+        };
+        let size = |axis: &Axis| {
+            let label = axis.label().unwrap_or_default();
+            axis.size().unwrap_or_else(|| self.size(label))
+        };
+        let shape: Vec<_> = axes.iter().map(size).collect();
+        let tensor = if port.dtype.is_float() {
+            random(rng, &shape, 1.0)?
+        } else {
+            let longest = measured_label(port, labels).map(|label| self.size(label));
+            integers(rng, &shape, longest)?
+        };
+        note(format_args!("made up {name}: {}{shape:?}", port.dtype));
+        Ok(tensor.cast(port.dtype))
     }
 }

@@ -1,15 +1,12 @@
 //! `unspool map`: runs a model for one example over a file of examples of different sizes.
 
 use std::collections::{BTreeSet, HashMap};
-use std::path::PathBuf;
 
-use crate::{Batching, Model, NamedTensors, Port, Session, Tensor, arrays};
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 
-use super::arguments::{Inputs, ModelFile, Running};
-use super::interrupt;
-use super::terminal::Progress;
+use super::run;
+use crate::{Batching, Model, NamedTensors, Port, Tensor, arrays};
 
 #[derive(Args)]
 #[command(after_help = "\
@@ -18,17 +15,10 @@ all. Any other is an example of the model's first input, so np.savez(\"in.npz\",
 The results are named EXAMPLE/OUTPUT, in the examples' order.")]
 pub struct Arguments {
     #[command(flatten)]
-    pub model: ModelFile,
-    #[command(flatten)]
-    pub inputs: Inputs,
-    /// Where the outputs go
-    #[arg(long, value_name = "OUT.npz")]
-    pub output: PathBuf,
-    /// The working memory of the examples that run together [default: 256]
-    #[arg(long, value_name = "MIB")]
-    memory: Option<u32>,
-    #[command(flatten)]
-    running: Running,
+    pub run: run::Arguments,
+    /// The working memory of the examples that run together [default: 268435456, which is 256 MiB]
+    #[arg(long, value_name = "BYTES")]
+    memory_budget: Option<u64>,
 }
 
 /// The arrays of a file, by example.
@@ -71,60 +61,54 @@ impl<'a> Examples<'a> {
         let mut sizes = HashMap::new();
         let mut ragged = BTreeSet::new();
         for (name, array) in self.inputs.iter().flatten() {
-            let axes = ports
-                .iter()
-                .filter(|port| port.name == *name)
-                .flat_map(|port| port.axes.iter().flatten());
-            for (axis, &size) in axes.zip(array.shape()) {
-                ragged.extend(
-                    axis.label()
-                        .filter(|&label| *sizes.entry(label).or_insert(size) != size),
-                );
+            let port = ports.iter().find(|port| port.name == *name);
+            let labels = port.into_iter().flat_map(Port::labels);
+            for (label, &size) in labels.zip(array.shape()) {
+                if let Some(label) = label
+                    && *sizes.entry(label).or_insert(size) != size
+                {
+                    ragged.insert(label);
+                }
             }
         }
         ragged
     }
 
-    fn batched(&self, model: Model) -> Result<Model> {
+    /// The model for a batch of these, which one that takes lengths is already.
+    fn batched(&self, model: &Model) -> Result<Model> {
         if model.inputs().iter().any(|port| port.lengths_of.is_some()) {
-            return Ok(model);
+            return Ok(model.clone());
         }
-        let batching = self
-            .ragged_labels(model.inputs())
-            .into_iter()
-            .fold(Batching::new(), Batching::ragged);
-        let batching = self
-            .shared
-            .iter()
-            .fold(batching, |batching, (name, _)| batching.shared(name));
+        let mut batching = Batching::new();
+        for label in self.ragged_labels(model.inputs()) {
+            batching = batching.ragged(label);
+        }
+        for (name, _) in &self.shared {
+            batching = batching.shared(name);
+        }
         Ok(model.batch(batching)?)
     }
 }
 
-pub fn run(arguments: &Arguments) -> Result<()> {
-    let model = arguments.model.load()?;
-    let arrays = arguments.inputs.read()?;
+pub fn run(Arguments { run, memory_budget }: &Arguments) -> Result<()> {
+    let model = run.model.load()?;
+    let arrays = run.inputs.read()?;
     let examples = Examples::new(&arrays, model.inputs())?;
-    let progress = Progress::new();
-    let mut options = progress.attach(arguments.running.options());
-    if let Some(mebibytes) = arguments.memory {
-        options = options.memory_budget(u64::from(mebibytes) << 20);
+    let mut options = run.running.options();
+    if let Some(bytes) = *memory_budget {
+        options = options.memory_budget(bytes);
     }
-    let batched = examples.batched(model.clone())?;
-    let mut session = Session::with_options(&batched, &arguments.running.device()?, &options)?;
-    let canceller = session.canceller();
     let inputs = examples.inputs.iter().map(|inputs| inputs.iter().copied());
-    let run = || session.run_examples(inputs, &examples.shared);
-    let results = interrupt::cancelling(canceller, || progress.during(run))?;
+    let results = run.call(&examples.batched(&model)?, options, |session| {
+        session.run_examples(inputs, &examples.shared)
+    })?;
 
     let mut named = Vec::new();
     for (example, outputs) in examples.names.iter().zip(&results) {
-        named.extend(
-            outputs
-                .iter()
-                .map(|(output, array)| (format!("{example}/{output}"), array)),
-        );
+        for (output, array) in outputs {
+            named.push((format!("{example}/{output}"), array));
+        }
     }
     let named = named.iter().map(|(name, array)| (name.as_str(), *array));
-    Ok(arrays::write_npz(&arguments.output, named)?)
+    Ok(arrays::write_npz(&run.output, named)?)
 }

@@ -4,41 +4,42 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-use super::arguments::{Command, Export, ModelFile};
-use super::map;
+use super::arguments::ModelFile;
+use super::export::{self, BatchArguments, Export};
+use super::{Command, map};
 use crate::files::{check_writable, data_files};
 
 pub fn check(command: &Command) -> Result<()> {
     match command {
-        Command::Demo { output } => Ok(output.iter().try_for_each(|path| check_writable(path))?),
-        Command::Run {
-            model,
-            inputs,
-            output,
-            ..
+        Command::Demo { output: Some(path) } => check_writable(path)?,
+        Command::Run(run) | Command::Map(map::Arguments { run, .. }) => {
+            check_output(&run.output, &run.model)?;
+            refuse_inputs(&run.output, run.inputs.paths())?;
         }
-        | Command::Map(map::Arguments {
-            model,
-            inputs,
-            output,
-            ..
-        }) => {
-            check_output(output, model)?;
-            refuse_inputs(output, inputs.paths())
+        Command::Export(export::Arguments { model, export })
+            if replaces_its_model(export, model) =>
+        {
+            for path in export.paths() {
+                check_writable(&path)?;
+            }
         }
-        Command::Export { model, export } if replaces_its_model(export, model) => Ok(export
-            .paths()
-            .iter()
-            .try_for_each(|path| check_writable(path))?),
-        Command::Export { model, export } | Command::Batch { model, export, .. } => export
-            .paths()
-            .iter()
-            .try_for_each(|path| check_output(path, model)),
-        Command::Inspect { model, dot, .. } => {
-            dot.iter().try_for_each(|path| check_output(path, model))
+        Command::Export(export::Arguments { model, export })
+        | Command::Batch(BatchArguments { model, export, .. }) => {
+            for path in export.paths() {
+                check_output(&path, model)?;
+            }
         }
-        Command::Devices | Command::Check(_) | Command::Bench(_) => Ok(()),
+        Command::Inspect(inspect) => {
+            if let Some(path) = &inspect.dot {
+                check_output(path, &inspect.model)?;
+            }
+        }
+        Command::Demo { output: None }
+        | Command::Devices
+        | Command::Check(_)
+        | Command::Bench(_) => {}
     }
+    Ok(())
 }
 
 /// An export can only grow too large for one file once it is made, so this is checked late.

@@ -1,4 +1,4 @@
-//! What goes to stderr: notes, warnings, and progress.
+//! What goes to stderr: notes and progress.
 
 use std::io::Write;
 use std::sync::mpsc;
@@ -11,27 +11,6 @@ use crate::SessionOptions;
 /// A closed stderr is no reason to fail.
 pub fn note(line: impl std::fmt::Display) {
     _ = writeln!(std::io::stderr(), "{line}");
-}
-
-struct Warnings;
-
-impl log::Log for Warnings {
-    fn enabled(&self, metadata: &log::Metadata) -> bool {
-        metadata.target().starts_with("unspool")
-    }
-
-    fn log(&self, record: &log::Record) {
-        if self.enabled(record.metadata()) {
-            note(format_args!("warning: {}", record.args()));
-        }
-    }
-
-    fn flush(&self) {}
-}
-
-pub fn show_warnings() {
-    log::set_max_level(log::LevelFilter::Warn);
-    _ = log::set_logger(&Warnings);
 }
 
 /// How long a call may take before its progress is shown.

@@ -19,6 +19,7 @@ impl<'g> Transcript<'g> {
         let count = counted.sum(0);
         let so_far = counted.cumsum(0);
         let positions = tokens.builder().range(tokens.size(0));
+        // A permutation that moves the kept ones to the front, so that no size depends on the data until the slice.
         let places = is_kept.select(so_far - 1, count + positions - so_far);
         let [tokens, frames] =
             [tokens, frames].map(|all| all.scatter(0, places, all).slice(0, 0, count));
@@ -59,6 +60,7 @@ pub fn greedy_ctc(scores: Var<'_>, blank: i64) -> Transcript<'_> {
     let _here = Draft::of(scores).here();
     expect_rank(scores, "scores", &["time", "tokens"]);
     let g = scores.builder();
+    // This resolves a negative blank, and refuses one that is no token.
     let blank = g.range(scores.size(1)).gather(0, blank);
     let time = scores.size(0);
     let best = scores.argmax(1);
@@ -207,7 +209,11 @@ pub fn greedy_transducer<'g, S: State<'g>>(
         max_symbols,
     } = transducer;
     if max_symbols == 0 || blank < 0 {
-        draft.fail(error!(Invalid, "expected a blank of 0 or more, and 1 or more symbols for a frame, found {blank} and {max_symbols}"));
+        draft.fail(error!(
+            Invalid,
+            "expected a blank of 0 or more, and 1 or more symbols for a frame, \
+             found {blank} and {max_symbols}"
+        ));
     }
     let g = frames.builder();
     let time = frames.size(0);
@@ -223,14 +229,9 @@ pub fn greedy_transducer<'g, S: State<'g>>(
             let advanced = || predict(S::from_var(predictor.get(0)), token).to_var(g);
             let next = g.if_else(is_blank, || predictor, advanced);
             let moves_on = is_blank | (symbols + 1).ge(max_symbols);
-            (
-                (
-                    next,
-                    frame + moves_on.cast(DType::I64),
-                    moves_on.select(0, symbols + 1),
-                ),
-                (token, frame),
-            )
+            let next_frame = frame + moves_on.cast(DType::I64);
+            let symbols = moves_on.select(0, symbols + 1);
+            ((next, next_frame, symbols), (token, frame))
         },
     );
     Transcript::of(tokens, places, !tokens.equal(blank))

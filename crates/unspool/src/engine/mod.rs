@@ -1,45 +1,82 @@
 //! What sessions and streams share: making calls on any kind of device.
 
+mod call;
+pub(crate) mod runner;
+
 use std::sync::Arc;
 
 use unspool_cpu::{Cpu, Threads};
-use unspool_gpu_rnn::{GpuBackend, Value};
-use unspool_ir::{Labels, Layout, Result, Tensor, ensure};
-use unspool_runtime::{Bounds, Watch, is_blocking};
+use unspool_gpu_rnn::GpuBackend;
+use unspool_ir::{Result, ensure};
+use unspool_runtime::{Watch, is_blocking};
 
-use crate::device::{Device, Kind, rounded};
+use crate::device::{Device, Kind};
 use crate::model::Model;
 use crate::options::{Canceller, Counters, MAX_THREADS, SessionOptions};
-use crate::pipelines::{self, Processor};
-use crate::model::prepared::Variant;
-use crate::engine::runner::Runner;
 use crate::seeds::Seeds;
+pub(crate) use call::Call;
+use call::Worker;
+use runner::Runner;
 
-enum Worker {
+/// The working memory of one caller, in the form that its device needs.
+enum Workspace {
     Reference { peak_bytes: u64 },
-    Cpu(Box<Runner<Cpu>>),
+    Cpu(Box<CpuRunners>),
     Gpu(Box<Runner<GpuBackend>>),
 }
 
-impl Worker {
-    fn begin_on_cpu(&mut self) {
-        if let Self::Cpu(runner) = self {
+struct CpuRunners {
+    /// Shares each kernel among the threads.
+    main: Runner<Cpu>,
+    /// One for each thread, once a call has given each its own pieces.
+    crew: Vec<Runner<Cpu>>,
+}
+
+impl CpuRunners {
+    /// Those that sit the call out begin it too, so that they free their memory and count none.
+    fn begin_call(&mut self) {
+        for runner in self.crew.iter_mut().chain([&mut self.main]) {
             runner.backend.begin_call();
         }
     }
 
-    fn cpu(&self) -> Option<&Cpu> {
-        match self {
-            Self::Cpu(runner) => Some(&runner.backend),
-            Self::Reference { .. } | Self::Gpu(_) => None,
-        }
+    fn peak_bytes(&self) -> u64 {
+        let all = self.crew.iter().chain([&self.main]);
+        all.map(|runner| runner.backend.peak_bytes()).sum()
     }
+}
 
-    fn gpu(&mut self) -> Option<&mut GpuBackend> {
-        match self {
-            Self::Gpu(runner) => Some(&mut runner.backend),
-            Self::Reference { .. } | Self::Cpu(_) => None,
-        }
+impl Workspace {
+    fn new(
+        model: &Model,
+        device: &Device,
+        options: &SessionOptions,
+        watch: Arc<Watch>,
+    ) -> Result<Self> {
+        let prepared = &model.0.prepared;
+        Ok(match &device.0 {
+            Kind::Reference => Self::Reference { peak_bytes: 0 },
+            Kind::Cpu => {
+                let threads = match options.threads {
+                    0 => Threads::default(),
+                    count => Threads::exactly(count)?,
+                };
+                let backend = Cpu::new(threads, prepared.cpu_weights.clone(), watch);
+                Self::Cpu(Box::new(CpuRunners {
+                    main: Runner::new(backend, options.bounds),
+                    crew: Vec::new(),
+                }))
+            }
+            Kind::Gpu(gpu, tuning) => {
+                let weights = prepared
+                    .gpu_weights
+                    .get(&gpu.id, || Ok(Default::default()))?;
+                let mut backend = GpuBackend::new(gpu.clone(), tuning.clone(), weights, watch)?;
+                backend.half_weights = options.half_weights;
+                backend.report_dispatches(options.on_progress.clone());
+                Self::Gpu(Box::new(Runner::new(backend, options.bounds)))
+            }
+        })
     }
 }
 
@@ -49,64 +86,26 @@ pub(crate) struct Engine {
     pub options: SessionOptions,
     pub watch: Arc<Watch>,
     pub seeds: Seeds,
-    worker: Worker,
-    /// One for each thread of the CPU path, if the last call gave each its own work.
-    crew: Vec<Worker>,
+    workspace: Workspace,
 }
 
 impl Engine {
     /// An engine whose programs share their weights with the others of `model`.
     pub fn new(model: &Model, device: &Device, options: &SessionOptions) -> Result<Self> {
-        let watch = Arc::new(Watch::new(options.reporter.clone()).estimating(!options.only_polls));
         let threads = options.threads;
         ensure!(
             threads <= MAX_THREADS,
             Limit,
             "{threads} threads exceed the limit of {MAX_THREADS}"
         );
-        let worker = match &device.0 {
-            Kind::Reference => Worker::Reference { peak_bytes: 0 },
-            Kind::Cpu => {
-                let threads = if threads == 0 {
-                    Threads::default()
-                } else {
-                    Threads::exactly(threads)?
-                };
-                let weights = model.0.prepared.cpu_weights.clone();
-                Worker::Cpu(Runner::new(
-                    Cpu::new(threads, weights, watch.clone()),
-                    options.bounds,
-                ))
-            }
-            Kind::Gpu(gpu, tuning) => {
-                let weights = model
-                    .0
-                    .prepared
-                    .gpu_weights
-                    .get(&gpu.id, || Ok(Default::default()))?;
-                let mut backend =
-                    GpuBackend::new(gpu.clone(), tuning.clone(), weights, watch.clone())?;
-                backend.half_weights = options.half_weights;
-                backend.report_dispatches(options.on_progress.clone());
-                Worker::Gpu(Runner::new(backend, options.bounds))
-            }
-        };
+        let watch = Arc::new(Watch::new(options.reporter.clone()).estimating(!options.only_polls));
         Ok(Self {
+            workspace: Workspace::new(model, device, options, watch.clone())?,
             device: device.clone(),
             options: options.clone(),
             watch,
             seeds: Seeds::new(options.seed),
-            worker,
-            crew: Vec::new(),
         })
-    }
-
-    pub fn processor(&self) -> Processor {
-        match self.worker {
-            Worker::Reference { .. } => Processor::Reference,
-            Worker::Cpu(_) => Processor::Cpu,
-            Worker::Gpu(_) => Processor::Gpu,
-        }
     }
 
     pub fn canceller(&self) -> Canceller {
@@ -115,29 +114,40 @@ impl Engine {
 
     /// The GPU's side, if this is one.
     pub fn gpu(&mut self) -> Option<&mut GpuBackend> {
-        self.worker.gpu()
+        match &mut self.workspace {
+            Workspace::Gpu(runner) => Some(&mut runner.backend),
+            Workspace::Reference { .. } | Workspace::Cpu(_) => None,
+        }
     }
 
     /// Makes one call, in which `work` can run programs and move their results.
     pub async fn call<T>(&mut self, work: impl AsyncFnOnce(&mut Call) -> Result<T>) -> Result<T> {
-        self.crew.clear();
-        self.worker.begin_on_cpu();
-        let gpu = self.gpu().map(|backend| {
-            backend.begin_call();
-            backend.gpu().clone()
-        });
+        let (worker, gpu) = match &mut self.workspace {
+            Workspace::Reference { peak_bytes } => {
+                let bounds = self.options.bounds;
+                (Worker::Reference { bounds, peak_bytes }, None)
+            }
+            Workspace::Cpu(runners) => {
+                runners.begin_call();
+                (Worker::Cpu(&mut runners.main), None)
+            }
+            Workspace::Gpu(runner) => {
+                runner.backend.begin_call();
+                let gpu = runner.backend.gpu().clone();
+                (Worker::Gpu(runner), Some(gpu))
+            }
+        };
         let mut call = Call {
-            bounds: self.options.bounds,
             watch: &self.watch,
             seeds: &mut self.seeds,
-            worker: &mut self.worker,
+            worker,
         };
         let work = work(&mut call);
         let result = match gpu {
             Some(gpu) => gpu.guarding(work).await,
             None => work.await,
         };
-        match self.gpu() {
+        match call.gpu() {
             Some(backend) => backend.end_call(result),
             None => result,
         }
@@ -146,8 +156,10 @@ impl Engine {
     /// How many pieces [`call_in_parallel`](Self::call_in_parallel) would work on at once. An async call
     /// keeps to one, so that it can give way.
     pub fn parallel_pieces(&self) -> usize {
-        let cpu = self.worker.cpu().filter(|_| is_blocking());
-        cpu.map_or(1, |cpu| cpu.threads().count())
+        match &self.workspace {
+            Workspace::Cpu(runners) if is_blocking() => runners.main.backend.threads().count(),
+            _ => 1,
+        }
     }
 
     /// Makes one call on the CPU path, in which each thread takes whole pieces. None may draw numbers.
@@ -157,46 +169,39 @@ impl Engine {
         pieces: impl Iterator<Item = Piece> + Send,
         work: impl Fn(Piece, &mut Call) -> Result<()> + Sync,
     ) -> Result<()> {
-        self.worker.begin_on_cpu();
-        let cpu = self.worker.cpu().expect("only the CPU path has threads");
-        let (bounds, watch, seeds) = (self.options.bounds, &*self.watch, self.seeds);
-        let member = || Worker::Cpu(Runner::new(cpu.single_threaded(), bounds));
-        self.crew.resize_with(cpu.threads().count(), member);
-        self.crew.iter_mut().for_each(Worker::begin_on_cpu);
-        cpu.threads()
-            .share(&mut self.crew, pieces, |piece, worker| {
-                let seeds = &mut seeds.clone();
-                work(
-                    piece,
-                    &mut Call {
-                        bounds,
-                        watch,
-                        seeds,
-                        worker,
-                    },
-                )
-            })
+        let Workspace::Cpu(runners) = &mut self.workspace else {
+            unreachable!("only the CPU path has more than one piece at a time")
+        };
+        runners.begin_call();
+        let CpuRunners { main, crew } = &mut **runners;
+        let threads = main.backend.threads();
+        let member = || Runner::new(main.backend.single_threaded(), self.options.bounds);
+        crew.resize_with(threads.count(), member);
+        let (watch, seeds) = (&*self.watch, self.seeds);
+        threads.share(crew, pieces, |piece, runner| {
+            let mut call = Call {
+                watch,
+                seeds: &mut seeds.clone(),
+                worker: Worker::Cpu(runner),
+            };
+            work(piece, &mut call)
+        })
     }
 
     /// The steps of a model's program on this device.
     #[cfg(feature = "cli")]
-    pub fn schedule(&self, model: &Model, variant: &Variant) -> Result<String> {
-        use crate::engine::runner::Attached;
-        Ok(match &self.worker {
-            Worker::Cpu(runner) => runner
-                .backend
-                .program_of(model, variant)?
-                .schedule()
-                .to_string(),
-            Worker::Gpu(runner) => runner
-                .backend
-                .program_of(model, variant)?
-                .schedule()
-                .to_string(),
-            Worker::Reference { .. } => {
+    pub fn schedule(
+        &self,
+        model: &Model,
+        variant: &crate::model::prepared::Variant,
+    ) -> Result<String> {
+        match &self.workspace {
+            Workspace::Cpu(runners) => runners.main.schedule(model, variant),
+            Workspace::Gpu(runner) => runner.schedule(model, variant),
+            Workspace::Reference { .. } => {
                 unspool_ir::bail!(Unsupported, "the reference has no schedule")
             }
-        })
+        }
     }
 
     pub fn counters(&self) -> Counters {
@@ -204,13 +209,10 @@ impl Engine {
             peak_bytes,
             ..Counters::default()
         };
-        match &self.worker {
-            Worker::Reference { peak_bytes } => on_host(*peak_bytes),
-            Worker::Cpu(runner) => {
-                let crew = self.crew.iter().filter_map(Worker::cpu);
-                on_host(crew.chain([&runner.backend]).map(Cpu::peak_bytes).sum())
-            }
-            Worker::Gpu(runner) => {
+        match &self.workspace {
+            Workspace::Reference { peak_bytes } => on_host(*peak_bytes),
+            Workspace::Cpu(runners) => on_host(runners.peak_bytes()),
+            Workspace::Gpu(runner) => {
                 let counts = runner.backend.counts();
                 Counters {
                     dispatches: counts.dispatches,
@@ -222,92 +224,5 @@ impl Engine {
                 }
             }
         }
-    }
-}
-
-/// A call in progress. Unless it is on a GPU, every value is on the host.
-pub(crate) struct Call<'a> {
-    bounds: Bounds,
-    watch: &'a Watch,
-    seeds: &'a mut Seeds,
-    worker: &'a mut Worker,
-}
-
-impl Call<'_> {
-    /// The GPU's side, if this is one.
-    pub fn gpu(&mut self) -> Option<&mut GpuBackend> {
-        self.worker.gpu()
-    }
-
-    /// Runs a model on one value for each of its inputs, or none for an optional one. The model
-    /// keeps the program for all its sessions.
-    pub async fn run(
-        &mut self,
-        model: &Model,
-        inputs: Vec<Option<Value>>,
-        labels: Labels,
-    ) -> Result<Vec<Value>> {
-        let variant = Variant {
-            given: inputs.iter().map(Option::is_some).collect(),
-            labels,
-        };
-        let shape = |input: usize| inputs[input].as_ref().map(Value::shape);
-        let model = &model.for_ranks(|input| shape(input).map(<[_]>::len))?;
-        let size = |input, axis: usize| shape(input)?.get(axis).copied();
-        let seed = self
-            .seeds
-            .take(&model.0.source, &model.0.example_counts, &size);
-        let inputs: Vec<_> = inputs
-            .into_iter()
-            .flatten()
-            .chain(seed.map(Value::Host))
-            .collect();
-        match self.worker {
-            Worker::Cpu(runner) => runner.run(model, &variant, inputs, self.watch).await,
-            Worker::Gpu(runner) => runner.run(model, &variant, inputs, self.watch).await,
-            Worker::Reference { peak_bytes } => {
-                let build = || {
-                    let graph = pipelines::for_reference(model.for_variant(&variant)?)?;
-                    Ok(unspool_oracle::Program::new(Arc::new(graph)))
-                };
-                let program = model.0.prepared.reference.get(&variant, build)?;
-                let inputs = inputs.iter().filter_map(Value::as_host).cloned().collect();
-                let outputs;
-                (outputs, *peak_bytes) =
-                    program.run(inputs, self.bounds, &|| self.watch.poll(0.0))?;
-                let tensors = outputs.iter().flat_map(unspool_oracle::Value::tensors);
-                Ok(tensors.map(Value::Host).collect())
-            }
-        }
-    }
-
-    /// Compiles every kernel that the programs run so far may need at other sizes.
-    pub fn compile_all(&self) -> Result<()> {
-        match &*self.worker {
-            Worker::Gpu(runner) => runner
-                .programs()
-                .try_for_each(|program| runner.backend.compile(program)),
-            Worker::Reference { .. } | Worker::Cpu(_) => Ok(()),
-        }
-    }
-
-    /// Cuts a result into parts of these sizes along an axis.
-    pub fn split(&mut self, whole: Tensor, axis: usize, sizes: &[usize]) -> Result<Vec<Tensor>> {
-        let parts = Layout::dense(whole.shape()).parts(axis, sizes);
-        match self.worker {
-            Worker::Cpu(runner) => runner.backend.copy_out(whole, &parts),
-            Worker::Gpu(_) | Worker::Reference { .. } => {
-                Ok(parts.iter().map(|part| part.read(&whole)).collect())
-            }
-        }
-    }
-
-    /// Copies values to the host, and fails if a kernel has.
-    pub async fn read(&mut self, values: &[Value]) -> Result<Vec<Tensor>> {
-        let tensors = match self.gpu() {
-            Some(gpu) => gpu.to_host(values).await?,
-            None => values.iter().filter_map(Value::as_host).cloned().collect(),
-        };
-        Ok(tensors.iter().map(rounded).collect())
     }
 }

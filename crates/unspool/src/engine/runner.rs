@@ -9,11 +9,11 @@ use unspool_ir::{Graph, Result};
 use unspool_runtime::{Backend, Bounds, Executor, Program, Value, View, Watch};
 
 use crate::model::Model;
-use crate::pipelines::{self, Processor};
 use crate::model::prepared::Variant;
+use crate::pipelines::{self, Processor};
 
 /// A value as sessions and streams hold it. Only a GPU keeps any off the host.
-pub(crate) type Held = unspool_gpu_rnn::Value;
+type Held = unspool_gpu_rnn::Value;
 
 /// How a back end meets the facade.
 pub(crate) trait Attached: Backend + Sized {
@@ -34,10 +34,8 @@ fn optimised(model: &Model, variant: &Variant, processor: Processor) -> Result<A
 impl Attached for Cpu {
     fn program_of(&self, model: &Model, variant: &Variant) -> Result<Arc<Program<Self>>> {
         let build = || {
-            Ok(Program::new(
-                self,
-                optimised(model, variant, Processor::Cpu)?,
-            ))
+            let graph = optimised(model, variant, Processor::Cpu)?;
+            Ok(Program::new(self, graph))
         };
         model.0.prepared.cpu.get(variant, build)
     }
@@ -82,12 +80,19 @@ pub(crate) struct Runner<B: Backend> {
 }
 
 impl<B: Attached> Runner<B> {
-    pub fn new(backend: B, bounds: Bounds) -> Box<Self> {
-        Box::new(Self {
+    pub fn new(backend: B, bounds: Bounds) -> Self {
+        Self {
             backend,
             bounds,
             executors: HashMap::new(),
-        })
+        }
+    }
+
+    /// The steps of a model's program, as text.
+    #[cfg(feature = "cli")]
+    pub fn schedule(&self, model: &Model, variant: &Variant) -> Result<String> {
+        let program = self.backend.program_of(model, variant)?;
+        Ok(program.schedule().to_string())
     }
 
     /// Those that it has run.

@@ -38,12 +38,8 @@ fn labels(
     warnings: &mut Vec<String>,
 ) -> Result<BTreeMap<usize, String>> {
     let mut labels = BTreeMap::new();
-    for (position, (_, axis, label)) in options
-        .dynamic_axes
-        .iter()
-        .filter(|(own, ..)| own == name)
-        .enumerate()
-    {
+    let asked = options.dynamic_axes.iter().filter(|(own, ..)| own == name);
+    for (position, (_, axis, label)) in asked.enumerate() {
         let out_of_range = |_| {
             error!(
                 Invalid,
@@ -95,46 +91,46 @@ pub(super) fn inputs(
     Ok(inputs)
 }
 
-/// Fails if the model's types rule out other sizes for an axis that was fixed and no longer is.
+/// An axis of an input that was fixed, and no longer is.
+struct Freed {
+    input: usize,
+    axis: usize,
+    size: usize,
+}
+
+/// Fails if the model's types rule out other sizes for the freed axes, each alone or all together.
 fn check_freedom(graph: &Graph, inputs: &[Input]) -> Result<()> {
-    let freed = inputs
-        .iter()
-        .zip(&graph.inputs)
-        .enumerate()
-        .flat_map(|(index, (new, old))| {
-            let sizes = old
-                .axes
-                .iter()
-                .enumerate()
-                .filter(|(axis, _)| new.axes[*axis].size().is_none());
-            sizes.filter_map(move |(axis, old)| Some((index, axis, old.size()?)))
-        });
-    let freed: Vec<_> = freed.collect();
-    let largest = freed.iter().map(|freed| freed.2).max().unwrap_or(0);
-    for trial in freed
-        .chunks(1)
-        .chain((freed.len() > 1).then_some(&freed[..]))
-    {
+    let mut freed = Vec::new();
+    for (input, (new, old)) in inputs.iter().zip(&graph.inputs).enumerate() {
+        for (axis, (new, old)) in new.axes.iter().zip(&old.axes).enumerate() {
+            if let (None, Some(size)) = (new.size(), old.size()) {
+                freed.push(Freed { input, axis, size });
+            }
+        }
+    }
+    let largest = freed.iter().map(|it| it.size).fold(1, usize::max);
+    let together = (freed.len() > 1).then_some(&freed[..]);
+    for trial in freed.chunks(1).chain(together) {
         let attempt = |resize: &dyn Fn(usize) -> usize| {
             let mut resized = inputs.to_vec();
-            trial.iter().for_each(|&(index, axis, size)| {
-                resized[index].axes[axis] = Axis::Fixed(resize(size))
-            });
+            for it in trial {
+                resized[it.input].axes[it.axis] = Axis::Fixed(resize(it.size));
+            }
             let mut resized = resized.into_iter();
             pipelines::rebind(graph, graph.labels, |draft, old| {
                 draft.input(resized.next().unwrap_or_else(|| old.clone()))
             })
         };
-        if let Err(cause) =
-            attempt(&|size| size + largest.max(1)).or_else(|_| attempt(&|size| 2 * size.max(1)))
-        {
-            let axes = Vec::from_iter(trial.iter().map(|&(index, axis, size)| {
-                format!("axis {axis} of '{}' at {size}", inputs[index].name)
-            }));
+        // A model may need its sizes to keep their differences, or else their ratios.
+        let outcome = attempt(&|size| size + largest).or_else(|_| attempt(&|size| 2 * size.max(1)));
+        if let Err(cause) = outcome {
+            let describe = |Freed { input, axis, size }: &Freed| {
+                format!("axis {axis} of '{}' at {size}", inputs[*input].name)
+            };
             bail!(
                 Invalid,
                 "the model fixes {}, so it cannot be dynamic. At another size: {cause}",
-                axes.join(" and ")
+                Vec::from_iter(trial.iter().map(describe)).join(" and ")
             );
         }
     }
@@ -170,33 +166,21 @@ pub(super) fn output_axes(
     let typed = trusting.as_ref().unwrap_or(graph);
     let input_axes: HashSet<_> = graph.inputs.iter().flat_map(|input| &input.axes).collect();
     let axes_of = |(output, &value): (&unspool_ir::Output, _)| {
-        let unknown_rank = || {
-            vec![
-                Axis::Any;
-                output
-                    .declared
-                    .as_ref()
-                    .map_or(typed.ty(value).ranks().ilog2() as usize, Vec::len)
-            ]
-        };
-        let mut axes = typed.axes(value).unwrap_or_else(unknown_rank);
-        let hints = output
-            .declared
-            .iter()
-            .filter(|declared| declared.len() == axes.len())
-            .flatten();
-        for (index, hint) in hints
-            .enumerate()
-            .filter(|(_, hint)| hint.label().is_some() && !input_axes.contains(hint))
-            .collect::<Vec<_>>()
-        {
-            if axes[index] == Axis::Any {
-                axes[index] = hint.clone();
+        let declared = output.declared.as_deref();
+        let mut axes = typed.axes(value).unwrap_or_else(|| {
+            let highest_rank = typed.ty(value).ranks().ilog2() as usize;
+            vec![Axis::Any; declared.map_or(highest_rank, <[_]>::len)]
+        });
+        // An imported label is kept where nothing is known, unless it would claim an input's size.
+        let hints = declared.filter(|declared| declared.len() == axes.len());
+        for (axis, hint) in axes.iter_mut().zip(hints.unwrap_or_default()) {
+            if *axis == Axis::Any && hint.label().is_some() && !input_axes.contains(hint) {
+                *axis = hint.clone();
             }
         }
-        labels(options, &output.name, axes.len(), warnings)?
-            .into_iter()
-            .for_each(|(axis, label)| axes[axis] = Axis::Named(label));
+        for (axis, label) in labels(options, &output.name, axes.len(), warnings)? {
+            axes[axis] = Axis::Named(label);
+        }
         Ok(axes)
     };
     graph

@@ -35,6 +35,17 @@ fn is_pickle(start: &[u8]) -> bool {
             && first_name().is_some_and(|name| name.ends_with(b"/data.pkl"))
 }
 
+/// Fails if a file that starts like this is one that users take for a model, and Unspool cannot read.
+pub(crate) fn refuse_lookalikes(start: &[u8]) -> Result<()> {
+    ensure!(
+        !start.starts_with(b"version https://git-lfs"),
+        Damaged,
+        "this is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`"
+    );
+    ensure!(!is_pickle(start), Unsupported, "{PICKLE}");
+    Ok(())
+}
+
 /// A file that is open for reading.
 pub(crate) struct Opened {
     pub reader: BufReader<File>,
@@ -56,12 +67,7 @@ impl Opened {
             "a file of {size} bytes exceeds the limit of {MAX_FILE_BYTES}"
         );
         let mut reader = BufReader::new(file);
-        ensure!(
-            !reader.fill_buf()?.starts_with(b"version https://git-lfs"),
-            Damaged,
-            "this is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`"
-        );
-        ensure!(!is_pickle(reader.fill_buf()?), Unsupported, "{PICKLE}");
+        refuse_lookalikes(reader.fill_buf()?)?;
         Ok(Self {
             reader,
             size: metadata.is_file().then_some(size),
@@ -97,12 +103,13 @@ pub fn data_files(model: &Path) -> Result<Vec<std::path::PathBuf>> {
         .collect())
 }
 
-pub(crate) fn has_extension(path: &Path, extensions: &[&str]) -> bool {
-    path.extension().is_some_and(|own| {
-        extensions
-            .iter()
-            .any(|extension| own.eq_ignore_ascii_case(extension))
-    })
+pub(crate) fn is_safetensors(path: &Path) -> bool {
+    has_extension(path, &["safetensors"])
+}
+
+fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+    let own = path.extension().unwrap_or_default();
+    extensions.iter().any(|it| own.eq_ignore_ascii_case(it))
 }
 
 fn folder_of(path: &Path) -> &Path {
@@ -110,4 +117,3 @@ fn folder_of(path: &Path) -> &Path {
         .filter(|folder| !folder.as_os_str().is_empty())
         .unwrap_or(Path::new("."))
 }
-

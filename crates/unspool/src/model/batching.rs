@@ -3,8 +3,8 @@
 use unspool_ir::{Axis, Graph, Input, Result, ensure};
 use unspool_passes::Rule;
 
-use crate::model::Inner;
-use crate::model::raggedness::{self, Known};
+use super::Inner;
+use super::raggedness::{self, Known};
 use crate::{Model, pipelines};
 
 /// What differs between the examples of a batch. See [`Model::batch`].
@@ -51,6 +51,16 @@ fn has_label(graph: &Graph, label: &str) -> bool {
     axes.any(|axis| axis.label() == Some(label))
 }
 
+fn free_batch_label(graph: &Graph) -> String {
+    let mut label = String::from("batch");
+    let mut number = 0;
+    while has_label(graph, &label) {
+        number += 1;
+        label = format!("batch_{number}");
+    }
+    label
+}
+
 /// The same program, with these sizes in place of their labels.
 fn with_sizes(graph: Graph, pinned: &[&(String, usize)]) -> Result<Graph> {
     pinned.iter().try_fold(graph, |graph, (label, size)| {
@@ -77,22 +87,12 @@ impl Model {
     ///
     /// A state dict counts as the model for one sequence `input: [time, features]`, from a zero state.
     pub fn batch(&self, batching: Batching) -> Result<Self> {
-        self.require_ranks()?;
-        let one = match &self.0.state_dict {
-            Some(state_dict) => {
-                state_dict
-                    .warning()
-                    .inspect(|warning| log::warn!("{warning}"));
-                state_dict.for_one_sequence()?
-            }
-            None => pipelines::trusting(&self.0.source)?,
-        };
-        let (before, after): (Vec<_>, Vec<_>) = batching
-            .pinned
-            .iter()
-            .partition(|(label, _)| has_label(&one, label) && !batching.ragged.contains(label));
-        let one = with_sizes(one, &before)?;
-        let one = pipelines::for_batching(one)?;
+        let one = self.for_one_example()?;
+        // The sizes of the new axis and of the padding exist only after batching.
+        let is_own = |label: &String| has_label(&one, label) && !batching.ragged.contains(label);
+        let (own_sizes, batch_sizes): (Vec<_>, Vec<_>) =
+            batching.pinned.iter().partition(|(label, _)| is_own(label));
+        let one = pipelines::for_batching(with_sizes(one, &own_sizes)?)?;
         for name in &batching.shared {
             ensure!(
                 one.inputs.iter().any(|input| input.name == *name),
@@ -100,12 +100,8 @@ impl Model {
                 "there is no input '{name}' to share"
             );
         }
-        let label = ["batch".into()]
-            .into_iter()
-            .chain((1..).map(|number| format!("batch_{number}")))
-            .find(|label| !has_label(&one, label))
-            .unwrap_or_default();
-        for (pinned, _) in &after {
+        let label = free_batch_label(&one);
+        for (pinned, _) in &batch_sizes {
             ensure!(
                 *pinned == label || has_label(&one, pinned),
                 Invalid,
@@ -113,22 +109,29 @@ impl Model {
             );
         }
         let graph = unspool_passes::batch(&one, &label, &batching.ragged, &batching.shared)?;
-        let graph = with_sizes(graph, &after)?;
+        let graph = with_sizes(graph, &batch_sizes)?;
         let mut inner = Inner::new(pipelines::simplify(&graph, Some(Rule::FoldKeepingNames))?)?;
-        let own_outputs: Vec<_> = one
-            .outputs
-            .iter()
-            .map(|output| output.name.clone())
-            .collect();
         let known = Known {
             label: &label,
             ragged: &batching.ragged,
-            own_outputs: &own_outputs,
+            own_outputs: &one.outputs,
         };
         inner.batch_label = raggedness::mark(&mut inner.inputs, &mut inner.outputs, Some(&known));
-        inner.one_example = after.is_empty().then_some(one);
+        // Joining the examples would ignore those sizes.
+        inner.one_example = batch_sizes.is_empty().then_some(one);
         inner.metadata = self.0.metadata.clone();
         inner.metadata.is_batched = true;
         Ok(inner.into())
+    }
+
+    fn for_one_example(&self) -> Result<Graph> {
+        self.require_ranks()?;
+        let Some(state_dict) = &self.0.state_dict else {
+            return pipelines::trusting(&self.0.source);
+        };
+        if let Some(warning) = state_dict.warning() {
+            log::warn!("{warning}");
+        }
+        state_dict.for_one_sequence()
     }
 }

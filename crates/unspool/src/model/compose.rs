@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use unspool_ir::internal::VarInternals;
-use unspool_ir::{Axis, Builder, Draft, Graph, Labels, Result, Rewriter, Type, Var, bail, ensure};
+use unspool_ir::{Axis, Builder, Draft, Graph, Labels, Result, Rewriter, Type, Var, ensure};
 
 use crate::seeds::Reseeded;
 use crate::{Model, NamedTensors, Port, inputs, pipelines};
@@ -51,15 +51,9 @@ impl Model {
         let mut values = vec![None; ports.len()];
         for (name, value) in given {
             let at = inputs::position(ports, "input", name.as_ref())?;
-            let earlier = values[at].replace(fitted(&ports[at], value)?);
-            ensure!(
-                earlier.is_none(),
-                Invalid,
-                "input '{}' is given twice",
-                ports[at].name
-            );
+            inputs::give_once(&ports[at], &mut values[at], fitted(&ports[at], value)?)?;
         }
-        inputs::check_given(ports, &Vec::from_iter(values.iter().map(Option::is_some)))?;
+        inputs::check_given(ports, values.iter().map(Option::is_some))?;
         Ok(values)
     }
 
@@ -102,15 +96,13 @@ fn fitted<'g>(port: &Port, value: Var<'g>) -> Result<Var<'g>> {
         }
         _ => false,
     };
-    if !fits {
-        bail!(Invalid, "{expected}, found {ty}");
-    }
+    ensure!(fits, Invalid, "{expected}, found {ty}");
     let mut fitted = value;
     for (index, axis) in axes.iter().enumerate() {
-        if let Some(size) = axis
-            .size()
-            .filter(|_| draft.dim(value, index).size().is_none())
+        if let Some(size) = axis.size()
+            && draft.dim(value, index).size().is_none()
         {
+            // The reshape tells the types what the check has made sure of.
             let mut sizes = fitted.sizes();
             let checked = draft.check(fitted, value.size(index).equal(size), &expected);
             sizes.splice(index..sizes.len().min(index + 1), [draft.int(size as i64)]);
@@ -128,12 +120,8 @@ fn with_equal_labels<'g>(graph: &Graph, mut arguments: Vec<Var<'g>>) -> Vec<Var<
     let mut sizes = HashMap::new();
     for (input, argument) in graph.inputs.iter().zip(&mut arguments) {
         let draft = Draft::of(*argument);
-        for (index, label) in input
-            .axes
-            .iter()
-            .enumerate()
-            .filter_map(|(at, axis)| Some((at, axis.label()?)))
-        {
+        for (index, axis) in input.axes.iter().enumerate() {
+            let Some(label) = axis.label() else { continue };
             let size = argument.size(index);
             let is_same = size.equal(*sizes.entry(label).or_insert(size));
             if !draft.content(is_same).is(1) {

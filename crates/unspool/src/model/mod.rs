@@ -15,12 +15,13 @@ use std::sync::Arc;
 
 use unspool_ir::internal::BuilderInternals;
 use unspool_ir::{Builder, DType, Dim, Draft, Graph, Labels, Result, Tensor, ensure, to_dot};
-use unspool_onnx_decode::{Metadata, Unranked};
+use unspool_onnx_decode::Metadata;
 
 use crate::{Weights, files, pipelines, seeds};
 pub use batching::Batching;
 pub use port::Port;
-use prepared::{Once, Prepared, Variant};
+use prepared::{Prepared, Variant};
+use ranks::Waiting;
 pub use state_dict::StateDictOptions;
 use state_dict::{OPTIONAL_INPUTS, StateDict};
 
@@ -50,23 +51,16 @@ pub(crate) struct Inner {
     /// Empty unless it draws random numbers. See [`seeds::example_counts`].
     pub example_counts: Vec<Dim>,
     /// If an input has no rank. `source` then has nothing but the inputs and outputs.
-    pub waiting: Option<Waiting>,
-}
-
-/// A file that is imported when the ranks of its inputs are seen.
-pub(crate) struct Waiting {
-    pub file: Arc<Unranked>,
-    /// For each input that declares none, the rank that it has been given since.
-    pub ranks: Vec<Option<usize>>,
-    pub models: Once<Vec<Option<usize>>, Model>,
+    waiting: Option<Waiting>,
 }
 
 impl Inner {
     pub fn new(source: Graph) -> Result<Self> {
+        // A file whose labels contradict it can still run on sizes that disagree with them.
+        let graph =
+            pipelines::trusting(&source).or_else(|_| unspool_passes::remove_dead(&source))?;
         // Lowering now reports its errors early, and flattens the outputs that are tuples.
-        let typed = pipelines::lower(
-            pipelines::trusting(&source).or_else(|_| unspool_passes::remove_dead(&source))?,
-        )?;
+        let typed = pipelines::lower(graph)?;
         let input = |input: &unspool_ir::Input| Port {
             optional: input.default.is_some(),
             ..Port::new(&input.name, input.dtype, Some(input.axes.clone()))
@@ -100,33 +94,6 @@ impl Inner {
             prepared: Prepared::default(),
         })
     }
-
-    /// A model that has only its inputs and outputs.
-    pub fn waiting(file: Arc<Unranked>, ranks: Vec<Option<usize>>) -> Result<Self> {
-        let mut inner = Self::new(file.outline(&ranks)?)?;
-        let is_unknown = |name: &String| {
-            file.inputs()
-                .iter()
-                .zip(&ranks)
-                .any(|it| it == (name, &None))
-        };
-        for port in inner
-            .inputs
-            .iter_mut()
-            .filter(|port| is_unknown(&port.name))
-        {
-            port.axes = None;
-        }
-        for port in &mut inner.outputs {
-            port.axes = None;
-        }
-        inner.waiting = Some(Waiting {
-            file,
-            ranks,
-            models: Once::default(),
-        });
-        Ok(inner)
-    }
 }
 
 impl From<Inner> for Model {
@@ -145,16 +112,26 @@ impl Model {
     pub fn load_with(path: impl AsRef<Path>, options: &StateDictOptions) -> Result<Self> {
         let path = path.as_ref();
         files::parse(path, |bytes| {
-            if files::has_extension(path, &["safetensors"]) {
-                return Self::from_state_dict(&Weights::from_safetensors(&bytes)?, options);
-            }
-            ensure!(
-                *options == StateDictOptions::new(),
-                Invalid,
-                "a prefix, batch-first and a nonlinearity are for state dicts"
-            );
-            Self::decode(bytes, Some(path))
+            Self::from_file(bytes, files::is_safetensors(path), Some(path), options)
         })
+    }
+
+    /// External data is looked for beside `path`.
+    pub(crate) fn from_file(
+        bytes: Vec<u8>,
+        is_safetensors: bool,
+        path: Option<&Path>,
+        options: &StateDictOptions,
+    ) -> Result<Self> {
+        if is_safetensors {
+            return Self::from_state_dict(&Weights::from_safetensors(&bytes)?, options);
+        }
+        ensure!(
+            *options == StateDictOptions::new(),
+            Invalid,
+            "a prefix, batch-first and a nonlinearity are for state dicts"
+        );
+        Self::decode(bytes, path)
     }
 
     /// Reads the bytes of an ONNX file that has no external data.
@@ -164,19 +141,16 @@ impl Model {
 
     fn decode(bytes: Vec<u8>, path: Option<&Path>) -> Result<Self> {
         let decoded = unspool_onnx_decode::decode(bytes, path)?;
-        let inner = match decoded.unranked {
+        let mut inner = match decoded.unranked {
             None => Inner::new(decoded.graph)?,
             Some(file) => {
                 let ranks = vec![None; file.inputs().len()];
                 Inner::waiting(Arc::new(file), ranks)?
             }
         };
-        Ok(Inner {
-            operators: Some(decoded.operators),
-            metadata: decoded.metadata,
-            ..inner
-        }
-        .into())
+        inner.operators = Some(decoded.operators);
+        inner.metadata = decoded.metadata;
+        Ok(inner.into())
     }
 
     /// A PyTorch `RNN`, `GRU` or `LSTM` as a model, or one of their cells as a module of one layer.
@@ -186,15 +160,11 @@ impl Model {
     pub fn from_state_dict(weights: &Weights, options: &StateDictOptions) -> Result<Self> {
         let state_dict = StateDict::new(weights, options)?;
         let mut inner = Inner::new(state_dict.graph(|_| true)?)?;
-        inner
-            .inputs
-            .iter_mut()
-            .for_each(|port| port.optional = OPTIONAL_INPUTS.contains(&port.name.as_str()));
-        Ok(Inner {
-            state_dict: Some(state_dict),
-            ..inner
+        for port in &mut inner.inputs {
+            port.optional = OPTIONAL_INPUTS.contains(&port.name.as_str());
         }
-        .into())
+        inner.state_dict = Some(state_dict);
+        Ok(inner.into())
     }
 
     /// Builds a model in Rust. The first mistake in `build` comes back as an error that names its line.
@@ -242,25 +212,21 @@ impl Model {
 
     /// How often each operator occurs: ONNX's for an imported model, and else Unspool's own.
     pub fn operators(&self) -> BTreeMap<String, usize> {
-        self.0.operators.clone().unwrap_or_else(|| {
-            let mut counts = BTreeMap::new();
-            self.0
-                .source
-                .body
-                .all_nodes()
-                .iter()
-                .for_each(|node| *counts.entry(node.op.name()).or_default() += 1);
-            counts
-        })
+        if let Some(imported) = &self.0.operators {
+            return imported.clone();
+        }
+        let mut counts = BTreeMap::new();
+        for node in self.0.source.body.all_nodes() {
+            *counts.entry(node.op.name()).or_default() += 1;
+        }
+        counts
     }
 
     /// Draws the graph into a file, in Graphviz's DOT language.
     pub fn draw(&self, path: impl AsRef<Path>) -> Result<()> {
         self.require_ranks()?;
-        files::replace(
-            path.as_ref(),
-            to_dot(&unspool_passes::remove_dead(&self.0.source)?).as_bytes(),
-        )
+        let graph = unspool_passes::remove_dead(&self.0.source)?;
+        files::replace(path.as_ref(), to_dot(&graph).as_bytes())
     }
 }
 
@@ -283,12 +249,8 @@ impl Model {
     /// The graph that takes only the inputs that are `given`.
     pub(crate) fn with_inputs(&self, given: &[bool], labels: Labels) -> Result<Graph> {
         if let Some(state_dict) = &self.0.state_dict {
-            return state_dict.graph(|name| {
-                self.inputs()
-                    .iter()
-                    .zip(given)
-                    .any(|(port, &given)| given && port.name == name)
-            });
+            let position = |name: &str| self.inputs().iter().position(|port| port.name == name);
+            return state_dict.graph(|name| position(name).is_some_and(|at| given[at]));
         }
         pipelines::with_defaults(&self.0.source, given, labels)
     }

@@ -42,6 +42,11 @@ impl Port {
         self.axes.iter().flatten().map(Axis::label)
     }
 
+    /// The first axis that has this label.
+    pub(crate) fn axis_of(&self, label: &str) -> Option<usize> {
+        self.labels().position(|own| own == Some(label))
+    }
+
     pub(crate) fn shape_text(&self) -> String {
         let axes = self.axes.as_ref().map_or("...".into(), |axes| {
             Vec::from_iter(axes.iter().map(Axis::to_string)).join(", ")

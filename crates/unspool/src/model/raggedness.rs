@@ -2,7 +2,7 @@
 //!
 //! Batching says which they are. A file can only say so by its names and types.
 
-use unspool_ir::{Axis, DType};
+use unspool_ir::{Axis, DType, Output};
 
 use crate::Port;
 
@@ -11,42 +11,33 @@ pub(crate) struct Known<'a> {
     pub label: &'a str,
     pub ragged: &'a [String],
     /// The outputs that one example has. The others are shapes.
-    pub own_outputs: &'a [String],
+    pub own_outputs: &'a [Output],
 }
 
 fn is_vector_of(port: &Port, label: &str) -> bool {
     port.dtype.is_integer() && port.labels().eq([Some(label)])
 }
 
+fn all_labels(ports: &[Port]) -> impl Iterator<Item = &str> {
+    ports.iter().flat_map(Port::labels).flatten()
+}
+
+/// A label such as `batch_1`, if this is a vector of lengths along it.
+fn numbered_batch_label(port: &Port) -> Option<&str> {
+    let label = port.labels().next()??;
+    let is_numbered = label.strip_prefix("batch_")?.parse::<u32>().is_ok();
+    (is_numbered && port.name.ends_with("_lengths") && is_vector_of(port, label)).then_some(label)
+}
+
 /// `batch`, unless the example has an axis of that name itself, and lengths show another.
 fn batch_label(inputs: &[Port]) -> Option<&str> {
-    let is_numbered = |label: &&str| {
-        label
-            .strip_prefix("batch_")
-            .is_some_and(|it| it.parse::<u32>().is_ok())
-    };
-    let numbered = inputs
-        .iter()
-        .filter(|port| port.name.ends_with("_lengths"))
-        .find_map(|port| {
-            port.labels()
-                .next()?
-                .filter(is_numbered)
-                .filter(|label| is_vector_of(port, label))
-        });
-    let mut labels = inputs.iter().flat_map(Port::labels).flatten();
-    numbered.or_else(|| labels.find(|&label| label == "batch"))
+    let numbered = inputs.iter().find_map(numbered_batch_label);
+    numbered.or_else(|| all_labels(inputs).find(|&label| label == "batch"))
 }
 
 /// The label of the axis that an input gives the lengths of.
 fn measured(port: &Port, inputs: &[Port], batch: &str, known: Option<&Known>) -> Option<String> {
-    let others = || {
-        inputs
-            .iter()
-            .flat_map(Port::labels)
-            .flatten()
-            .filter(|&label| label != batch)
-    };
+    let others = || all_labels(inputs).filter(|&label| label != batch);
     let label = match (port.name.strip_suffix("_lengths"), known) {
         (Some(named), Some(known)) => known.ragged.iter().find(|label| *label == named)?,
         (Some(named), None) => named,
@@ -61,19 +52,15 @@ fn measured(port: &Port, inputs: &[Port], batch: &str, known: Option<&Known>) ->
 /// The output that another gives the shapes of.
 fn shaped(port: &Port, outputs: &[Port], known: Option<&Known>) -> Option<String> {
     let name = port.name.strip_suffix("_shape")?;
-    let rank = outputs
-        .iter()
-        .find(|output| output.name == name)?
-        .axes
-        .as_ref()?
-        .len()
-        .checked_sub(1)?;
+    let whole = outputs.iter().find(|output| output.name == name)?;
+    let rank = whole.axes.as_ref()?.len().checked_sub(1)?;
     let fits = matches!(port.axes.as_deref(), Some([_, size]) if size.size() == Some(rank));
-    let is_users = known.is_some_and(|known| known.own_outputs.contains(&port.name));
+    let own_outputs = known.map_or(&[][..], |known| known.own_outputs);
+    let is_users = own_outputs.iter().any(|own| own.name == port.name);
     (fits && port.dtype == DType::I64 && !is_users).then(|| name.into())
 }
 
-/// Gives the label of the batch axis, if there is one.
+/// Fills in `ragged_axes`, `lengths_of` and `shape_of`. Gives the label of the batch axis, if there is one.
 pub(crate) fn mark(
     inputs: &mut [Port],
     outputs: &mut [Port],

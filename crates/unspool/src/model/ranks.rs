@@ -6,8 +6,41 @@ use unspool_ir::limits::MAX_RANK;
 use unspool_ir::{Result, bail, ensure};
 use unspool_onnx_decode::Unranked;
 
-use crate::model::Inner;
+use super::Inner;
+use super::prepared::Once;
 use crate::{Model, inputs};
+
+/// A file that is imported when the ranks of its inputs are seen.
+pub(super) struct Waiting {
+    file: Arc<Unranked>,
+    /// For each input that declares none, the rank that it has been given since.
+    ranks: Vec<Option<usize>>,
+    models: Once<Vec<Option<usize>>, Model>,
+}
+
+impl Inner {
+    /// A model that has only its inputs and outputs.
+    pub(super) fn waiting(file: Arc<Unranked>, ranks: Vec<Option<usize>>) -> Result<Self> {
+        let mut inner = Self::new(file.outline(&ranks)?)?;
+        let is_unknown = |name: &String| {
+            let mut all = file.inputs().iter().zip(&ranks);
+            all.any(|(own, rank)| own == name && rank.is_none())
+        };
+        let unknown = inner
+            .inputs
+            .iter_mut()
+            .filter(|port| is_unknown(&port.name));
+        for port in unknown.chain(&mut inner.outputs) {
+            port.axes = None;
+        }
+        inner.waiting = Some(Waiting {
+            file,
+            ranks,
+            models: Once::default(),
+        });
+        Ok(inner)
+    }
+}
 
 impl Model {
     /// The model with a rank for an input that declares none. Running it needs no such thing, but

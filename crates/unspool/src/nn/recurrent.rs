@@ -99,6 +99,27 @@ pub(crate) fn is_cell_weight(name: &str) -> bool {
     ["weight_ih", "weight_hh", "bias_ih", "bias_hh"].contains(&name)
 }
 
+/// The cell that a `weight_hh` is for. With a projection, its columns are not the units.
+fn cell_of(hidden: &Parameter, has_projection: bool) -> Result<Cell> {
+    let (rows, width) = (hidden.size(0), hidden.size(1));
+    let lstm = Cell::Lstm {
+        input_forget: false,
+    };
+    Ok(match (rows / width, rows % width) {
+        _ if has_projection && rows % 4 == 0 => lstm,
+        (1, 0) => Cell::Rnn,
+        (3, 0) => Cell::Gru {
+            linear_before_reset: true,
+        },
+        (4, 0) => lstm,
+        _ => bail!(
+            Invalid,
+            "expected '{}' to have 1, 3 or 4 rows for each column, found {rows} by {width}",
+            hidden.name
+        ),
+    })
+}
+
 impl Recurrent {
     /// Reads the module's weights. Those of an `RNNCell`, `GRUCell` or `LSTMCell` are one layer.
     pub fn load(weights: &Weights) -> Result<Self> {
@@ -130,45 +151,20 @@ impl Recurrent {
         let suffixes = &["", "_reverse"][..1 + usize::from(has("_reverse"))];
         let first = Parameter::load(weights, &name_of("weight_hh", 0, ""), &[None, None])?;
         let (rows, width) = (first.size(0), first.size(1));
-        let cell = match (rows / width, rows % width) {
-            _ if has("weight_hr") && rows % 4 == 0 => Cell::Lstm {
-                input_forget: false,
-            },
-            (1, 0) => Cell::Rnn,
-            (3, 0) => Cell::Gru {
-                linear_before_reset: true,
-            },
-            (4, 0) => Cell::Lstm {
-                input_forget: false,
-            },
-            _ => bail!(
-                Invalid,
-                "expected '{}' to have 1, 3 or 4 rows for each column, found {rows} by {width}",
-                first.name
-            ),
-        };
+        let cell = cell_of(&first, has("weight_hr"))?;
         let features =
             Parameter::load(weights, &name_of("weight_ih", 0, ""), &[Some(rows), None])?.size(1);
         let pass = |layer: usize, suffix: &str| -> Result<_> {
             let load = |kind: &str, shape: &[usize]| {
-                Parameter::load(
-                    weights,
-                    &name_of(kind, layer, suffix),
-                    &Vec::from_iter(shape.iter().copied().map(Some)),
-                )
+                let shape = Vec::from_iter(shape.iter().copied().map(Some));
+                Parameter::load(weights, &name_of(kind, layer, suffix), &shape)
+            };
+            let columns = match layer {
+                0 => features,
+                _ => width * suffixes.len(),
             };
             Ok(Pass {
-                input: load(
-                    "weight_ih",
-                    &[
-                        rows,
-                        if layer == 0 {
-                            features
-                        } else {
-                            width * suffixes.len()
-                        },
-                    ],
-                )?,
+                input: load("weight_ih", &[rows, columns])?,
                 hidden: load("weight_hh", &[rows, width])?,
                 biases: if has("bias") {
                     Some([load("bias_ih", &[rows])?, load("bias_hh", &[rows])?])
@@ -248,27 +244,7 @@ impl Recurrent {
     ) -> RecurrentOutput<'g> {
         let (draft, g, directions) = (Draft::of(x), x.builder(), self.layers[0].len());
         let _here = draft.here();
-        let mut layer = unspool_ir::Recurrent::new(
-            self.cell,
-            if directions == 2 {
-                Direction::Both
-            } else {
-                Direction::Forward
-            },
-        );
-        layer.batch_first =
-            self.batch_first && x.rank() == 3 && !matches!(draft.ty(x), Type::Packed(_));
-        match (self.nonlinearity, self.cell) {
-            (Nonlinearity::Tanh, _) => {}
-            (Nonlinearity::Relu, Cell::Rnn) => layer.activations.fill(Activation::Relu),
-            (_, cell) => {
-                _ = draft.fail(error!(
-                    Invalid,
-                    "only a plain RNN has a nonlinearity, and this is a {}",
-                    cell.name()
-                ))
-            }
-        }
+        let layer = self.layer_for(x);
         let batched = |value: Var<'g>| {
             if x.rank() == 2 {
                 value.unsqueeze(1)
@@ -338,6 +314,31 @@ impl Recurrent {
             c_n: self.cell.is_lstm().then(|| last(&finals[1])),
             directions,
         }
+    }
+
+    /// The operator of each of its layers, on an input like `x`.
+    #[track_caller]
+    fn layer_for(&self, x: Var<'_>) -> unspool_ir::Recurrent {
+        let draft = Draft::of(x);
+        let direction = match self.layers[0].len() {
+            2 => Direction::Both,
+            _ => Direction::Forward,
+        };
+        let mut layer = unspool_ir::Recurrent::new(self.cell, direction);
+        let is_packed = matches!(draft.ty(x), Type::Packed(_));
+        layer.batch_first = self.batch_first && x.rank() == 3 && !is_packed;
+        match (self.nonlinearity, self.cell) {
+            (Nonlinearity::Tanh, _) => {}
+            (Nonlinearity::Relu, Cell::Rnn) => layer.activations.fill(Activation::Relu),
+            (_, cell) => {
+                draft.fail(error!(
+                    Invalid,
+                    "only a plain RNN has a nonlinearity, and this is a {}",
+                    cell.name()
+                ));
+            }
+        }
+        layer
     }
 
     /// PyTorch's gates are input, forget, candidate, output, or reset, update, candidate.

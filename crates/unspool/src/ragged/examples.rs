@@ -3,12 +3,12 @@
 
 use std::borrow::Borrow;
 
-use unspool_ir::{Axis, Layout, Result, Shape, Tensor, bail, ensure, error};
+use unspool_ir::{Axis, Layout, Result, Shape, Tensor, bail, ensure};
 
+use crate::Port;
 use crate::collate::{corner, example, stack};
 use crate::inputs;
 use crate::model::Model;
-use crate::Port;
 
 /// One example's inputs.
 pub(crate) struct Example {
@@ -25,31 +25,46 @@ impl Example {
     }
 }
 
+/// A port that has a batch axis.
+struct Batched {
+    axis: usize,
+    /// What is left of it for one example.
+    one: Port,
+}
+
+impl Batched {
+    fn new(port: &Port, label: &str) -> Option<Self> {
+        let axis = port.axis_of(label)?;
+        let mut one = port.clone();
+        one.axes.as_mut()?.remove(axis);
+        Some(Self { axis, one })
+    }
+}
+
+/// Where the padded model has one of an example's outputs.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    pub output: usize,
+    pub batch_axis: usize,
+    /// The output that gives each example's shape of this one.
+    pub shapes: Option<usize>,
+}
+
 /// How a model holds a batch of examples.
 pub(crate) struct Collation {
     pub model: Model,
     pub label: String,
-    /// For each input that examples give: where its batch axis is, and what is left for one.
-    own: Vec<Option<(usize, Port)>>,
+    /// For each input of the model, if examples give it.
+    own: Vec<Option<Batched>>,
     /// The position of each input of lengths, and the label that it measures.
     pub lengths: Vec<(usize, String)>,
-}
-
-/// Where a port has its batch axis, and what is left of it for one example.
-fn for_one(port: &Port, label: &str) -> Option<(usize, Port)> {
-    let axis = port.labels().position(|own| own == Some(label))?;
-    let mut own = port.clone();
-    own.axes.as_mut()?.remove(axis);
-    Some((axis, own))
 }
 
 impl Collation {
     pub fn new(model: &Model) -> Result<Self> {
         let has_label = |label: &&String| {
-            model
-                .inputs()
-                .iter()
-                .any(|port| for_one(port, label).is_some())
+            let mut ports = model.inputs().iter();
+            ports.any(|port| port.axis_of(label).is_some())
         };
         let Some(label) = model.0.batch_label.as_ref().filter(has_label).cloned() else {
             bail!(
@@ -60,7 +75,7 @@ impl Collation {
         let ports = model.inputs().iter();
         let own = ports
             .clone()
-            .map(|port| for_one(port, &label).filter(|_| port.lengths_of.is_none()));
+            .map(|port| Batched::new(port, &label).filter(|_| port.lengths_of.is_none()));
         let lengths = ports
             .enumerate()
             .filter_map(|(at, port)| Some((at, port.lengths_of.clone()?)));
@@ -77,6 +92,13 @@ impl Collation {
         self.own[input].is_some()
     }
 
+    /// The inputs that examples give, by their positions, as they are for one.
+    fn own_ports(&self) -> impl Iterator<Item = (usize, &Port)> {
+        let all = self.own.iter().enumerate();
+        all.filter_map(|(at, own)| Some((at, &own.as_ref()?.one)))
+    }
+
+    /// The position of an axis's label among those that have lengths.
     fn ragged_label(&self, axis: &Axis) -> Option<usize> {
         self.lengths
             .iter()
@@ -85,8 +107,8 @@ impl Collation {
 
     fn measure(&self, tensors: Vec<Option<Tensor>>) -> Result<Example> {
         let mut lengths = vec![None; self.lengths.len()];
-        for (own, tensor) in self.own.iter().zip(&tensors) {
-            let (Some((_, port)), Some(tensor)) = (own, tensor) else {
+        for (input, port) in self.own_ports() {
+            let Some(tensor) = &tensors[input] else {
                 continue;
             };
             for (axis, &size) in port.axes.iter().flatten().zip(tensor.shape()) {
@@ -112,21 +134,12 @@ impl Collation {
         given: impl IntoIterator<Item = (N, T)>,
     ) -> Result<Example> {
         let mut tensors = vec![None; self.own.len()];
-        let ports = || {
-            self.own
-                .iter()
-                .enumerate()
-                .filter_map(|(at, own)| Some((at, &own.as_ref()?.1)))
-        };
+        let (positions, ports): (Vec<_>, Vec<_>) = self.own_ports().unzip();
         for (name, tensor) in given {
-            let number = inputs::position(
-                ports().map(|(_, port)| port),
-                "input of an example",
-                name.as_ref(),
-            )?;
-            let (at, port) = ports().nth(number).expect("it was found there");
-            let tensor = inputs::converted(port, tensor.borrow())?;
-            inputs::check_shape(port, tensor.shape())?;
+            let number =
+                inputs::position(ports.iter().copied(), "input of an example", name.as_ref())?;
+            let (at, port) = (positions[number], ports[number]);
+            let tensor = inputs::accepted(port, tensor.borrow())?;
             ensure!(
                 tensors[at].replace(tensor).is_none(),
                 Invalid,
@@ -139,17 +152,11 @@ impl Collation {
 
     /// Fails unless two examples can be in one batch.
     pub fn check_alike(&self, first: &Example, other: &Example) -> Result<()> {
-        for (own, pair) in self
-            .own
-            .iter()
-            .zip(first.tensors.iter().zip(&other.tensors))
-        {
-            let (port, a, b) = match (own, pair) {
-                (Some((_, port)), (Some(a), Some(b))) => (port, a.shape(), b.shape()),
-                (Some((_, port)), (Some(_), None) | (None, Some(_))) => {
-                    bail!(Invalid, "each example must give '{}' once", port.name)
-                }
-                _ => continue,
+        for (input, port) in self.own_ports() {
+            let (a, b) = match (&first.tensors[input], &other.tensors[input]) {
+                (Some(a), Some(b)) => (a.shape(), b.shape()),
+                (None, None) => continue,
+                _ => bail!(Invalid, "each example must give '{}' once", port.name),
             };
             for (at, axis) in port.axes.iter().flatten().enumerate() {
                 ensure!(
@@ -171,19 +178,15 @@ impl Collation {
         index: usize,
         lengths: &[usize],
     ) -> Option<Tensor> {
-        let (axis, port) = self.own[input].as_ref()?;
-        Some(
-            self.unpadded(port, Layout::dense(all.shape()).at(*axis, index), lengths)
-                .read(all),
-        )
+        let own = self.own[input].as_ref()?;
+        Some(self.unpadded(own, all, index, lengths))
     }
 
-    fn unpadded(&self, own: &Port, layout: Layout, lengths: &[usize]) -> Layout {
+    fn unpadded(&self, port: &Batched, all: &Tensor, index: usize, lengths: &[usize]) -> Tensor {
         let size = |axis| self.ragged_label(axis).map_or(usize::MAX, |at| lengths[at]);
-        corner(
-            layout,
-            &own.axes.iter().flatten().map(size).collect::<Shape>(),
-        )
+        let largest: Shape = port.one.axes.iter().flatten().map(size).collect();
+        let padded = Layout::dense(all.shape()).at(port.axis, index);
+        corner(padded, &largest).read(all)
     }
 
     /// The examples' lengths for one ragged label.
@@ -207,8 +210,8 @@ impl Collation {
                 .iter()
                 .map(|example| example.tensors[at].as_ref())
                 .collect();
-            if let (Some((axis, _)), Some(column)) = (own, column) {
-                inputs[at] = Some(stack(&column, *axis)?);
+            if let (Some(own), Some(column)) = (own, column) {
+                inputs[at] = Some(stack(&column, own.axis)?);
             }
         }
         for (label, (at, _)) in self.lengths.iter().enumerate() {
@@ -218,48 +221,48 @@ impl Collation {
         Ok(inputs)
     }
 
-    /// For each output of an example: its position, its batch axis, and the position of its shapes.
-    pub fn outputs(&self) -> Result<Vec<(usize, usize, Option<usize>)>> {
-        let ports = self.model.outputs();
-        let place = |(at, port): (usize, &Port)| {
+    /// Where the model has each output of an example.
+    pub fn outputs(&self) -> Result<Vec<Place>> {
+        let place = |(output, port): (usize, &Port)| {
             let shapes = self.model.shapes_of(port);
-            if self.model.0.metadata.is_batched || shapes.is_some() {
-                return Ok((at, 0, shapes));
-            }
-            let is_known = !port.axes.iter().flatten().any(|axis| *axis == Axis::Any);
-            let own = for_one(port, &self.label).filter(|_| is_known);
-            let unknown = || {
-                error!(
-                    Unsupported,
-                    "cannot tell each example's part of the output {port}"
-                )
+            let batch_axis = match self.model.0.metadata.is_batched || shapes.is_some() {
+                true => 0,
+                false => self.labelled_batch_axis(port)?,
             };
-            Ok((at, own.ok_or_else(unknown)?.0, None))
+            Ok(Place {
+                output,
+                batch_axis,
+                shapes,
+            })
         };
-        ports
-            .iter()
-            .enumerate()
-            .filter(|(_, port)| port.shape_of.is_none())
-            .map(place)
-            .collect()
+        let ports = self.model.outputs().iter().enumerate();
+        let own = ports.filter(|(_, port)| port.shape_of.is_none());
+        own.map(place).collect()
+    }
+
+    /// Of an output that only its labels describe. An axis that has none could be ragged.
+    fn labelled_batch_axis(&self, port: &Port) -> Result<usize> {
+        let is_known = port.axes.iter().flatten().all(|axis| *axis != Axis::Any);
+        match port.axis_of(&self.label) {
+            Some(axis) if is_known => Ok(axis),
+            _ => bail!(
+                Unsupported,
+                "cannot tell each example's part of the output {port}"
+            ),
+        }
     }
 
     /// For each output of an example, that of every example, from the model's padded outputs.
     pub fn unpad(&self, examples: &[&Example], outputs: &[Tensor]) -> Result<Vec<Vec<Tensor>>> {
-        let column = |(at, axis, shapes): (usize, usize, Option<usize>)| {
-            let all = &outputs[at];
-            let own = for_one(&self.model.outputs()[at], &self.label).filter(|_| shapes.is_none());
-            let part = |(index, given): (usize, &&Example)| match &own {
-                Some((_, own)) => self
-                    .unpadded(
-                        own,
-                        Layout::dense(all.shape()).at(axis, index),
-                        &given.lengths,
-                    )
-                    .read(all),
-                None => example(all, index, shapes.map(|at| &outputs[at])),
+        let column = |place: Place| {
+            let all = &outputs[place.output];
+            let shapes = place.shapes.map(|at| &outputs[at]);
+            let port = Batched::new(&self.model.outputs()[place.output], &self.label);
+            let part = |index: usize| match (&port, shapes) {
+                (Some(port), None) => self.unpadded(port, all, index, &examples[index].lengths),
+                _ => example(all, index, shapes),
             };
-            examples.iter().enumerate().map(part).collect()
+            (0..examples.len()).map(part).collect()
         };
         Ok(self.outputs()?.into_iter().map(column).collect())
     }

@@ -28,53 +28,56 @@ fn may_be_own(error: &Error) -> bool {
 }
 
 impl List {
-    pub fn new(model: &Model, given: &[(&str, Tensor)]) -> Result<Self> {
+    pub fn new<'a>(
+        model: &Model,
+        given: impl Iterator<Item = (&'a str, &'a Tensor)>,
+    ) -> Result<Self> {
         let collation = Collation::new(model)?;
         let mut shared = vec![None; model.inputs().len()];
         for (name, tensor) in given {
             let at = inputs::position(model.inputs(), "input", name)?;
             let port = &model.inputs()[at];
-            let tensor = inputs::converted(port, tensor)?;
-            inputs::check_shape(port, tensor.shape())?;
-            let is_new = shared[at].replace(tensor).is_none() && port.lengths_of.is_none();
-            ensure!(is_new, Invalid, "input '{}' is given twice", port.name);
+            inputs::give_once(port, &mut shared[at], inputs::accepted(port, tensor)?)?;
+            // The examples give their lengths themselves.
+            if port.lengths_of.is_some() {
+                return Err(inputs::given_twice(port));
+            }
         }
         Ok(Self { collation, shared })
     }
 
-    /// An example, with its part of each shared input that has a batch axis after all.
+    /// Checks and converts what a caller gives for the example with this number.
     pub(super) fn read<N: AsRef<str>, T: Borrow<Tensor>>(
         &self,
         number: usize,
         given: impl IntoIterator<Item = (N, T)>,
     ) -> Result<Example> {
-        let read = || {
-            let mut example = self.collation.read(given)?;
-            for (at, port) in self.collation.model.inputs().iter().enumerate() {
-                let batch_axis = port
-                    .labels()
-                    .position(|label| label == Some(&self.collation.label));
-                let (Some(all), Some(axis)) = (&self.shared[at], batch_axis) else {
-                    continue;
-                };
-                let count = all.shape()[axis];
-                ensure!(
-                    example.tensors[at].is_none(),
-                    Invalid,
-                    "input '{}' is given twice",
-                    port.name
-                );
-                ensure!(
-                    number < count,
-                    Invalid,
-                    "input '{}' has only {count} examples",
-                    port.name
-                );
-                example.tensors[at] = self.collation.part(at, all, number, &example.lengths);
+        self.collation
+            .read(given)
+            .and_then(|example| self.with_shared_parts(example, number))
+            .map_err(|error| of_example(error, number))
+    }
+
+    /// Gives an example its part of each shared input that has a batch axis after all, such as `h0`.
+    fn with_shared_parts(&self, mut example: Example, number: usize) -> Result<Example> {
+        let collation = &self.collation;
+        for (at, port) in collation.model.inputs().iter().enumerate() {
+            let (Some(all), Some(axis)) = (&self.shared[at], port.axis_of(&collation.label)) else {
+                continue;
+            };
+            if example.tensors[at].is_some() {
+                return Err(inputs::given_twice(port));
             }
-            Ok(example)
-        };
-        read().map_err(|error| of_example(error, number))
+            let count = all.shape()[axis];
+            ensure!(
+                number < count,
+                Invalid,
+                "input '{}' has only {count} examples",
+                port.name
+            );
+            example.tensors[at] = collation.part(at, all, number, &example.lengths);
+        }
+        Ok(example)
     }
 
     async fn run_together(

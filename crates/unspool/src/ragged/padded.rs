@@ -5,42 +5,59 @@ use unspool_ir::{Labels, Result, Tensor};
 
 use super::examples::{Collation, Example};
 use super::run::Job;
+use crate::Port;
 use crate::collate::stack;
 use crate::engine::Engine;
 use crate::model::Model;
 use crate::pipelines::Processor;
-use crate::Port;
 
 /// With less padding than this for each hundred real rows, removing it costs more than it saves.
-const MIN_PADDING_PERCENT: usize = 10;
+const MIN_PADDING_PERCENT: u64 = 10;
 
-/// The examples, unless there is little padding, or a length is wrong and the model must say so.
-fn examples(collation: &Collation, inputs: &[Option<Tensor>]) -> Option<Vec<Example>> {
-    let ports = collation.model.inputs();
-    let mut columns = Vec::new();
-    let mut is_worthwhile = false;
-    for (at, label) in &collation.lengths {
+/// A padded batch on one ragged label.
+struct Measured {
+    lengths: Vec<usize>,
+    padded: usize,
+}
+
+impl Measured {
+    /// `None` if a length is wrong, and the model must say so.
+    fn new(
+        ports: &[Port],
+        inputs: &[Option<Tensor>],
+        lengths: &Tensor,
+        label: &str,
+    ) -> Option<Self> {
         let size = |(port, input): (&Port, &Option<Tensor>)| {
-            Some(input.as_ref()?.shape()[port.labels().position(|own| own == Some(label))?])
+            Some(input.as_ref()?.shape()[port.axis_of(label)?])
         };
         let padded = ports.iter().zip(inputs).find_map(size)?;
-        let fits = |length: i64| {
-            usize::try_from(length)
-                .ok()
-                .filter(|&length| length <= padded)
-        };
-        let lengths: Vec<_> = inputs[*at]
-            .as_ref()?
-            .to_vec()
-            .into_iter()
-            .map(fits)
-            .collect::<Option<_>>()?;
-        is_worthwhile |= 100 * lengths.len() * padded
-            > (100 + MIN_PADDING_PERCENT) * lengths.iter().sum::<usize>();
-        columns.push(lengths);
+        let checked = |length: i64| usize::try_from(length).ok().filter(|&it| it <= padded);
+        let lengths: Option<_> = lengths.to_vec().into_iter().map(checked).collect();
+        Some(Self {
+            lengths: lengths?,
+            padded,
+        })
+    }
+
+    fn has_much_padding(&self) -> bool {
+        let real: usize = self.lengths.iter().sum();
+        100 * (self.lengths.len() * self.padded) as u64 > (100 + MIN_PADDING_PERCENT) * real as u64
+    }
+}
+
+/// The examples, unless there is little padding or a length is wrong.
+fn examples(collation: &Collation, inputs: &[Option<Tensor>]) -> Option<Vec<Example>> {
+    let ports = collation.model.inputs();
+    let mut labels = Vec::new();
+    for (at, label) in &collation.lengths {
+        labels.push(Measured::new(ports, inputs, inputs[*at].as_ref()?, label)?);
+    }
+    if !labels.iter().any(Measured::has_much_padding) {
+        return None;
     }
     let example = |index: usize| {
-        let lengths: Vec<_> = columns.iter().map(|column| column[index]).collect();
+        let lengths: Vec<_> = labels.iter().map(|label| label.lengths[index]).collect();
         let part = |(at, all): (usize, &Option<Tensor>)| {
             collation.part(at, all.as_ref()?, index, &lengths)
         };
@@ -49,16 +66,16 @@ fn examples(collation: &Collation, inputs: &[Option<Tensor>]) -> Option<Vec<Exam
             lengths,
         }
     };
-    is_worthwhile.then(|| (0..columns[0].len()).map(example).collect())
+    Some((0..labels[0].lengths.len()).map(example).collect())
 }
 
 /// The outputs of the padded model, from those of its examples.
 fn pad(collation: &Collation, results: &[Vec<Tensor>]) -> Result<Vec<Tensor>> {
     let mut outputs = vec![None; collation.model.outputs().len()];
-    for (own, (at, axis, shapes)) in collation.outputs()?.into_iter().enumerate() {
+    for (own, place) in collation.outputs()?.into_iter().enumerate() {
         let column: Vec<_> = results.iter().map(|result| &result[own]).collect();
-        outputs[at] = Some(stack(&column, axis)?);
-        if let Some(shapes) = shapes {
+        outputs[place.output] = Some(stack(&column, place.batch_axis)?);
+        if let Some(shapes) = place.shapes {
             let sizes = column
                 .iter()
                 .flat_map(|tensor| tensor.shape())
@@ -70,32 +87,38 @@ fn pad(collation: &Collation, results: &[Vec<Tensor>]) -> Result<Vec<Tensor>> {
     Ok(outputs.into_iter().flatten().collect())
 }
 
-/// What the model gives for these inputs. `None` if it is better run as it is.
+/// `None` if an input is on a GPU.
+fn on_host(inputs: &[Option<Value>]) -> Option<Vec<Option<Tensor>>> {
+    let tensor = |input: &Option<Value>| match input {
+        Some(value) => value.as_host().cloned().map(Some),
+        None => Some(None),
+    };
+    inputs.iter().map(tensor).collect()
+}
+
+/// What the model gives for these inputs. `None` if it is better run as it is, which is also what
+/// explains any mistake in them.
 pub(crate) async fn run_without_padding(
     engine: &mut Engine,
     model: &Model,
     inputs: &[Option<Value>],
     labels: Labels,
-) -> Option<Result<Vec<Tensor>>> {
-    let is_reference = engine.processor() == Processor::Reference;
+) -> Result<Option<Vec<Tensor>>> {
+    let is_reference = engine.device.processor() == Processor::Reference;
     if !model.0.metadata.is_batched || labels != Labels::Trusted || is_reference {
-        return None;
+        return Ok(None);
     }
-    let collation = Collation::new(model).ok()?;
-    let on_host = |input: &Option<Value>| match input {
-        Some(value) => value.as_host().cloned().map(Some),
-        None => Some(None),
+    let (Ok(collation), Some(mut shared)) = (Collation::new(model), on_host(inputs)) else {
+        return Ok(None);
     };
-    let mut shared: Vec<_> = inputs.iter().map(on_host).collect::<Option<_>>()?;
-    let examples = examples(&collation, &shared)?;
+    let Some(examples) = examples(&collation, &shared) else {
+        return Ok(None);
+    };
     for (at, input) in shared.iter_mut().enumerate() {
         input.take_if(|_| collation.is_own(at));
     }
-    let job = Job::new(engine, &collation, &examples, &shared).ok()?;
-    let saves_work = !job.plan.pads() || job.groups.len() > 1;
-    if !saves_work {
-        return None;
+    match Job::new(engine, &collation, &examples, &shared) {
+        Ok(job) if job.saves_padding() => pad(&collation, &job.run(engine).await?).map(Some),
+        _ => Ok(None),
     }
-    let results = job.run(engine).await;
-    Some(results.and_then(|results| pad(&collation, &results)))
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use unspool_ir::{Graph, Labels, Op, Result, bail, ensure};
+use unspool_ir::{Error, Graph, Labels, Op, Result, ensure, error};
 use unspool_passes::{self as passes, Footprint, Form, Padding, Verdict};
 
 use super::examples::Collation;
@@ -25,13 +25,16 @@ pub(crate) struct Plan {
     footprint: Footprint,
 }
 
-/// The program for one example that takes the inputs that are `given`, and the loops that keep it from
-/// being joined.
-fn one_example(
-    collation: &Collation,
-    given: &[bool],
-    processor: Processor,
-) -> Result<(Graph, Vec<Verdict>)> {
+/// The program for one example.
+struct One {
+    graph: Graph,
+    /// Why it should not be joined.
+    obstacle: Option<Error>,
+}
+
+/// The one that takes the inputs that are `given`.
+fn one_example(collation: &Collation, given: &[bool], processor: Processor) -> Result<One> {
+    let model = &collation.model;
     // The reference checks all of this, so it runs the padded model.
     ensure!(
         processor != Processor::Reference,
@@ -45,31 +48,45 @@ fn one_example(
     );
     // Seeds are numbered along the padded model's batch axis.
     ensure!(
-        !collation.model.draws(),
+        !model.draws(),
         Unsupported,
         "the model draws random numbers"
     );
+    let Some(kept) = &model.0.one_example else {
+        return recovered(collation, given, processor);
+    };
+    let graph = pipelines::with_defaults(kept, given, Labels::Trusted)?;
+    let (graph, _) = pipelines::with_scans(graph, processor)?;
+    Ok(One {
+        graph,
+        obstacle: None,
+    })
+}
+
+/// Finds the program for one example in a padded one, which is all that a file has.
+fn recovered(collation: &Collation, given: &[bool], processor: Processor) -> Result<One> {
     let model = &collation.model;
-    if let Some(one) = &model.0.one_example {
-        let one = pipelines::with_defaults(one, given, Labels::Trusted)?;
-        return pipelines::with_scans(one, processor).map(|(graph, _)| (graph, vec![]));
-    }
     let padded = pipelines::plain(model.with_inputs(given, Labels::Trusted)?)?;
     let lengths = collation
         .lengths
         .iter()
         .map(|(at, label)| (model.inputs()[*at].name.as_str(), label.as_str()));
+    let places = collation.outputs()?.into_iter();
+    let outputs = places.map(|place| (place.output, place.batch_axis, place.shapes));
     let padding = Padding {
         label: &collation.label,
         lengths: lengths.collect(),
-        outputs: collation.outputs()?,
+        outputs: outputs.collect(),
     };
-    let one = pipelines::sharpened(passes::one_example(&padded, &padding)?)?;
-    let (one, mut loops) = pipelines::with_scans(one, processor)?;
+    let graph = pipelines::sharpened(passes::one_example(&padded, &padding)?)?;
+    let (graph, verdicts) = pipelines::with_scans(graph, processor)?;
     // A loop that is left has masks of its own, and batching it again would only add more.
-    let has_loops = pipelines::has(&one, |op| *op == Op::Loop);
-    loops.retain(|verdict| has_loops && verdict.refusal.is_some());
-    Ok((one, loops))
+    let has_loops = pipelines::has(&graph, |op| *op == Op::Loop);
+    let why = |Verdict { name, refusal }| {
+        Some(error!(Unsupported, "{name} is not compiled: {}", refusal?))
+    };
+    let obstacle = verdicts.into_iter().find_map(why).filter(|_| has_loops);
+    Ok(One { graph, obstacle })
 }
 
 fn join(collation: &Collation, one: &Graph) -> Result<Joined> {
@@ -101,24 +118,17 @@ impl Plan {
             // Whatever cannot be joined may still run padded, and is told what is wrong there.
             let one = one_example(collation, given, processor);
             let footprint = match &one {
-                Ok((one, _)) => Footprint::new(one, None),
+                Ok(one) => Footprint::new(&one.graph, None),
                 Err(_) => Footprint::new(&collation.model.0.source, Some(&collation.label)),
             };
-            let joined = one.and_then(|(one, loops)| match loops.first() {
-                Some(Verdict {
-                    name,
-                    refusal: Some(reason),
-                }) => bail!(Unsupported, "{name} is not compiled: {reason}"),
-                _ => join(collation, &one),
+            let joined = one.and_then(|one| match one.obstacle {
+                Some(reason) => Err(reason),
+                None => join(collation, &one.graph),
             });
             Ok(Self { joined, footprint })
         };
-        collation
-            .model
-            .0
-            .prepared
-            .plans
-            .get(&(given.to_vec(), processor), make)
+        let plans = &collation.model.0.prepared.plans;
+        plans.get(&(given.to_vec(), processor), make)
     }
 
     /// Whether each example of a batch costs as much as its longest, in some of the work.
@@ -128,7 +138,7 @@ impl Plan {
 
     /// An estimate of the memory that an example takes while it runs.
     pub fn bytes(&self, length: usize) -> u64 {
-        self.footprint
-            .bytes(length + self.joined.as_ref().map_or(0, |joined| joined.spare_rows))
+        let spare_rows = self.joined.as_ref().map_or(0, |joined| joined.spare_rows);
+        self.footprint.bytes(length + spare_rows)
     }
 }

@@ -32,21 +32,29 @@ pub(super) struct Job<'a> {
     examples: &'a [Example],
     /// For each input of the model.
     shared: &'a [Option<Tensor>],
-    pub plan: Arc<Plan>,
-    pub groups: Vec<Vec<usize>>,
+    plan: Arc<Plan>,
+    groups: Vec<Vec<usize>>,
     /// Whether each thread takes whole groups.
     is_parallel: bool,
 }
 
-async fn run_on_host(
-    call: &mut Call<'_>,
-    model: &Model,
-    inputs: Vec<Option<Tensor>>,
-    labels: Labels,
-) -> Result<Vec<Tensor>> {
-    let inputs = inputs.into_iter().map(|input| input.map(Value::Host));
-    let outputs = call.run(model, inputs.collect(), labels).await?;
-    call.read(&outputs).await
+/// One group, as a thread takes it.
+struct Piece<'a> {
+    examples: Vec<&'a Example>,
+    /// The part of the whole job that it is.
+    part: Range<f64>,
+    /// For each output, that of each example, once it has run.
+    columns: Vec<Vec<Tensor>>,
+}
+
+fn labels_for(model: &Model, inputs: &[Option<Tensor>]) -> Result<Labels> {
+    let shapes = inputs.iter().map(|input| input.as_ref().map(Tensor::shape));
+    inputs::labels_for(model, shapes)
+}
+
+fn as_values(inputs: Vec<Option<Tensor>>) -> Vec<Option<Value>> {
+    let values = inputs.into_iter().map(|input| input.map(Value::Host));
+    values.collect()
 }
 
 /// The plan for examples that give the inputs that this one gives.
@@ -61,7 +69,7 @@ pub(super) fn plan_for(
         shared[at].is_some() || example.tensors[at].is_some() || ports[at].lengths_of.is_some()
     };
     let given: Vec<_> = (0..ports.len()).map(is_given).collect();
-    inputs::check_given(ports, &given)?;
+    inputs::check_given(ports, given.iter().copied())?;
     Plan::of(collation, &given, processor)
 }
 
@@ -73,7 +81,7 @@ impl<'a> Job<'a> {
         examples: &'a [Example],
         shared: &'a [Option<Tensor>],
     ) -> Result<Self> {
-        let processor = engine.processor();
+        let processor = engine.device.processor();
         let plan = plan_for(collation, &examples[0], shared, processor)?;
         let waste = if processor == Processor::Gpu {
             GPU_WASTE
@@ -105,6 +113,11 @@ impl<'a> Job<'a> {
         })
     }
 
+    /// Whether it does less work than one padded batch of its examples would.
+    pub fn saves_padding(&self) -> bool {
+        !self.plan.pads() || self.groups.len() > 1
+    }
+
     /// The joined model's inputs.
     fn join(&self, joined: &Joined, examples: &[&Example]) -> Result<Vec<Option<Tensor>>> {
         let mut inputs = Vec::new();
@@ -132,66 +145,69 @@ impl<'a> Job<'a> {
     ) -> Result<Vec<Vec<Tensor>>> {
         if let Ok(joined) = &self.plan.joined {
             let inputs = self.join(joined, examples)?;
-            let shapes = inputs.iter().map(|input| input.as_ref().map(Tensor::shape));
             // The padded model knows whether its labels may disagree, and else says how they do.
-            if let Ok(labels) = inputs::labels_for(&joined.model, shapes) {
-                let outputs = run_on_host(call, &joined.model, inputs, labels).await?;
+            if let Ok(labels) = labels_for(&joined.model, &inputs) {
+                let outputs = call
+                    .run_to_host(&joined.model, as_values(inputs), labels)
+                    .await?;
                 return split(call, &joined.outputs, outputs, examples.len());
             }
         }
         let model = &self.collation.model;
         let inputs = self.collation.pad(examples, self.shared)?;
-        let labels = inputs::labels_for(
-            model,
-            inputs.iter().map(|input| input.as_ref().map(Tensor::shape)),
-        )?;
-        let outputs = run_on_host(call, model, inputs, labels).await?;
+        let labels = labels_for(model, &inputs)?;
+        let outputs = call.run_to_host(model, as_values(inputs), labels).await?;
         self.collation.unpad(examples, &outputs)
     }
 
-    /// Each group's examples, and the part of the work that they are.
-    fn pieces(&self) -> impl Iterator<Item = (Vec<&Example>, Range<f64>)> {
+    fn pieces(&self) -> Vec<Piece<'a>> {
         let cost = |example: &Example| 1 + example.length();
         let total = self.examples.iter().map(cost).sum::<usize>() as f64;
-        self.groups.iter().scan(0, move |done, group| {
+        let mut done = 0;
+        let piece = |group: &Vec<usize>| {
             let examples: Vec<_> = group.iter().map(|&at| &self.examples[at]).collect();
-            let before = *done;
-            *done += examples.iter().copied().map(cost).sum::<usize>();
-            Some((examples, before as f64 / total..*done as f64 / total))
-        })
+            let before = done;
+            done += examples.iter().copied().map(cost).sum::<usize>();
+            Piece {
+                examples,
+                part: before as f64 / total..done as f64 / total,
+                columns: vec![],
+            }
+        };
+        self.groups.iter().map(piece).collect()
+    }
+
+    async fn run_piece(&self, call: &mut Call<'_>, piece: &mut Piece<'_>) -> Result<()> {
+        call.watch.enter_run(Some(piece.part.clone()));
+        piece.columns = self.run_group(call, &piece.examples).await?;
+        Ok(())
     }
 
     /// For each example, its outputs.
     pub async fn run(&self, engine: &mut Engine) -> Result<Vec<Vec<Tensor>>> {
-        let watch = engine.watch.clone();
-        let mut by_group = vec![Vec::new(); self.groups.len()];
-        let pieces = self.pieces().zip(&mut by_group);
-        if self.is_parallel {
+        let mut pieces = self.pieces();
+        match self.is_parallel {
             // Nothing in a browser may move between threads, and it has only one.
             #[cfg(not(target_family = "wasm"))]
-            engine.call_in_parallel(pieces, |((examples, part), columns), call| {
-                watch.enter_run(Some(part));
-                *columns = unspool_runtime::block_on(self.run_group(call, &examples))?;
-                Ok(())
-            })?;
-        } else {
-            let pieces = Vec::from_iter(pieces);
-            let in_turn = async |call: &mut Call| {
-                for ((examples, part), columns) in pieces {
-                    watch.enter_run(Some(part));
-                    *columns = self.run_group(call, &examples).await?;
-                }
-                Ok(())
-            };
-            engine.call(in_turn).await?;
+            true => engine.call_in_parallel(pieces.iter_mut(), |piece, call| {
+                unspool_runtime::block_on(self.run_piece(call, piece))
+            })?,
+            _ => {
+                let in_turn = async |call: &mut Call| {
+                    for piece in &mut pieces {
+                        self.run_piece(call, piece).await?;
+                    }
+                    Ok(())
+                };
+                engine.call(in_turn).await?;
+            }
         }
         let mut results = vec![Vec::new(); self.examples.len()];
-        for (group, columns) in self.groups.iter().zip(by_group) {
-            for (&at, tensor) in columns
-                .into_iter()
-                .flat_map(|column| group.iter().zip(column))
-            {
-                results[at].push(tensor);
+        for (group, piece) in self.groups.iter().zip(pieces) {
+            for column in piece.columns {
+                for (&at, tensor) in group.iter().zip(column) {
+                    results[at].push(tensor);
+                }
             }
         }
         Ok(results)

@@ -37,7 +37,7 @@ impl Window {
     pub(crate) fn new(list: List, engine: &Engine, first: usize) -> Self {
         Self {
             list,
-            processor: engine.processor(),
+            processor: engine.device.processor(),
             budget: engine.options.budget(),
             done: first,
             examples: vec![],
@@ -81,12 +81,8 @@ impl Window {
             let List { collation, shared } = &self.list;
             self.plan = plan_for(collation, &example, shared, self.processor).ok();
         }
-        let own = example
-            .tensors
-            .iter()
-            .flatten()
-            .map(Tensor::host_bytes)
-            .sum();
+        let tensors = example.tensors.iter().flatten();
+        let own = tensors.map(Tensor::host_bytes).sum();
         // With no plan the window is full at once, and running it gives the error.
         let working = self
             .plan
@@ -111,13 +107,13 @@ impl Window {
         outcome
     }
 
-    /// Fills the window from `source` and runs it. An error is the last of the results, and there
-    /// are none once all examples have run.
+    /// Fills the window from `source` and runs it. Gives the results up to the first example that
+    /// fails, and its error. Once all examples have run, it gives neither.
     pub(crate) async fn advance<N: AsRef<str>, T: Borrow<Tensor>>(
         &mut self,
         engine: &mut Engine,
         source: &mut impl Iterator<Item = impl IntoIterator<Item = (N, T)>>,
-    ) -> Vec<Result<NamedTensors>> {
+    ) -> (Vec<NamedTensors>, Option<Error>) {
         engine.watch.begin();
         let mut unread = None;
         while unread.is_none()
@@ -127,7 +123,6 @@ impl Window {
             unread = self.add(given).err();
         }
         let (results, fault) = self.run(engine).await;
-        let error = fault.or(unread);
-        results.into_iter().map(Ok).chain(error.map(Err)).collect()
+        (results, fault.or(unread))
     }
 }

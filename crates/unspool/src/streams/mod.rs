@@ -1,21 +1,23 @@
 //! Many sequences that arrive in chunks, with their state kept on the device between calls.
 
+mod chunks;
 mod one;
 mod tables;
 
 use std::borrow::Borrow;
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use unspool_gpu_rnn::Value;
-use unspool_ir::{Axis, Labels, Result, Tensor, bail, ensure};
+use unspool_ir::{Labels, Result, Tensor, bail, ensure};
 use unspool_runtime::block_on;
 
 use crate::collate::{example, stack};
-use crate::engine::Engine;
+use crate::engine::{Call, Engine};
 use crate::{
     Batching, Canceller, Counters, Device, Model, NamedTensors, Port, SessionOptions, inputs,
 };
+use chunks::{Chunks, Wanted, host_inputs, ragged_lengths};
 use one::OneStream;
 use tables::{INITIAL_ROW, Tables, as_row};
 
@@ -23,9 +25,17 @@ use tables::{INITIAL_ROW, Tables, as_row};
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct StreamOptions {
-    state: Vec<(String, String, Option<usize>)>,
+    state: Vec<NamedState>,
     shared: Vec<(String, Tensor)>,
     session: SessionOptions,
+}
+
+/// An output that feeds an input of the next call.
+#[derive(Clone, Debug)]
+struct NamedState {
+    output: String,
+    input: String,
+    batch_axis: Option<usize>,
 }
 
 impl StreamOptions {
@@ -43,8 +53,11 @@ impl StreamOptions {
         input: &str,
         batch_axis: impl Into<Option<usize>>,
     ) -> Self {
-        self.state
-            .push((output.into(), input.into(), batch_axis.into()));
+        self.state.push(NamedState {
+            output: output.into(),
+            input: input.into(),
+            batch_axis: batch_axis.into(),
+        });
         self
     }
 
@@ -70,6 +83,13 @@ struct Slot {
     row: usize,
     /// Whether the stream is at its start, so that its row means nothing yet.
     is_fresh: bool,
+}
+
+impl Slot {
+    /// The row that holds the stream's state now. Its next state always goes to its own.
+    fn present_row(&self) -> usize {
+        if self.is_fresh { INITIAL_ROW } else { self.row }
+    }
 }
 
 /// Runs one model over many sequences that arrive in chunks. Their state stays on the device.
@@ -139,6 +159,7 @@ impl Streams {
     /// Starts a stream.
     pub fn open(&mut self) -> Result<Stream> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
+        // The initial row comes before those of the streams.
         let row = self.free_rows.pop().unwrap_or(self.slots.len() + 1);
         if row >= self.tables.rows() {
             let rows = (2 * row).max(16);
@@ -162,12 +183,6 @@ impl Streams {
         Ok(slot)
     }
 
-    /// The row that holds a stream's present state, and the one for its next.
-    fn rows(&mut self, stream: Stream) -> Result<(usize, usize)> {
-        self.slot(stream)
-            .map(|slot| (if slot.is_fresh { INITIAL_ROW } else { slot.row }, slot.row))
-    }
-
     /// Puts a stream back at its start.
     pub fn reset(&mut self, stream: Stream) -> Result<()> {
         self.slot(stream).map(|slot| slot.is_fresh = true)
@@ -189,32 +204,25 @@ impl Streams {
     /// [`save`](Self::save) for an async caller.
     pub async fn save_async(&mut self, stream: Stream) -> Result<NamedTensors> {
         self.engine.watch.begin();
-        let row = self.rows(stream)?.0;
-        let tensors = self
-            .engine
-            .call(async |call| {
-                let rows = self.tables.read(call, &[row])?;
-                call.read(&rows).await
-            })
-            .await?;
-        Ok(self
-            .one
-            .state
-            .iter()
-            .zip(tensors)
-            .map(|(state, row)| (&state.input, example(&row, 0, None)))
+        let row = self.slot(stream)?.present_row();
+        let read = async |call: &mut Call| {
+            let rows = self.tables.read(call, &[row])?;
+            call.read(&rows).await
+        };
+        let rows = self.engine.call(read).await?;
+        let names = self.one.state.iter().map(|state| &state.input);
+        Ok(names
+            .zip(rows.iter().map(|row| example(row, 0, None)))
             .collect())
     }
 
     /// Replaces a stream's state by one that was saved, from any stream of the same model on any device.
     pub fn restore(&mut self, stream: Stream, state: &NamedTensors) -> Result<()> {
-        let row = self.rows(stream)?.1;
+        let row = self.slot(stream)?.row;
         let values = host_inputs(self.state_ports(), state.iter())?;
         let values = values.iter().map(as_row).collect::<Result<Vec<_>>>()?;
-        block_on(
-            self.engine
-                .call(async |call| self.tables.write(call, &[row], &values)),
-        )?;
+        let write = async |call: &mut Call| self.tables.write(call, &[row], &values);
+        block_on(self.engine.call(write))?;
         self.slot(stream).map(|slot| slot.is_fresh = false)
     }
 
@@ -235,116 +243,72 @@ impl Streams {
         outputs: &[&str],
     ) -> Result<Vec<NamedTensors>> {
         self.engine.watch.begin();
-        outputs
-            .iter()
-            .try_for_each(|name| inputs::position(self.outputs(), "output", name).map(drop))?;
-        let (mut streams, mut rows, mut given) =
-            (HashSet::new(), (Vec::new(), Vec::new()), Vec::new());
-        for (stream, chunk) in chunks {
+        for name in outputs {
+            inputs::position(self.outputs(), "output", name)?;
+        }
+        let chunks = self.read(chunks)?;
+        if chunks.tensors.is_empty() {
+            return Ok(vec![]);
+        }
+        let lengths = ragged_lengths(self.inputs(), &chunks.tensors);
+        let model = self.batched_for(lengths.keys().cloned().collect())?;
+        let mut padded = Vec::new();
+        for input in 0..self.inputs().len() {
+            let column = Vec::from_iter(chunks.tensors.iter().map(|chunk| &chunk[input]));
+            padded.push(Value::Host(stack(&column, 0)?));
+        }
+        let wanted = Wanted::new(&model, outputs)?;
+        let step = async |call: &mut Call| {
+            let state = self.tables.read(call, &chunks.present_rows)?;
+            let lengths = lengths.into_values().map(|it| Value::Host(it.into()));
+            let inputs = Vec::from_iter(padded.into_iter().chain(state).chain(lengths).map(Some));
+            let results = call.run(&model, inputs, Labels::Trusted).await?;
+            // The state is only written once the device has said that nothing failed.
+            let read = call.read(&wanted.among(&results)).await?;
+            let next_state = &results[results.len() - self.one.state.len()..];
+            self.tables.write(call, &chunks.next_rows, next_state)?;
+            Ok(read)
+        };
+        let read = self.engine.call(step).await?;
+        for &stream in &chunks.streams {
+            self.slot(stream)?.is_fresh = false;
+        }
+        let results = (0..chunks.tensors.len()).map(|chunk| wanted.of_chunk(&read, chunk));
+        Ok(results.collect())
+    }
+
+    /// Checks and converts what a caller gives.
+    fn read<N: AsRef<str>, T: Borrow<Tensor>>(
+        &mut self,
+        given: impl IntoIterator<Item = (Stream, impl IntoIterator<Item = (N, T)>)>,
+    ) -> Result<Chunks> {
+        let mut chunks = Chunks::default();
+        for (stream, chunk) in given {
             ensure!(
-                streams.insert(stream),
+                chunks.streams.insert(stream),
                 Invalid,
                 "{stream:?} has two chunks in one call"
             );
-            rows.extend([self.rows(stream)?]);
-            given.push(
-                host_inputs(self.inputs(), chunk.into_iter())
-                    .map_err(|error| error.within(format_args!("{stream:?}")))?,
-            );
+            let slot = self.slot(stream)?;
+            chunks.present_rows.push(slot.present_row());
+            chunks.next_rows.push(slot.row);
+            let tensors = host_inputs(self.inputs(), chunk.into_iter())
+                .map_err(|error| error.within(format_args!("{stream:?}")))?;
+            chunks.tensors.push(tensors);
         }
-        if given.is_empty() {
-            return Ok(vec![]);
-        }
-        let (model, data, lengths) = self.join(&given)?;
-        let positions = |name: &&str| {
-            let at = model.outputs().iter().position(|port| port.name == *name);
-            [at, at.and_then(|at| model.shapes_of(&model.outputs()[at]))]
-        };
-        let wanted: Vec<_> = outputs.iter().flat_map(positions).collect();
-        let read = self
-            .engine
-            .call(async |call| {
-                let state = self.tables.read(call, &rows.0)?;
-                let inputs = data
-                    .into_iter()
-                    .chain(state)
-                    .chain(lengths)
-                    .map(Some)
-                    .collect();
-                let results = call.run(&model, inputs, Labels::Trusted).await?;
-                let asked = Vec::from_iter(wanted.iter().flatten().map(|&at| results[at].clone()));
-                // The state is only written once the device has said that nothing failed.
-                let read = call.read(&asked).await?;
-                self.tables.write(
-                    call,
-                    &rows.1,
-                    &results[results.len() - self.one.state.len()..],
-                )?;
-                Ok(read)
-            })
-            .await?;
-        streams
-            .iter()
-            .for_each(|stream| _ = self.slots.get_mut(stream).map(|slot| slot.is_fresh = false));
-        let mut read = read.iter();
-        let read: Vec<_> = wanted
-            .iter()
-            .map(|at| at.and_then(|_| read.next()))
-            .collect();
-        let part = |index| {
-            outputs
-                .iter()
-                .zip(read.chunks(2))
-                .filter_map(move |(name, pair)| Some((*name, example(pair[0]?, index, pair[1]))))
-        };
-        Ok((0..given.len())
-            .map(|index| part(index).collect())
-            .collect())
+        Ok(chunks)
     }
 
-    /// The model for these chunks, their padded inputs, and the lengths of the axes on which they differ.
-    fn join(&mut self, chunks: &[Vec<Tensor>]) -> Result<(Model, Vec<Value>, Vec<Value>)> {
-        let mut lengths = BTreeMap::new();
-        for (index, port) in self.inputs().iter().enumerate() {
-            for (axis, label) in port.axes.iter().flatten().map(Axis::label).enumerate() {
-                let sizes: Vec<_> = chunks
-                    .iter()
-                    .map(|chunk| chunk[index].shape()[axis] as i64)
-                    .collect();
-                lengths.extend(
-                    label
-                        .filter(|_| sizes.iter().any(|&size| size != sizes[0]))
-                        .map(|label| (label.to_string(), sizes)),
-                );
-            }
+    /// The model for chunks that differ on these labels.
+    fn batched_for(&mut self, ragged: BTreeSet<String>) -> Result<Model> {
+        if let Some(model) = self.batched.get(&ragged) {
+            return Ok(model.clone());
         }
-        let ragged: BTreeSet<_> = lengths.keys().cloned().collect();
-        if !self.batched.contains_key(&ragged) {
-            let model = self.one.model.batch(
-                ragged
-                    .iter()
-                    .fold(Batching::new(), |batching, label| batching.ragged(label)),
-            )?;
-            self.batched.insert(ragged.clone(), model);
-        }
-        let column = |index| {
-            stack(
-                &Vec::from_iter(chunks.iter().map(|chunk: &Vec<Tensor>| &chunk[index])),
-                0,
-            )
-            .map(Value::Host)
-        };
-        let data = (0..self.inputs().len())
-            .map(column)
-            .collect::<Result<_>>()?;
-        Ok((
-            self.batched[&ragged].clone(),
-            data,
-            lengths
-                .into_values()
-                .map(|sizes| Value::Host(sizes.into()))
-                .collect(),
-        ))
+        let labels = ragged.iter().map(String::as_str);
+        let batching = labels.fold(Batching::new(), Batching::ragged);
+        let model = self.one.model.batch(batching)?;
+        self.batched.insert(ragged, model.clone());
+        Ok(model)
     }
 
     /// A handle with which another thread can stop a call of [`advance`](Self::advance).
@@ -356,25 +320,6 @@ impl Streams {
     pub fn counters(&self) -> Counters {
         self.engine.counters()
     }
-}
-
-/// The tensor for each port.
-fn host_inputs<N: AsRef<str>>(
-    ports: &[Port],
-    given: impl Iterator<Item = (N, impl Borrow<Tensor>)>,
-) -> Result<Vec<Tensor>> {
-    let values = inputs::resolve(
-        ports,
-        &Device::cpu(),
-        given.map(|(name, tensor)| (name, tensor.borrow().into())),
-    )?;
-    let tensors: Vec<_> = values
-        .iter()
-        .flatten()
-        .filter_map(Value::as_host)
-        .cloned()
-        .collect();
-    inputs::check_labels(ports.iter().zip(tensors.iter().map(Tensor::shape))).map(|()| tensors)
 }
 
 impl std::fmt::Debug for Streams {

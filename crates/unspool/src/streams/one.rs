@@ -4,11 +4,11 @@ use std::collections::HashMap;
 
 use unspool_ir::{
     Axis, Constant, DType, Dim, Draft, Graph, Input, Labels, Node, Op, Origin, Output, Pass,
-    Result, Rewriter, Tensor, Type, Unchanged, ValueId, Var, bail, ensure, error,
+    Result, Rewriter, Tensor, Type, Unchanged, ValueId, Var, bail, ensure,
 };
 use unspool_passes::Rule;
 
-use super::StreamOptions;
+use super::{NamedState, StreamOptions};
 use crate::model::Inner;
 use crate::{Model, inputs, pipelines};
 
@@ -68,27 +68,31 @@ impl Pass for WithoutPacking {
     }
 }
 
-/// The graph with a batch of 1, without the inputs that callers of [`Streams`](super::Streams) do not give.
-fn narrowed(model: &Model, source: &Graph, options: &StreamOptions) -> Result<Graph> {
+/// The source's inputs with a batch of 1, and with a label on each axis of no fixed size.
+fn with_one_stream(model: &Model, source: &Graph, options: &StreamOptions) -> Result<Vec<Input>> {
     let mut declared = source.inputs.clone();
     let mut batch_labels = vec![Axis::from("batch")];
-    for (_, input, axis) in &options.state {
+    for NamedState {
+        input, batch_axis, ..
+    } in &options.state
+    {
         let axes = &mut declared[inputs::position(model.inputs(), "input", input)?].axes;
-        let Some(axis) = *axis else { continue };
-        let batch = axes.get_mut(axis).ok_or_else(|| {
-            error!(
+        let Some(axis) = *batch_axis else { continue };
+        let Some(batch) = axes.get_mut(axis) else {
+            bail!(
                 Invalid,
                 "the input '{input}' has no axis {axis} for the batch"
             )
-        })?;
+        };
         ensure!(
             batch.size().is_none_or(|size| size == 1),
             Invalid,
             "axis {axis} of the input '{input}' is fixed at {batch}, not 1"
         );
-        batch_labels.extend(
-            Some(std::mem::replace(batch, Axis::Fixed(1))).filter(|axis| axis.label().is_some()),
-        );
+        if batch.label().is_some() {
+            batch_labels.push(batch.clone());
+        }
+        *batch = Axis::Fixed(1);
     }
     for input in &mut declared {
         for (index, axis) in input.axes.iter_mut().enumerate() {
@@ -99,46 +103,57 @@ fn narrowed(model: &Model, source: &Graph, options: &StreamOptions) -> Result<Gr
             }
         }
     }
-    let mut bound = Vec::from_iter(declared.iter().map(|input| {
-        input
-            .default
-            .clone()
-            .filter(|_| options.state.iter().all(|state| state.1 != input.name))
-    }));
+    Ok(declared)
+}
+
+/// For each input, the value that it has in every call: a shared one, or a default that is no state's.
+fn bound_values(
+    model: &Model,
+    source: &Graph,
+    options: &StreamOptions,
+) -> Result<Vec<Option<Tensor>>> {
+    let is_state = |name: &str| options.state.iter().any(|state| state.input == name);
+    let default = |input: &Input| input.default.clone().filter(|_| !is_state(&input.name));
+    let mut bound: Vec<_> = source.inputs.iter().map(default).collect();
     for (name, tensor) in &options.shared {
         let index = inputs::position(model.inputs(), "input", name)?;
-        let tensor = inputs::converted(&model.inputs()[index], tensor)?;
-        inputs::check_shape(&model.inputs()[index], tensor.shape())?;
-        bound[index] = Some(tensor);
+        bound[index] = Some(inputs::accepted(&model.inputs()[index], tensor)?);
     }
+    Ok(bound)
+}
+
+/// The graph with a batch of 1, without the inputs that callers of [`Streams`](super::Streams) do not give.
+fn narrowed(model: &Model, source: &Graph, options: &StreamOptions) -> Result<Graph> {
+    let declared = with_one_stream(model, source, options)?;
+    let bound = bound_values(model, source, options)?;
+    let is_lengths = |input: &Input| input.name == "lengths" && input.axes == [Axis::from("batch")];
+    let lengths = source.inputs.iter().position(is_lengths);
+    let lengths = lengths.filter(|&index| bound[index].is_none());
 
     let draft = Draft::new(Labels::Trusted);
-    let is_lengths = |index: usize| {
-        source.inputs[index].name == "lengths" && source.inputs[index].axes == [Axis::from("batch")]
-    };
-    let mut values: Vec<_> = (0..declared.len())
-        .map(|index| match &bound[index] {
+    let mut values = Vec::new();
+    for (index, (input, bound)) in declared.iter().zip(bound).enumerate() {
+        values.push(match bound {
             Some(tensor) => draft.parameter(Constant {
-                name: Some(declared[index].name.as_str().into()),
-                tensor: tensor.clone(),
+                name: Some(input.name.as_str().into()),
+                tensor,
             }),
-            None if is_lengths(index) => draft.int(0),
-            None => draft.input(declared[index].clone()),
-        })
-        .collect();
+            // It is filled in below, from an input that may come later.
+            None if lengths == Some(index) => draft.int(0),
+            None => draft.input(input.clone()),
+        });
+    }
     let mut full = None;
-    if let Some(index) =
-        (0..declared.len()).find(|&index| is_lengths(index) && bound[index].is_none())
-    {
+    if let Some(index) = lengths {
         let time = declared.iter().zip(&values).find_map(|(input, value)| {
             Some(value.size(input.axes.iter().position(|axis| axis.size().is_none())?))
         });
-        let time = time.ok_or_else(|| {
-            error!(
+        let Some(time) = time else {
+            bail!(
                 Invalid,
                 "the model takes 'lengths', but no input has a time axis"
             )
-        })?;
+        };
         values[index] = time.expand([1]).cast(declared[index].dtype);
         full = Some((source.body.params[index], draft.content(time)));
     }
@@ -148,12 +163,43 @@ fn narrowed(model: &Model, source: &Graph, options: &StreamOptions) -> Result<Gr
 }
 
 impl StateTensor {
+    fn new(input: &Input) -> Result<Self> {
+        let sizes = input.axes.iter().map(Axis::size);
+        let Some(shape) = sizes.collect::<Option<Vec<_>>>() else {
+            bail!(
+                Invalid,
+                "the state '{}' must have fixed sizes on all axes but the batch's",
+                input.name
+            )
+        };
+        let initial = match &input.default {
+            Some(default) => default.clone(),
+            None => Tensor::zeros(input.dtype, shape)?,
+        };
+        Ok(Self {
+            input: input.name.clone(),
+            initial,
+        })
+    }
+
     fn declare<'g>(&self, draft: &'g Draft) -> Var<'g> {
-        draft.input(Input::new(
-            &self.input,
-            self.initial.dtype(),
-            self.initial.shape().iter().map(|&size| Axis::Fixed(size)),
-        ))
+        let axes = self.initial.shape().iter().map(|&size| Axis::Fixed(size));
+        draft.input(Input::new(&self.input, self.initial.dtype(), axes))
+    }
+
+    /// Makes an output of its next value, which must fit the row that it goes to.
+    fn give_next<'g>(&self, draft: &'g Draft, next: Var<'g>) {
+        let (name, shape) = (&self.input, self.initial.shape());
+        let origin = format!("the next value of the state '{name}'");
+        let _origin = draft.at(Some(Origin::Named(origin.into())));
+        let next = draft.apply(Op::AssumeRank(shape.len()), &[next]);
+        let mut fits = draft.flag(true);
+        for (axis, &size) in shape.iter().enumerate() {
+            fits = fits & next.size(axis).equal(size);
+        }
+        let next = draft.check(next, fits, &format!("expected the shape {shape:?}"));
+        let next = next.cast(self.initial.dtype()).reshape(shape.to_vec());
+        draft.output(Output::new(format!("next {name}")), next);
     }
 }
 
@@ -165,7 +211,7 @@ fn with_state(
     options: &StreamOptions,
 ) -> Result<(Graph, HashMap<String, usize>)> {
     let mut sources = HashMap::new();
-    for (output, input, _) in &options.state {
+    for NamedState { output, input, .. } in &options.state {
         let position = inputs::position(model.outputs(), "output", output)?;
         sources.entry(input.clone()).or_insert(position);
     }
@@ -191,71 +237,32 @@ impl OneStream {
         let (graph, sources) = with_state(model, graph, options)?;
         let draft = Draft::new(Labels::Trusted);
         let _origin = draft.at(Some(Origin::Internal));
-        let named = |input: &Input| sources.get(&input.name).copied();
-        let chunk: Vec<_> = graph
-            .inputs
-            .iter()
-            .map(|input| named(input).is_none().then(|| draft.input(input.clone())))
-            .collect();
-        let (mut values, mut fed) = (Vec::new(), Vec::new());
+        let source_of = |input: &Input| sources.get(&input.name).copied();
+        // The chunk's inputs are declared before any of the state's.
+        let declare = |input: &Input| {
+            source_of(input)
+                .is_none()
+                .then(|| draft.input(input.clone()))
+        };
+        let chunk: Vec<_> = graph.inputs.iter().map(declare).collect();
+        let (mut values, mut state) = (Vec::new(), Vec::new());
         for (input, chunk) in graph.inputs.iter().zip(chunk) {
-            let Some(output) = named(input) else {
-                values.extend(chunk);
-                continue;
-            };
-            let Some(shape) = input
-                .axes
-                .iter()
-                .map(Axis::size)
-                .collect::<Option<Vec<_>>>()
-            else {
-                bail!(
-                    Invalid,
-                    "the state '{}' must have fixed sizes on all axes but the batch's",
-                    input.name
-                )
-            };
-            let state = StateTensor {
-                input: input.name.clone(),
-                initial: input
-                    .default
-                    .clone()
-                    .map_or_else(|| Tensor::zeros(input.dtype, shape), Ok)?,
-            };
-            values.push(state.declare(&draft));
-            fed.push((state, output));
+            values.push(match chunk {
+                Some(value) => value,
+                None => {
+                    let own = StateTensor::new(input)?;
+                    let value = own.declare(&draft);
+                    state.push(own);
+                    value
+                }
+            });
         }
         let results = Rewriter::new(&graph, &draft).inline(&mut Unchanged, &graph.body, &values);
         for (output, &value) in graph.outputs[..own_outputs].iter().zip(&results) {
             draft.output(output.clone(), value);
         }
-
-        let mut state = Vec::new();
-        for (own, output) in fed {
-            let next = results[output];
-            let _origin = draft.at(Some(Origin::Named(
-                format!("the next value of the state '{}'", own.input).into(),
-            )));
-            let next = draft.apply(Op::AssumeRank(own.initial.shape().len()), &[next]);
-            let fits = own
-                .initial
-                .shape()
-                .iter()
-                .enumerate()
-                .fold(draft.flag(true), |all, (axis, &size)| {
-                    all & next.size(axis).equal(size)
-                });
-            let next = draft.check(
-                next,
-                fits,
-                &format!("expected the shape {:?}", own.initial.shape()),
-            );
-            draft.output(
-                Output::new(format!("next {}", own.input)),
-                next.cast(own.initial.dtype())
-                    .reshape(own.initial.shape().to_vec()),
-            );
-            state.push(own);
+        for own in &state {
+            own.give_next(&draft, results[sources[&own.input]]);
         }
         Ok(Self {
             model: Inner::new(draft.finish()?)?.into(),

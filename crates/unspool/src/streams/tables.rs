@@ -73,7 +73,9 @@ impl Tables {
                     let (from, to) = (Layout::dense(new.shape()), Layout::dense(table.shape()));
                     with_stored!(new.dtype(), T => {
                         let target = T::view_mut(table);
-                        rows.iter().enumerate().for_each(|(index, &row)| from.at(0, index).copy(T::view(new), &to.at(0, row), target));
+                        for (index, &row) in rows.iter().enumerate() {
+                            from.at(0, index).copy(T::view(new), &to.at(0, row), target);
+                        }
                     });
                 }
                 _ => unreachable!("a table that has a stream's row is on its engine's device"),
