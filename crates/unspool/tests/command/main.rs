@@ -2,16 +2,17 @@
 
 #![cfg(feature = "cli")]
 
-#[cfg(unix)]
 mod files;
 mod released;
+#[cfg(unix)]
+mod unix;
 mod warnings;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tempfile::TempDir;
-use unspool::{Tensor, arrays};
+use unspool::{DType, ErrorKind, Model, Tensor, arrays};
 use unspool_ir::internal::FileBytes;
 
 fn checkout() -> PathBuf {
@@ -240,6 +241,19 @@ fn check_reads_a_test_folder_and_fails_past_the_tolerance() {
 }
 
 #[test]
+fn made_up_inputs_past_the_limit_are_refused_with_its_kind() {
+    let model = Model::build(|g| {
+        g.output(
+            "y",
+            g.input("x", DType::F32, ["n", "n", "n", "n", "n", "n", "n"])
+                .relu(),
+        )
+    });
+    let error = unspool::for_bindings::check(&model.unwrap(), None, None).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Limit, "{error}");
+}
+
+#[test]
 fn inspect_prints_the_schedule_and_the_kernels() {
     let folder = workplace();
     let inspect = |flags: &str, code| {
@@ -293,7 +307,7 @@ fn map_gives_each_example_of_a_file_what_run_gives_it() {
     unspool(
         &folder,
         &[],
-        "map one.onnx --input all.npz --output mapped.npz --device cpu",
+        "map one.onnx --input all.npz --output mapped.npz --device cpu --memory-budget 1000000",
         0,
     );
     unspool(
