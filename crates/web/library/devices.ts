@@ -21,7 +21,7 @@ export interface SessionOptions {
   halfWeights?: boolean;
   /** The trips after which a loop ends in an error; 1,000,000 by default. */
   maxTrips?: number;
-  /** The bytes that examples which run together may take; 256 MiB by default. */
+  /** The bytes that examples which run together may take; 256 MiB by default, and at most 4 GiB. */
   memoryBudget?: number;
   /** Decides the random numbers of a model that draws any. */
   seed?: number;

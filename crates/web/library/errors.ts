@@ -27,3 +27,7 @@ export function within(place: string, error: unknown): unknown {
 export function invalid(message: string): UnspoolError {
   return new UnspoolError("invalid", message);
 }
+
+export function damaged(message: string): UnspoolError {
+  return new UnspoolError("damaged", message);
+}

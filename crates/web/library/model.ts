@@ -1,9 +1,10 @@
 // Models: loading, batching and exporting.
 
-import { type DownloadOptions, download, nameOf, type Remote } from "./download.ts";
-import { invalid, within } from "./errors.ts";
+import { invalid } from "./errors.ts";
+import { optionsAsJson } from "./limits.ts";
 import { call, init } from "./native.ts";
-import { copyIn, type DType, fromEntries, type Named, type Tensors, toBytes } from "./tensor.ts";
+import { type DownloadOptions, isSource, read, type Source, withinSource } from "./source.ts";
+import { checked, copyIn, type DType, fromEntries, type NamedTensors, type NamedTensorsLike } from "./tensor.ts";
 import * as native from "./wasm/unspool.js";
 
 /** An input or an output. */
@@ -13,8 +14,12 @@ export interface Port {
   /** For each axis its size, its label, or `null`. It is `null` itself if even the rank is open. */
   readonly shape: readonly (number | string | null)[] | null;
   readonly optional: boolean;
+  /** The axes on which the examples of a batch can differ in size. */
+  readonly raggedAxes: readonly number[];
   /** For an input that has each example's length: the label of the axis that it measures. */
   readonly lengthsOf: string | null;
+  /** For an output that has each example's shape of another: the other's name. */
+  readonly shapeOf: string | null;
 }
 
 export interface LoadOptions extends DownloadOptions {
@@ -26,7 +31,8 @@ export interface LoadOptions extends DownloadOptions {
   nonlinearity?: "tanh" | "relu";
 }
 
-export interface BatchOptions {
+/** What differs between the examples of a batch. */
+export interface Batching {
   /** The labels of the axes whose sizes differ between examples. */
   ragged?: readonly string[];
   /** The inputs that all examples have in common. */
@@ -44,6 +50,8 @@ export interface ExportOptions {
   renameOutputs?: Readonly<Record<string, string>>;
   renameParameters?: Readonly<Record<string, string>>;
   weights?: "initializers" | "inputs" | "inputs-with-defaults";
+  /** Whether each node's doc string says which node of the loaded file it came from. */
+  sourceLines?: boolean;
   foldConstants?: boolean;
   /** For a state dict: whether the file takes `lengths`. */
   lengths?: boolean;
@@ -63,12 +71,14 @@ export function handleOf(model: Model): native.Model {
 export class Model {
   readonly inputs: readonly Port[];
   readonly outputs: readonly Port[];
-  /** The label of the axis along which it takes examples, or `null` if it is for one example. */
+  /**
+   * The label of the axis along which it takes examples, or `null` if it is for one example.
+   * @internal
+   */
   readonly batchLabel: string | null;
   /** A file's `metadata_props`. */
   readonly metadata: Readonly<Record<string, string>>;
-  /** How often it has each operator. */
-  readonly operators: Readonly<Record<string, number>>;
+  readonly #operators: Readonly<Record<string, number>>;
 
   /** @internal */
   constructor(handle: native.Model) {
@@ -78,12 +88,17 @@ export class Model {
     this.outputs = description.outputs;
     this.batchLabel = description.batchLabel;
     this.metadata = description.metadata;
-    this.operators = description.operators;
+    this.#operators = description.operators;
   }
 
   /** A copy of its weights. */
-  parameters(): Tensors {
+  parameters(): NamedTensors {
     return fromEntries(call(() => handleOf(this).parameters()));
+  }
+
+  /** How often it has each operator. */
+  operators(): Record<string, number> {
+    return { ...this.#operators };
   }
 
   /** The program as text. */
@@ -92,13 +107,13 @@ export class Model {
   }
 
   /** The model for a batch of what this one takes. */
-  batch(options: BatchOptions = {}): Model {
-    return new Model(call(() => handleOf(this).batch(JSON.stringify(options))));
+  batch(batching: Batching = {}): Model {
+    return new Model(call(() => handleOf(this).batch(optionsAsJson(batching))));
   }
 
   /** The content of an ONNX file. */
   toOnnx(options: ExportOptions = {}): Uint8Array<ArrayBuffer> {
-    return call(() => handleOf(this).to_onnx(JSON.stringify(options))) as Uint8Array<ArrayBuffer>;
+    return call(() => handleOf(this).to_onnx(optionsAsJson(options))) as Uint8Array<ArrayBuffer>;
   }
 
   /** Frees its memory once its sessions are disposed of too, without waiting for the garbage collector. */
@@ -108,28 +123,20 @@ export class Model {
   }
 }
 
-function isRemote(source: unknown): source is Remote {
-  return typeof source === "string" || source instanceof URL || source instanceof Response || source instanceof Blob;
-}
-
 /** Loads an ONNX or safetensors file from a URL, a response, a file or bytes, or a state dict from its tensors. */
 export async function load(
-  source: Remote | ArrayBuffer | ArrayBufferView | Named,
+  source: Source | NamedTensorsLike,
   { signal, onProgress, ...others }: LoadOptions = {},
 ): Promise<Model> {
-  const options = JSON.stringify(others);
   try {
+    const options = optionsAsJson(others);
     signal?.throwIfAborted();
-    const reading = isRemote(source) ? download(source, { signal, onProgress }) : source;
+    const reading = isSource(source) ? read(source, { signal, onProgress }) : checked(source);
     const [content] = await Promise.all([reading, init()]);
     signal?.throwIfAborted();
-    if (content instanceof ArrayBuffer || ArrayBuffer.isView(content)) {
-      return new Model(call(() => native.Model.from_bytes(toBytes(content), options)));
-    }
-    const [tensors] = copyIn(content);
-    return new Model(call(() => native.Model.from_state_dict(tensors, options)));
+    if (content instanceof Uint8Array) return new Model(call(() => native.Model.from_bytes(content, options)));
+    return new Model(call(() => native.Model.from_state_dict(copyIn(content), options)));
   } catch (error) {
-    const name = isRemote(source) ? nameOf(source) : undefined;
-    throw name === undefined ? error : within(name, error);
+    throw withinSource(source, error);
   }
 }

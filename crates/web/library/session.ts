@@ -1,11 +1,24 @@
 // Running a model on a device.
 
 import { type Device, type Opened, open, type SessionOptions } from "./devices.ts";
-import { translated, within } from "./errors.ts";
+import { invalid, translated, within } from "./errors.ts";
+import { optionsAsJson } from "./limits.ts";
 import { handleOf, type Model } from "./model.ts";
 import { call } from "./native.ts";
 import { type CallOptions, Queue } from "./queue.ts";
-import { byName, copyIn, type Entry, fromEntries, type Given, type Named, namesOf, type Tensors } from "./tensor.ts";
+import {
+  byName,
+  bytesOf,
+  type Checked,
+  checked,
+  copyIn,
+  type Entry,
+  fromEntries,
+  type Inputs,
+  type NamedTensors,
+  type NamedTensorsLike,
+  namesOf,
+} from "./tensor.ts";
 import * as native from "./wasm/unspool.js";
 
 export interface Progress {
@@ -22,7 +35,7 @@ export interface RunOptions extends CallOptions {
 
 export interface MapOptions extends CallOptions {
   /** The inputs that all examples have in common. */
-  shared?: Named;
+  shared?: NamedTensorsLike;
 }
 
 /** What a call did. On the CPU only `peakBytes` is counted. */
@@ -35,34 +48,35 @@ export interface Counters {
   peakBytes: number;
 }
 
-type Examples = Iterable<Given> | AsyncIterable<Given>;
+type Examples = Iterable<Inputs> | AsyncIterable<Inputs>;
 
-/** `map` reads no more examples ahead than this, and fewer if they have more elements than that. */
+/** `map` reads no more examples ahead than this, and fewer if they take more bytes than that. */
 const MAX_STRETCH = 1024;
-const MAX_STRETCH_ELEMENTS = 4_000_000;
+const MAX_STRETCH_BYTES = 16 << 20;
+
+function checkedExample(example: Inputs, names: string[], number: number): Checked {
+  try {
+    return checked(example, names);
+  } catch (error) {
+    throw within(`example ${number}`, error);
+  }
+}
 
 /** Copies examples into the wasm, a stretch at a time. An error comes after the examples before it. */
 async function* stretches(examples: Examples, names: string[]): AsyncGenerator<native.Inputs[]> {
   let stretch: native.Inputs[] = [];
-  let elements = 0;
+  let bytes = 0;
   let number = 0;
-  const copy = (example: Given): [native.Inputs, number] => {
-    try {
-      return copyIn(example, names);
-    } catch (error) {
-      throw within(`example ${number}`, error);
-    }
-  };
   try {
     for await (const example of examples) {
-      const [inputs, size] = copy(example);
-      stretch.push(inputs);
-      elements += size;
+      const tensors = checkedExample(example, names, number);
+      stretch.push(copyIn(tensors));
+      bytes += bytesOf(tensors);
       number += 1;
-      if (stretch.length >= MAX_STRETCH || elements >= MAX_STRETCH_ELEMENTS) {
+      if (stretch.length >= MAX_STRETCH || bytes >= MAX_STRETCH_BYTES) {
         yield stretch;
         stretch = [];
-        elements = 0;
+        bytes = 0;
       }
     }
   } catch (error) {
@@ -91,12 +105,13 @@ export class Session {
   }
 
   static async create(model: Model, { device = "auto", ...options }: SessionOptions = {}): Promise<Session> {
-    return new Session(model, await open(device), JSON.stringify(options));
+    const json = optionsAsJson(options);
+    return new Session(model, await open(device), json);
   }
 
   /** The outputs by name. The inputs are copied before this returns. */
-  async run(given: Given, { signal, onProgress }: RunOptions = {}): Promise<Tensors> {
-    const [inputs] = copyIn(given, namesOf(this.model.inputs));
+  async run(given: Inputs, { signal, onProgress }: RunOptions = {}): Promise<NamedTensors> {
+    const inputs = copyIn(checked(given, namesOf(this.model.inputs)));
     const run = async (session: native.Session): Promise<Entry[]> => {
       this.#listener.onProgress = onProgress;
       try {
@@ -112,7 +127,7 @@ export class Session {
    * Each example's outputs, lazily and in order. An error comes after all the results before it.
    * If the model has a batch axis, examples leave it out and run together. Otherwise they run one by one.
    */
-  map(examples: Examples, { shared = {}, signal }: MapOptions = {}): AsyncGenerator<Tensors, void> {
+  map(examples: Examples, { shared = {}, signal }: MapOptions = {}): AsyncGenerator<NamedTensors, void> {
     const names = namesOf(this.model.inputs).filter((name) => !Object.hasOwn(shared, name));
     return this.model.batchLabel === null
       ? this.#oneByOne(examples, names, shared, signal)
@@ -122,12 +137,18 @@ export class Session {
   async *#oneByOne(
     examples: Examples,
     names: string[],
-    shared: Named,
+    shared: NamedTensorsLike,
     signal?: AbortSignal,
-  ): AsyncGenerator<Tensors, void> {
+  ): AsyncGenerator<NamedTensors, void> {
+    const run = async (example: Inputs): Promise<NamedTensors> => {
+      const own = byName(example, names);
+      const twice = Object.keys(own).find((name) => Object.hasOwn(shared, name));
+      if (twice !== undefined) throw invalid(`input '${twice}' is given twice`);
+      return this.run({ ...shared, ...own }, { signal });
+    };
     let number = 0;
     for await (const example of examples) {
-      yield this.run({ ...shared, ...byName(example, names) }, { signal }).catch((error: unknown) => {
+      yield run(example).catch((error: unknown) => {
         throw within(`example ${number}`, error);
       });
       number += 1;
@@ -136,14 +157,14 @@ export class Session {
 
   async *#together(
     all: AsyncIterable<native.Inputs[]>,
-    shared: Named,
+    shared: NamedTensorsLike,
     signal?: AbortSignal,
-  ): AsyncGenerator<Tensors, void> {
+  ): AsyncGenerator<NamedTensors, void> {
     let done = 0;
     for await (const stretch of all) {
       let results: Entry[][] = [];
       const run = async (session: native.Session): Promise<void> => {
-        const [own, error] = await session.map(done, stretch, copyIn(shared)[0]);
+        const [own, error] = await session.map(done, stretch, copyIn(checked(shared)));
         results = own;
         if (error) throw translated(error);
       };

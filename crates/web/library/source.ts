@@ -1,6 +1,7 @@
-// Reads a model's file from the network or the disk.
+// Reads a file from the network, the disk or memory, unless it is too large.
 
-import { UnspoolError } from "./errors.ts";
+import { UnspoolError, within } from "./errors.ts";
+import { checkBytes } from "./limits.ts";
 
 export interface DownloadProgress {
   /** The bytes so far. */
@@ -14,13 +15,20 @@ export interface DownloadOptions {
   onProgress?: ((progress: DownloadProgress) => void) | undefined;
 }
 
-export type Remote = string | URL | Response | Blob;
+type Remote = string | URL | Response | Blob;
+/** A file: its URL, a response that has it, a `File` or `Blob`, or its bytes. */
+export type Source = Remote | ArrayBuffer | ArrayBufferView;
 
-/** The name by which errors know a source, if it has one. */
-export function nameOf(source: Remote): string | undefined {
-  if (source instanceof Response) return source.url || undefined;
-  if (source instanceof Blob) return source instanceof File ? source.name : undefined;
-  return String(source);
+export function isSource(value: unknown): value is Source {
+  const classes = [URL, Response, Blob, ArrayBuffer];
+  return typeof value === "string" || ArrayBuffer.isView(value) || classes.some((own) => value instanceof own);
+}
+
+/** Puts a source's name before an error's message, if it has one. */
+export function withinSource(source: unknown, error: unknown): unknown {
+  if (typeof source === "string" || source instanceof URL) return within(String(source), error);
+  if (source instanceof Response && source.url) return within(source.url, error);
+  return source instanceof File ? within(source.name, error) : error;
 }
 
 async function open(source: Remote, signal: AbortSignal | undefined): Promise<[Response, number | undefined]> {
@@ -31,23 +39,21 @@ async function open(source: Remote, signal: AbortSignal | undefined): Promise<[R
   return [response, length === null ? undefined : Number(length)];
 }
 
-export async function download(source: Remote, { signal, onProgress }: DownloadOptions): Promise<Uint8Array> {
-  const parts: Uint8Array<ArrayBuffer>[] = [];
+async function download(source: Remote, { signal, onProgress }: DownloadOptions): Promise<Uint8Array> {
+  const parts: Uint8Array[] = [];
   let loaded = 0;
-  try {
-    const [response, total] = await open(source, signal);
-    const collector = new WritableStream<Uint8Array<ArrayBuffer>>({
-      write(part: Uint8Array<ArrayBuffer>): void {
-        parts.push(part);
-        loaded += part.length;
-        onProgress?.({ loaded, total });
-      },
-    });
-    await response.body?.pipeTo(collector, signal ? { signal } : {});
-  } catch (cause) {
-    signal?.throwIfAborted();
-    throw cause instanceof UnspoolError ? cause : new UnspoolError("io", `cannot read it: ${cause}`);
-  }
+  const [response, total] = await open(source, signal);
+  // An error in here also cancels the download.
+  const collector = new WritableStream<Uint8Array>({
+    start: async () => checkBytes("a file", total ?? 0),
+    write(part: Uint8Array): void {
+      loaded += part.length;
+      checkBytes("a file", loaded);
+      parts.push(part);
+      onProgress?.({ loaded, total });
+    },
+  });
+  await response.body?.pipeTo(collector, signal ? { signal } : {});
   const bytes = new Uint8Array(loaded);
   let end = 0;
   for (const part of parts) {
@@ -55,4 +61,18 @@ export async function download(source: Remote, { signal, onProgress }: DownloadO
     end += part.length;
   }
   return bytes;
+}
+
+export async function read(source: Source, options: DownloadOptions): Promise<Uint8Array> {
+  if (source instanceof ArrayBuffer) return read(new Uint8Array(source), options);
+  if (ArrayBuffer.isView(source)) {
+    checkBytes("a file", source.byteLength);
+    return new Uint8Array(source.buffer, source.byteOffset, source.byteLength);
+  }
+  try {
+    return await download(source, options);
+  } catch (cause) {
+    options.signal?.throwIfAborted();
+    throw cause instanceof UnspoolError ? cause : new UnspoolError("io", `cannot read it: ${cause}`);
+  }
 }

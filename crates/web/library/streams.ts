@@ -2,17 +2,28 @@
 
 import { type Device, type Opened, open, type SessionOptions } from "./devices.ts";
 import { invalid } from "./errors.ts";
+import { optionAsJson, optionsAsJson } from "./limits.ts";
 import { handleOf, type Model, type Port } from "./model.ts";
 import { call } from "./native.ts";
 import { type CallOptions, Queue } from "./queue.ts";
-import { copyIn, type Entry, fromEntries, type Given, type Named, namesOf, type Tensors } from "./tensor.ts";
+import {
+  checked,
+  checkTotal,
+  copyIn,
+  type Entry,
+  fromEntries,
+  type Inputs,
+  type NamedTensors,
+  type NamedTensorsLike,
+  namesOf,
+} from "./tensor.ts";
 import * as native from "./wasm/unspool.js";
 
 export interface StreamOptions extends SessionOptions {
-  /** Feeds outputs to inputs of the next call. Without any, the state is that of the model's recurrences. */
+  /** Feeds outputs to inputs of the next call. Without any, the state is found in the model. */
   state?: readonly (readonly [output: string, input: string, batchAxis?: number])[];
   /** Gives inputs one value for all streams and calls. */
-  shared?: Named;
+  shared?: NamedTensorsLike;
 }
 
 /** Names one open stream. */
@@ -52,10 +63,12 @@ export class Streams {
     model: Model,
     { device = "auto", state = [], shared = {}, ...others }: StreamOptions = {},
   ): Promise<Streams> {
+    const options = optionsAsJson(others);
+    const triples = state.map(([output, input, batchAxis]) => [output, input, batchAxis ?? null]);
+    const named = optionAsJson("state", triples);
     const opened = await open(device);
-    const options = JSON.stringify(others);
-    const pairs = JSON.stringify(state.map(([output, input, batchAxis]) => [output, input, batchAxis ?? null]));
-    const handle = call(() => new native.Streams(handleOf(model), opened.handle, options, pairs, copyIn(shared)[0]));
+    const fixed = copyIn(checked(shared));
+    const handle = call(() => new native.Streams(handleOf(model), opened.handle, options, named, fixed));
     return new Streams(handle, opened);
   }
 
@@ -75,13 +88,13 @@ export class Streams {
   }
 
   /** A copy of a stream's state. */
-  async save(stream: Stream, { signal }: CallOptions = {}): Promise<Tensors> {
+  async save(stream: Stream, { signal }: CallOptions = {}): Promise<NamedTensors> {
     return fromEntries(await this.#queue.add((streams) => streams.save(streamHandle(stream)), signal));
   }
 
   /** Replaces a stream's state by one that was saved, from any stream of the same model on any device. */
-  async restore(stream: Stream, state: Named): Promise<void> {
-    const [tensors] = copyIn(state);
+  async restore(stream: Stream, state: NamedTensorsLike): Promise<void> {
+    const tensors = copyIn(checked(state));
     await this.#queue.add((streams) => streams.restore(streamHandle(stream), tensors));
   }
 
@@ -90,13 +103,15 @@ export class Streams {
    * and reads back nothing else. A call that fails or is aborted leaves every stream as it was.
    */
   async advance(
-    chunks: Iterable<readonly [Stream, Given]>,
+    chunks: Iterable<readonly [Stream, Inputs]>,
     outputs: readonly string[] = this.outputs.map((port) => port.name),
     { signal }: CallOptions = {},
-  ): Promise<Tensors[]> {
+  ): Promise<NamedTensors[]> {
     const all = [...chunks];
     const handles = all.map(([stream]) => streamHandle(stream).copy());
-    const inputs = all.map(([, chunk]) => copyIn(chunk, namesOf(this.inputs))[0]);
+    const tensors = all.map(([, chunk]) => checked(chunk, namesOf(this.inputs)));
+    checkTotal(tensors.flat());
+    const inputs = tensors.map(copyIn);
     const names = outputs.map(String);
     const results: Entry[][] = await this.#queue.add((streams) => streams.advance(handles, inputs, names), signal);
     return results.map(fromEntries);

@@ -1,8 +1,9 @@
 // Tensors as plain objects, which can be posted to and from a worker.
 
 import { invalid, within } from "./errors.ts";
+import { checkBytes, checkTensor, count, heldBytes } from "./limits.ts";
 import { call } from "./native.ts";
-import { Inputs } from "./wasm/unspool.js";
+import * as native from "./wasm/unspool.js";
 
 /** The array that holds each element type. The first type that has an array is what that means alone. */
 const ARRAYS = {
@@ -31,14 +32,12 @@ export type Nested = number | bigint | boolean | readonly Nested[];
 
 /** A tensor, a typed array for a vector, a scalar, or nested arrays. */
 export type TensorLike = { data: TypedArray; shape: readonly number[]; dtype?: DType } | TypedArray | Nested;
-export type Tensors = Record<string, Tensor>;
-export type Named = Readonly<Record<string, TensorLike>>;
+export type NamedTensors = Record<string, Tensor>;
+export type NamedTensorsLike = Readonly<Record<string, TensorLike>>;
 /** Inputs by name, or the first input alone. */
-export type Given = Named | TensorLike;
+export type Inputs = NamedTensorsLike | TensorLike;
 /** A tensor as the wasm gives it. */
 export type Entry = [name: string, dtype: DType, shape: number[], data: TypedArray];
-
-const MAX_SIZE = 2 ** 31 - 1;
 
 function fromNested(nested: Nested): Tensor {
   const shape: number[] = [];
@@ -49,6 +48,8 @@ function fromNested(nested: Nested): Tensor {
       throw invalid(`expected every array along axis ${shape.length} to have ${size} elements`);
     }
     shape.push(size);
+    // This also ends the loop for an array that holds itself.
+    checkTensor("float64", shape);
     level = (level as Nested[][]).flat();
   }
   if (level.length > 0 && level.every((element) => typeof element === "boolean")) {
@@ -77,17 +78,19 @@ function toTensor(value: TensorLike): Tensor {
   if (dtype === undefined || !fitting.includes(dtype)) {
     throw invalid(`expected a typed array of ${dtype ?? "floats or signed integers"}, found ${data?.constructor.name}`);
   }
-  if (!Array.isArray(shape) || !shape.every((size) => Number.isInteger(size) && size >= 0 && size <= MAX_SIZE)) {
-    throw invalid(`expected a shape of sizes from 0 to ${MAX_SIZE}, found [${shape}]`);
+  if (!Array.isArray(shape)) throw invalid(`expected a shape that is an array, found ${shape}`);
+  checkTensor(dtype, shape);
+  if (data.length !== count(shape)) {
+    throw invalid(`expected ${count(shape)} elements for the shape [${shape.join(", ")}], found ${data.length}`);
   }
   return { dtype, shape, data };
 }
 
 /** `names` are those of the inputs that are expected, the first of which may be given alone. */
-export function byName(given: Given, names: readonly string[]): Named {
+export function byName(given: Inputs, names: readonly string[]): NamedTensorsLike {
   const isNamed = typeof given === "object" && given !== null && !Array.isArray(given) && !ArrayBuffer.isView(given);
   // A model's inputs may be called `data` and `shape` too.
-  if (isNamed && (!hasData(given) || names.includes("shape"))) return given as Named;
+  if (isNamed && (!hasData(given) || names.includes("shape"))) return given as NamedTensorsLike;
   if (names[0] === undefined) throw invalid("expected tensors by name");
   return { [names[0]]: given as TensorLike };
 }
@@ -96,30 +99,38 @@ export function namesOf(ports: readonly { name: string }[]): string[] {
   return ports.map((port) => port.name);
 }
 
-/** Copies tensors into the wasm. Also gives the number of their elements. */
-export function copyIn(given: Given, names: readonly string[] = []): [Inputs, number] {
-  const tensors = Object.entries(byName(given, names)).map(([name, value]): [string, Tensor] => {
+/** Inputs that are well formed and within the limits. */
+export type Checked = [name: string, tensor: Tensor][];
+
+export function checked(given: Inputs, names: readonly string[] = []): Checked {
+  const tensors: Checked = Object.entries(byName(given, names)).map(([name, value]) => {
     try {
       return [name, toTensor(value)];
     } catch (error) {
       throw within(`input '${name}'`, error);
     }
   });
-  const inputs = new Inputs();
-  let elements = 0;
+  checkTotal(tensors);
+  return tensors;
+}
+
+export function bytesOf(tensors: Checked): number {
+  return tensors.reduce((sum, [, { dtype, shape }]) => sum + heldBytes(dtype, shape), 0);
+}
+
+export function checkTotal(tensors: Checked): void {
+  checkBytes("the tensors of one call", bytesOf(tensors));
+}
+
+/** Copies tensors into the wasm. */
+export function copyIn(tensors: Checked): native.Inputs {
+  const inputs = new native.Inputs();
   for (const [name, { dtype, shape, data }] of tensors) {
     call(() => inputs.add(name, dtype, Uint32Array.from(shape), data));
-    elements += data.length;
   }
-  return [inputs, elements];
+  return inputs;
 }
 
-export function fromEntries(entries: Entry[]): Tensors {
+export function fromEntries(entries: Entry[]): NamedTensors {
   return Object.fromEntries(entries.map(([name, dtype, shape, data]) => [name, { dtype, shape, data }]));
-}
-
-export function toBytes(source: ArrayBuffer | ArrayBufferView): Uint8Array {
-  return ArrayBuffer.isView(source)
-    ? new Uint8Array(source.buffer, source.byteOffset, source.byteLength)
-    : new Uint8Array(source);
 }

@@ -1,6 +1,7 @@
 // Made-up tensors, and comparing results.
 
-import type { Named, Port, Tensor, Tensors } from "../library/index.ts";
+import type { NamedTensors, NamedTensorsLike, Port, Tensor, TensorLike } from "../library/index.ts";
+import { checkBytes, count, heldBytes } from "../library/limits.ts";
 
 export type Random = () => number;
 
@@ -15,10 +16,6 @@ export function seeded(): Random {
   };
 }
 
-export function count(shape: readonly number[]): number {
-  return shape.reduce((product, size) => product * size, 1);
-}
-
 export function uniform(random: Random, shape: number[], scale = 1): Tensor {
   const data = new Float32Array(count(shape)).map(() => (2 * random() - 1) * scale);
   return { dtype: "float32", shape, data };
@@ -28,11 +25,11 @@ const GATES = { LSTM: 4, GRU: 3, RNN: 1 };
 export type Cell = keyof typeof GATES;
 
 /** The random state dict of a recurrent layer. */
-export function stateDict(cell: Cell, features: number, hidden: number, isBidirectional = false): Named {
+export function stateDict(cell: Cell, features: number, hidden: number, isBidirectional = false): NamedTensorsLike {
   const random = seeded();
   const rows = GATES[cell] * hidden;
   const shapes = { weight_ih: [rows, features], weight_hh: [rows, hidden], bias_ih: [rows], bias_hh: [rows] };
-  const weights: Tensors = {};
+  const weights: NamedTensors = {};
   for (const suffix of isBidirectional ? ["_l0", "_l0_reverse"] : ["_l0"]) {
     for (const [name, shape] of Object.entries(shapes)) weights[name + suffix] = uniform(random, shape, hidden ** -0.5);
   }
@@ -65,17 +62,30 @@ export function defaultRecipe(ports: readonly Port[]): Recipe {
   return recipe;
 }
 
-export function makeUp(port: Port, { sizes, scalars }: Recipe, random: Random): Named[string] {
+function shapeOf(port: Port, { sizes }: Recipe): number[] {
   if (port.shape === null) throw new Error(`input '${port.name}' has no declared rank, so drop an array for it`);
-  const scalar = scalars.get(port.name);
+  return axesOf(port).map((axis) => (typeof axis === "number" ? axis : (sizes.get(axis) ?? 1)));
+}
+
+/** A tensor for each port. Sizes that the package would refuse are refused before any is made. */
+export function makeUp(ports: readonly Port[], recipe: Recipe): NamedTensorsLike {
+  const bytes = ports.reduce((sum, port) => sum + heldBytes(port.dtype, shapeOf(port, recipe)), 0);
+  checkBytes("made-up inputs", bytes);
+  const random = seeded();
+  return Object.fromEntries(ports.map((port) => [port.name, madeUp(port, recipe, random)]));
+}
+
+function madeUp(port: Port, recipe: Recipe, random: Random): TensorLike {
+  const scalar = recipe.scalars.get(port.name);
   if (scalar !== undefined) return scalar;
-  const shape = axesOf(port).map((axis) => (typeof axis === "number" ? axis : (sizes.get(axis) ?? 1)));
+  const shape = shapeOf(port, recipe);
   if (port.dtype.startsWith("float")) return uniform(random, shape);
   // Lengths are spread over their axis. Other integers are 0 or 1, which any table has.
-  const longest = port.lengthsOf === null ? undefined : sizes.get(port.lengthsOf);
+  const longest = port.lengthsOf === null ? undefined : recipe.sizes.get(port.lengthsOf);
   const total = count(shape);
   const value = (_: number, index: number): number =>
     longest === undefined ? Math.round(random()) : longest - Math.floor((index * longest) / total);
+  if (port.dtype === "bool") return { dtype: "bool", shape, data: new Uint8Array(total).map(value) };
   return { shape, data: new Int32Array(total).map(value) };
 }
 

@@ -1,6 +1,6 @@
 // The checks and the benchmark of the visitor's GPU, and their report.
 
-import type { DeviceName, Given, Model, SessionOptions, Tensor } from "../library/index.ts";
+import type { DeviceName, Inputs, Model, SessionOptions, Tensor } from "../library/index.ts";
 import { findDevice, load, Session, Streams } from "../library/index.ts";
 import { type Cell, difference, seeded, stateDict, TOLERANCE, uniform } from "./arrays.ts";
 import type { Context, Findings, Timings } from "./protocol.ts";
@@ -93,7 +93,7 @@ const CHECKS: Check[] = [
 export async function timeOn(
   model: Model,
   devices: readonly ("gpu" | "cpu")[],
-  inputs: Given,
+  inputs: Inputs,
   { signal, report }: Context,
 ): Promise<{ outputs: Record<string, Tensor>[]; first: Timings["bars"]; later: Timings["bars"] }> {
   const sessions: Session[] = [];

@@ -1,6 +1,6 @@
 // Connects the page's controls to the worker's jobs.
 
-import type { Tensors } from "../library/index.ts";
+import type { NamedTensors } from "../library/index.ts";
 import { defaultRecipe } from "./arrays.ts";
 import { byId, chart, download, element, onFiles } from "./dom.ts";
 import type { Summary } from "./protocol.ts";
@@ -18,9 +18,9 @@ const report = byId<HTMLTextAreaElement>("report");
 
 let source: File | BuiltInName = "tagger";
 let recipe = defaultRecipe([]);
-let arrays: Tensors = {};
+let arrays: NamedTensors = {};
 
-function setArrays(dropped: Tensors): void {
+function setArrays(dropped: NamedTensors): void {
   arrays = dropped;
   const list = Object.entries(arrays).map(([name, tensor]) => `${name}: ${typeOf(tensor)}`);
   byId("dropped").textContent = list.join("; ");
@@ -61,7 +61,7 @@ async function openModel(chosen: File | BuiltInName, module = ""): Promise<void>
   recipe = defaultRecipe(summary.inputs);
   byId("summary").append(...summaryView(chosen instanceof File ? chosen.name : BUILT_IN[chosen], summary));
   byId("sizes").append(
-    ...numberFields(recipe.sizes, "Size of", { min: "0", max: "100000" }),
+    ...numberFields(recipe.sizes, "Size of", { min: "0" }),
     ...numberFields(recipe.scalars, "Value of", { step: "any" }),
   );
   byId("batching").append(...batchingChoices(summary));

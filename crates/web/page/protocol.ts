@@ -1,6 +1,6 @@
 // What the page and its worker say to each other. All work on a model is the worker's.
 
-import type { Device, Port, Tensor, Tensors } from "../library/index.ts";
+import type { Device, NamedTensors, Port, Tensor } from "../library/index.ts";
 import type { Recipe } from "./arrays.ts";
 import type { BuiltInName } from "./samples.ts";
 
@@ -42,8 +42,8 @@ export interface Findings {
 export interface Jobs {
   device(request: null): Device;
   open(request: { source: File | BuiltInName; prefix: string }): Summary;
-  readArrays(request: File[]): Tensors;
-  compare(request: { recipe: Recipe; arrays: Tensors }): Comparison;
+  readArrays(request: File[]): NamedTensors;
+  compare(request: { recipe: Recipe; arrays: NamedTensors }): Comparison;
   exportBatched(request: { ragged: string[]; shared: string[] }): Uint8Array<ArrayBuffer>;
   check(request: null): Findings;
 }

@@ -1,6 +1,6 @@
 // The built-in models. Their weights are random.
 
-import type { Model, Tensor, Tensors } from "../library/index.ts";
+import type { Model, NamedTensors, Tensor } from "../library/index.ts";
 import { load, readArrays } from "../library/index.ts";
 
 /** Those that are files, each for one example, with known results. */
@@ -25,16 +25,14 @@ export interface Sample {
 }
 
 export async function loadSample(name: SampleName): Promise<Sample> {
-  const arrays = async (kind: string): Promise<Tensor[]> => {
-    const response = await fetch(sampleUrl(`${name}-${kind}.npz`));
-    return Object.values(await readArrays(await response.arrayBuffer()));
-  };
+  const arrays = async (kind: string): Promise<Tensor[]> =>
+    Object.values(await readArrays(sampleUrl(`${name}-${kind}.npz`)));
   const model = await load(sampleUrl(`${name}.onnx`));
   return { model, examples: await arrays("inputs"), expected: await arrays("expected") };
 }
 
-export async function collect(results: AsyncIterable<Tensors>): Promise<Tensors[]> {
-  const all: Tensors[] = [];
+export async function collect(results: AsyncIterable<NamedTensors>): Promise<NamedTensors[]> {
+  const all: NamedTensors[] = [];
   for await (const result of results) all.push(result);
   return all;
 }

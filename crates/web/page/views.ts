@@ -1,7 +1,8 @@
 // What the page shows of a model and of its results.
 
 import type { Port } from "../library/index.ts";
-import { count, TOLERANCE } from "./arrays.ts";
+import { count } from "../library/limits.ts";
+import { TOLERANCE } from "./arrays.ts";
 import { type Child, chart, element, table } from "./dom.ts";
 import type { Comparison, Summary } from "./protocol.ts";
 

@@ -1,7 +1,8 @@
 // Holds the model and does the page's work, so that the page stays responsive.
 
-import { findDevice, load, type Model, readArrays, type Tensors } from "../library/index.ts";
-import { difference, isMadeUp, makeUp, seeded, stateDict } from "./arrays.ts";
+import { findDevice, load, type Model, readArrays, type Tensor } from "../library/index.ts";
+import { checkBytes } from "../library/limits.ts";
+import { difference, isMadeUp, makeUp, stateDict } from "./arrays.ts";
 import { checkDevice, timeOn } from "./checks.ts";
 import type { Answer, Context, Jobs, Request, Update } from "./protocol.ts";
 import { sampleUrl } from "./samples.ts";
@@ -22,6 +23,11 @@ function read({ source, prefix }: Request<"open">, { signal, report }: Context):
   });
 }
 
+function firstValues({ dtype, data }: Tensor): string[] {
+  const first = [...data.subarray(0, 4)];
+  return first.map((value) => String(dtype.startsWith("float") ? Number(Number(value).toPrecision(3)) : value));
+}
+
 const jobs: { [Job in keyof Jobs]: (request: Request<Job>, context: Context) => Promise<Answer<Job>> } = {
   device: () => findDevice(),
 
@@ -29,19 +35,19 @@ const jobs: { [Job in keyof Jobs]: (request: Request<Job>, context: Context) => 
     model?.dispose();
     model = undefined;
     model = await read(request, context);
-    const { inputs, outputs, operators, batchLabel } = model;
+    const { inputs, outputs, batchLabel } = model;
     const parameters = Object.entries(model.parameters()).map(([name, { dtype, shape }]) => ({ name, dtype, shape }));
-    return { inputs, outputs, operators, parameters, isBatched: batchLabel !== null };
+    return { inputs, outputs, operators: model.operators(), parameters, isBatched: batchLabel !== null };
   },
 
   /** A lone array is the input that its file is named after, or else the first. */
-  async readArrays(files) {
+  async readArrays(files, { signal }) {
+    const bytes = files.reduce((sum, file) => sum + file.size, 0);
+    checkBytes("the files of one drop", bytes);
     const names = present().inputs.map((port) => port.name);
-    const all: [string, Tensors[string]][] = [];
+    const all: [string, Tensor][] = [];
     for (const file of files) {
-      const arrays = await readArrays(await file.arrayBuffer()).catch((error: Error) => {
-        throw new Error(`${file.name}: ${error.message}`);
-      });
+      const arrays = await readArrays(file, { signal });
       const stem = file.name.replace(/\.npy$/, "");
       const own = names.includes(stem) || files.length > 1 ? stem : (names[0] ?? stem);
       for (const [name, tensor] of Object.entries(arrays)) all.push([name || own, tensor]);
@@ -50,12 +56,8 @@ const jobs: { [Job in keyof Jobs]: (request: Request<Job>, context: Context) => 
   },
 
   async compare({ recipe, arrays }, context) {
-    const random = seeded();
     const missing = present().inputs.filter((port) => isMadeUp(port) && !Object.hasOwn(arrays, port.name));
-    const inputs = {
-      ...Object.fromEntries(missing.map((port) => [port.name, makeUp(port, recipe, random)])),
-      ...arrays,
-    };
+    const inputs = { ...makeUp(missing, recipe), ...arrays };
     const hasGpu = (await findDevice()).kind === "gpu";
     const { outputs, first, later } = await timeOn(present(), hasGpu ? ["cpu", "gpu"] : ["cpu"], inputs, context);
     const [onCpu = {}, onGpu] = outputs;
@@ -64,9 +66,7 @@ const jobs: { [Job in keyof Jobs]: (request: Request<Job>, context: Context) => 
         name,
         dtype: tensor.dtype,
         shape: tensor.shape,
-        first: [...tensor.data.subarray(0, 4)].map((x) =>
-          String(typeof x === "number" && tensor.dtype.startsWith("float") ? Number(x.toPrecision(3)) : x),
-        ),
+        first: firstValues(tensor),
         difference: onGpu && difference(onGpu[name], tensor),
       })),
       timings: [

@@ -43,14 +43,13 @@ test("ONNX's operator tests pass with 32-bit addresses and wasm SIMD", async () 
 });
 
 test("the examples of the docs have the right types, and print what they say", async () => {
-  const blocks = readFileSync("docs/browser.md", "utf8").matchAll(/```js\n(.*?)```/gs);
+  const blocks = readFileSync("docs/browser.md", "utf8").matchAll(/```js\r?\n(.*?)```/gs);
   const source = Array.from(blocks, ([, code]) => code).join("\n");
   writeFileSync(join(project, "docs.js"), source);
   const options = "--ignoreConfig --noEmit --strict --allowJs --checkJs --target esnext --module nodenext docs.js";
-  execFileSync(join(process.cwd(), "crates/web/node_modules/.bin/tsc"), options.split(" "), {
-    cwd: project,
-    stdio: "inherit",
-  });
+  // The shim in `.bin` is a shell script, which Windows cannot run.
+  const compiler = join(process.cwd(), "crates/web/node_modules/typescript/bin/tsc");
+  execFileSync(process.execPath, [compiler, ...options.split(" ")], { cwd: project, stdio: "inherit" });
 
   const printed = await page.evaluate(`(async () => {
     const lines = [];

@@ -71,6 +71,27 @@ test("a damaged file is named, and the next one works on dropped arrays", async 
   assert.match(await compare(), /float32\[6, 3, 8\]/);
 });
 
+test("sizes and files past the limits are refused, and the page goes on", async () => {
+  await page.selectOption("#built-in", "LSTM");
+  await settled("#model");
+  await page.getByLabel("Size of time").fill("1000000");
+  await page.getByLabel("Size of batch").fill("1000");
+  assert.match(await compare(), /the limit for made-up inputs is 1073741824 bytes, found 256000000000/);
+  await page.getByLabel("Size of time").fill("0");
+  assert.match(await compare(), /float32\[0, 1000, 128\]/);
+
+  // The parts are one blob, so the file takes little memory.
+  const dataTransfer = await page.evaluateHandle(() => {
+    const transfer = new DataTransfer();
+    transfer.items.add(new File(Array(1025).fill(new Blob([new Uint8Array(2 ** 20)])), "huge"));
+    return transfer;
+  });
+  for (const section of ["#run", "#model"]) {
+    await page.dispatchEvent(section, "drop", { dataTransfer });
+    assert.match(await settled(section), /the limit for .*file.* is 1073741824 bytes, found 1074790400/);
+  }
+});
+
 test("a state dict of several modules asks for a prefix", async () => {
   await page.setInputFiles("#model-file", "tests/data/modules.safetensors");
   assert.match(await settled("#model"), /modules\.safetensors: .*prefix/);

@@ -5,20 +5,21 @@ import {
   findDevice,
   load,
   type Model,
+  type NamedTensors,
   readArrays,
   Session,
   Streams,
   type Tensor,
-  type Tensors,
 } from "unspool";
 import { difference, seeded, uniform } from "../../page/arrays.ts";
-import { all, arraysAt, assert, assertClose, assertEqual, assertRefused, bytesAt, failure } from "./support.ts";
+import { limits } from "./limits.ts";
+import { all, assert, assertClose, assertEqual, assertRefused, bytesAt, failure } from "./support.ts";
 
 const LSTM = "/data/lstm.safetensors";
 
 async function sample(name: string): Promise<{ batched: Model; examples: Tensor[]; expected: Tensor[] }> {
   const arrays = async (kind: string): Promise<Tensor[]> =>
-    Object.values(await arraysAt(`/samples/${name}-${kind}.npz`));
+    Object.values(await readArrays(`/samples/${name}-${kind}.npz`));
   const batched = (await load(`/samples/${name}.onnx`)).batch({ ragged: ["time"] });
   return { batched, examples: await arrays("inputs"), expected: await arrays("expected") };
 }
@@ -32,10 +33,29 @@ async function checkSample(name: string, output: string, device: DeviceName): Pr
   return session;
 }
 
+/** A zip64 file whose index has this many numbered entries for the first array of `npz`, whose name has five letters. */
+function withCopies(npz: Uint8Array<ArrayBuffer>, count: number): Blob {
+  const little = (number: number, width: number): Uint8Array<ArrayBuffer> =>
+    Uint8Array.from({ length: width }, (_, at) => Math.floor(number / 256 ** at) % 256);
+  const start = new DataView(npz.buffer).getUint32(npz.length - 6, true);
+  const fields = npz.slice(start, start + 46).fill(0, 30, 34);
+  const entryBytes = 46 + "00000.npy".length;
+  const index = new Uint8Array(count * entryBytes);
+  for (let number = 0; number < count; number++) {
+    index.set(fields, number * entryBytes);
+    index.set(new TextEncoder().encode(`${number}.npy`.padStart(9, "0")), number * entryBytes + 46);
+  }
+  const sizes = [count, count, index.length, start].map((number) => little(number, 8));
+  const record = ["PK\x06\x06", little(44, 8), little(0, 12), ...sizes];
+  const locator = ["PK\x06\x07", little(0, 4), little(start + index.length, 8), little(1, 4)];
+  const end = npz.slice(-22).fill(255, 8, 12);
+  return new Blob([npz.slice(0, start), index, ...record, ...locator, end]);
+}
+
 /** These run once on each device. */
 export const onEachDevice: Record<string, (device: DeviceName) => Promise<void>> = {
   async "state dicts give PyTorch's results"(device) {
-    const known = await arraysAt("/data/results.safetensors");
+    const known = await readArrays("/data/results.safetensors");
     for (const prefix of ["lstm", "projected", "gru", "relu"]) {
       const model = await load("/data/modules.safetensors", {
         prefix,
@@ -63,7 +83,7 @@ export const onEachDevice: Record<string, (device: DeviceName) => Promise<void>>
   },
 
   async "Silero VAD runs as streams, which can be saved and restored"(device) {
-    const voices = await arraysAt("/project/voices.npz");
+    const voices = await readArrays("/project/voices.npz");
     const model = await load("/published/silero-vad/model.onnx");
     const streams = await Streams.create(model, { device, state: [["stateN", "state", 1]], shared: { sr: 16000 } });
     const runs = await Promise.all(
@@ -99,7 +119,7 @@ export const onEachDevice: Record<string, (device: DeviceName) => Promise<void>>
       [[1, "two"], "found string"],
     ];
     for (const [example, word] of bad) {
-      const results: Tensors[] = [];
+      const results: NamedTensors[] = [];
       const list = [...examples.slice(0, 2), example as number[], ...examples];
       await assertRefused(() => all(session.map(list), results), "invalid", "example 2", word);
       assertEqual(results.length, 2);
@@ -138,6 +158,8 @@ export const onEachDevice: Record<string, (device: DeviceName) => Promise<void>>
 };
 
 export const once: Record<string, () => Promise<void>> = {
+  ...limits,
+
   async "auto takes WebGPU, and says so"() {
     const { device } = await Session.create(await load(LSTM));
     assert(device.kind === "gpu" && /^\w.*WebGPU/.test(device.description), JSON.stringify(device));
@@ -157,13 +179,34 @@ export const once: Record<string, () => Promise<void>> = {
   },
 
   async "NumPy's files are read, unless they are damaged or big-endian"() {
-    const { half, flag } = await arraysAt("/project/compressed.npz");
+    const { half, flag } = await readArrays("/project/compressed.npz");
     assertEqual([half?.dtype, half?.shape, [...(half?.data ?? [])]], ["float16", [1, 2], [1.5, -(2 ** -24)]]);
     assertEqual([flag?.dtype, flag?.shape, flag?.data[0]], ["bool", [], 1]);
-    await assertRefused(() => arraysAt("/data/fortran.npy"), "unsupported", ">u2");
-    await assertRefused(() => arraysAt("/data/objects.npy"), "unsupported", "|O");
+    await assertRefused(() => readArrays("/data/fortran.npy"), "unsupported", ">u2");
+    await assertRefused(() => readArrays("/data/objects.npy"), "unsupported", "|O");
     const changed = (await bytesAt("/data/batch.npz")).fill(7, 300, 304);
     await assertRefused(() => readArrays(changed), "damaged", "array 'input'", "checksum");
+  },
+
+  async "an npz file of more arrays than a plain zip file can count is read whole"() {
+    const arrays = await readArrays(withCopies(await bytesAt("/data/batch.npz"), 66_000));
+    assertEqual(Object.keys(arrays).length, 66_000);
+    assertClose(arrays["65999"], (await readArrays("/data/batch.npz")).input, "the last array");
+  },
+
+  async "ports say what is ragged"() {
+    const { batched } = await sample("decoder");
+    const marks = [...batched.inputs, ...batched.outputs].map((port) => [
+      port.raggedAxes,
+      port.lengthsOf,
+      port.shapeOf,
+    ]);
+    assertEqual(marks, [
+      [[1], null, null],
+      [[], "time", null],
+      [[1], null, null],
+      [[], null, "spelling"],
+    ]);
   },
 
   async "an export can be loaded again"() {
@@ -179,7 +222,7 @@ export const once: Record<string, () => Promise<void>> = {
     async function* endless(): AsyncGenerator<number[][]> {
       for (let number = 0; ; number++) yield [number === 2500 ? [1, 2, 3] : [1, 2, 3, 4]];
     }
-    const results: Tensors[] = [];
+    const results: NamedTensors[] = [];
     await assertRefused(() => all(session.map(endless()), results), "invalid", "example 2500", "input");
     assertEqual(results.length, 2500);
 
@@ -189,6 +232,8 @@ export const once: Record<string, () => Promise<void>> = {
       sums.map(({ y }) => y?.data[0]),
       [3, 7],
     );
+    const twice = counter.map([[1], { x: [5], count: 1 }], { shared: { count: 2 } });
+    await assertRefused(() => all(twice), "invalid", "example 1", "'count' is given twice");
   },
 
   async "mistakes are errors with the library's words, and the module works afterwards"() {
@@ -280,8 +325,8 @@ export async function operatorTests(cases: string[], device: DeviceName): Promis
     try {
       const model = await load(`/operators/${name}/model.onnx`);
       const session = await Session.create(model, { device });
-      const outputs = await session.run(await arraysAt(`/operators/${name}/inputs-0.npz`));
-      for (const [output, wanted] of Object.entries(await arraysAt(`/operators/${name}/expected-0.npz`))) {
+      const outputs = await session.run(await readArrays(`/operators/${name}/inputs-0.npz`));
+      for (const [output, wanted] of Object.entries(await readArrays(`/operators/${name}/expected-0.npz`))) {
         const gap = difference(outputs[output], wanted);
         assert(gap <= (wanted.dtype === "float16" ? 2e-3 : 1e-3), `'${output}' differs by ${gap}`);
       }

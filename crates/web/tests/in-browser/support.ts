@@ -1,6 +1,6 @@
 // Assertions and files for the tests that run in the browser.
 
-import { readArrays, type Tensor, type Tensors, UnspoolError } from "unspool";
+import { type Tensor, UnspoolError } from "unspool";
 import { difference, TOLERANCE } from "../../page/arrays.ts";
 
 export function assert(holds: unknown, message: string): asserts holds {
@@ -37,10 +37,6 @@ export async function bytesAt(url: string): Promise<Uint8Array<ArrayBuffer>> {
   const response = await fetch(url);
   assert(response.ok, `there is no ${url}`);
   return new Uint8Array(await response.arrayBuffer());
-}
-
-export async function arraysAt(url: string): Promise<Tensors> {
-  return readArrays(await bytesAt(url));
 }
 
 export async function all<T>(results: AsyncIterable<T>, into: T[] = []): Promise<T[]> {
