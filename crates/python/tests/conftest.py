@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx.parser
 import onnxruntime
 import pytest
 import torch
@@ -21,6 +22,16 @@ def frames(width: int = 6, lengths: tuple[int, ...] = LENGTHS) -> list[dict[str,
 
 def words(lengths: tuple[int, ...] = LENGTHS) -> list[dict[str, Any]]:
     return [{"tokens": torch.randint(3, 20, [length])} for length in lengths]
+
+
+def parsed(graph: str) -> unspool.Model:
+    """From ONNX's text syntax."""
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> g {graph}')
+    return unspool.load(model.SerializeToString())
+
+
+def sums() -> unspool.Model:
+    return parsed("(float[time, 2] x) => (y) { zero = Constant <value_int = 0> () y = CumSum(x, zero) }")
 
 
 def leaves(result: Any, name: str, wanted: set[str]) -> Iterator[tuple[str, Any]]:
@@ -54,7 +65,7 @@ def captures() -> Callable[..., unspool.Model]:
         function: Any, examples: list[dict[str, Any]], axes: Any = None, *, gpu: bool = False, batches: bool = True
     ) -> unspool.Model:
         axes = axes or {name: {0: "time"} for name in examples[0]}
-        model = unspool.from_torch(function, **examples[0], dynamic_axes=axes)
+        model = unspool.from_torch(function, kwargs=examples[0], dynamic_axes=axes)
         names = [port.name for port in model.outputs]
         function = function.eval() if isinstance(function, torch.nn.Module) else function
         with torch.no_grad():

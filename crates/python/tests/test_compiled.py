@@ -1,5 +1,7 @@
 """However Python steps through time, the loop is compiled."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -130,6 +132,21 @@ def a_bound_that_moves(x):
     return t, bound
 
 
-@pytest.mark.parametrize("function", [counters, a_bound_that_moves])
-def test_a_while_on_counters_makes_the_trips_that_python_does(captures, function):
+def counts_without_end(x):
+    for step in itertools.count(3, 2):
+        if step * x.abs().sum() > 200 or step > 50:
+            break
+    return step
+
+
+def leaves_the_rest_of_an_iterator(x):
+    numbers = iter(range(9))
+    for number in numbers:
+        if number == 2:
+            break
+    return x * next(numbers)
+
+
+@pytest.mark.parametrize("function", [counters, a_bound_that_moves, counts_without_end, leaves_the_rest_of_an_iterator])
+def test_a_loop_on_counters_makes_the_trips_that_python_does(captures, function):
     captures(function, frames(lengths=(6, 0, 1, 2, 3, 4, 5, 13)))

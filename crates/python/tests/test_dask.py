@@ -83,6 +83,19 @@ def test_a_missing_or_taken_column_is_refused_at_once(model, tmp_path):
         unspool.dask.predict(model, frame, columns={"x": "frames", "total": "id"})
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"threads": 2000}, "`threads` from 0 to 1,024, found 2,000"),
+        ({"memory_budget": -1}, "`memory_budget` from 0 to"),
+        ({"shared": {"x": np.broadcast_to(0.0, (10**6, 10**6))}}, "input 'x': a tensor is limited to 4 GiB"),
+    ],
+)
+def test_what_is_past_a_limit_is_refused_before_any_task(model, tmp_path, options, message):
+    with pytest.raises(unspool.Error, match=message):
+        unspool.dask.predict(model, parquet(tmp_path, [row(1)] * 10), columns={"x": "frames"}, **options)
+
+
 def test_a_killed_worker_loses_nothing(client, model, tmp_path):
     def die_once(partition, mark=tmp_path / "died"):
         if 35 in set(partition["id"]) and not mark.exists():

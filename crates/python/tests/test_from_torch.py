@@ -19,7 +19,7 @@ def nested(x, state, scale=2, *, masks):
 def test_inputs_and_outputs_are_named_after_their_places():
     example = X, (X[0], X[1]), 3
     model = unspool.from_torch(
-        nested, *example, masks={"past": X > 3}, dynamic_axes={"x": [0], "masks.past": {-2: "n"}}
+        nested, *example, kwargs={"masks": {"past": X > 3}}, dynamic_axes={"x": [0], "masks.past": {-2: "n"}}
     )
     inputs = ["x: float32[x_dynamic_axes_1, 3]", "state.0: float32[3]", "state.1: float32[3]", "masks.past: bool[n, 3]"]
     assert list(map(str, model.inputs)) == inputs
@@ -37,12 +37,28 @@ def test_inputs_and_outputs_are_named_after_their_places():
         ({"dynamic_axes": {"x": {0: "n", 1: "n"}}}, "'n' is 4 in the example, but 3"),
         ({"output_names": ["a", "b"]}, "no output 1"),
         ({"output_names": ["x"]}, "both named 'x'"),
-        ({"y": X}, "does not fit"),
+        ({"kwargs": {"y": X}}, "does not fit"),
+        ({"tolerance": float("nan")}, "finite `tolerance` of 0 or more, found nan"),
     ],
 )
 def test_wrong_options_are_refused(options, message):
     with pytest.raises(unspool.Error, match=message):
         unspool.from_torch(lambda x: x + 1, X, **options)
+
+
+def test_arguments_in_one_tuple_get_advice():
+    with pytest.raises(unspool.Error, match="give the arguments one by one"):
+        unspool.from_torch(lambda x, y: x + y, (X, X))
+
+
+def nearly_frozen(x):
+    return x * (1.0001 if f"{len(x)}" == "4" else 1)
+
+
+def test_a_tolerance_of_zero_is_not_the_default():
+    unspool.from_torch(nearly_frozen, X, dynamic_axes=TIME)
+    with pytest.raises(unspool.Error, match="differs from PyTorch"):
+        unspool.from_torch(nearly_frozen, X, dynamic_axes=TIME, tolerance=0)
 
 
 class Decoder(nn.Module):

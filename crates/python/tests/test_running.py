@@ -12,26 +12,16 @@ import xml.etree.ElementTree
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import onnx.parser
+import onnx
 import onnxruntime
 import pyarrow as pa
 import pytest
 import torch
-from conftest import CHECKOUT
+from conftest import CHECKOUT, parsed, sums
 
 import unspool
 
 STATE_DICT = CHECKOUT / "tests/data/lstm.safetensors"
-
-
-def parsed(graph):
-    return unspool.load(
-        onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> g {graph}').SerializeToString()
-    )
-
-
-def sums():
-    return parsed("(float[time, 2] x) => (y) { zero = Constant <value_int = 0> () y = CumSum(x, zero) }")
 
 
 def endless():
@@ -61,7 +51,8 @@ def test_inputs_come_in_any_layout_and_from_any_library():
     lists = pa.array([[9, 9], *x.tolist()])[1:]
     forms = np.asfortranarray(x), x.astype(">f8"), x.astype("uint64"), np.repeat(x, 2, 0)[::2], x.tolist(), lists
     tensors = torch.tensor(x, requires_grad=True), torch.tensor(x).bfloat16()
-    for given in *forms, *tensors, lists.cast(pa.list_(pa.float32(), 2)), pa.scalar(x.tolist()):
+    arrows = lists.cast(pa.list_(pa.float32(), 2)), pa.scalar(x.tolist()), pa.chunked_array([lists[:1], lists[1:]])
+    for given in *forms, *tensors, *arrows:
         np.testing.assert_array_equal(session.run(x=given)["y"], x.cumsum(0))
     assert session.run([])["y"].shape == (0, 2)
 
@@ -157,6 +148,14 @@ def test_map_copies_what_a_generator_reuses_and_shows_its_progress(capsys):
     assert "7/7" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 1, 3, 2)])
+def test_map_takes_arrow_tensors_in_any_order_of_axes(order):
+    x = np.arange(72, dtype="float32").reshape(3, 2, 3, 4).transpose(order)
+    session = unspool.Session(parsed("(float[a, b, c] x) => (y) { y = Identity(x) }"), "cpu")
+    results = session.map(pa.FixedShapeTensorArray.from_numpy_ndarray(x)[1:])
+    np.testing.assert_array_equal([result["y"] for result in results], x[1:])
+
+
 def test_map_takes_arrow_columns_and_tables():
     rows = [sequence(index).tolist() for index in range(8)]
     column = pa.chunked_array([pa.array(rows[:1] + rows[:5])[1:], rows[5:]])
@@ -167,7 +166,8 @@ def test_map_takes_arrow_columns_and_tables():
 
 @pytest.mark.parametrize(("bad", "message"), [([7], "index 7"), ([[0]], "'tokens'"), (["a"], "'tokens'")])
 def test_map_names_the_example_at_fault_after_the_results_before_it(bad, message):
-    model = parsed("(int64[time] tokens, float[3] table) => (y) { y = Gather(table, tokens) }").batch("time", "table")
+    lookup = parsed("(int64[time] tokens, float[3] table) => (y) { y = Gather(table, tokens) }")
+    model = lookup.batch("time", shared="table")
     results = unspool.Session(model, "cpu").map([*[[2, 0]] * 300, bad, [1]], shared={"table": [5, 6, 7]})
     assert [one["y"].tolist() for one in itertools.islice(results, 300)] == [[7, 5]] * 300
     with pytest.raises(unspool.Error, match=f"^example 300: .*{message}"):
@@ -238,6 +238,16 @@ def test_streams_give_what_whole_sequences_do(device):
     np.testing.assert_allclose(np.vstack([early, streams.advance({second: x[3:]})[second]["output"]]), whole, atol=1e-5)
     with pytest.raises(unspool.Error, match="closed"):
         streams.reset(first)
+
+
+def test_streams_take_named_state_and_one_output_name():
+    model = parsed("(float[2] x, float[2] before) => (after) { after = Add(x, before) }")
+    streams = unspool.Streams(model, "cpu", state=[("after", "before")])
+    stream = streams.open()
+    totals = [streams.advance({stream: [1, 2]}, "after")[stream]["after"].tolist() for _ in range(2)]
+    assert totals == [[1, 2], [2, 4]]
+    with pytest.raises(unspool.Error, match=r"expected `\(output, input\)`.* found 'after'"):
+        unspool.Streams(model, "cpu", state={"after": "before"})
 
 
 def test_check_compares_the_devices_and_onnx_runtime():

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _arrow
+from . import _arrow, _limits
 from ._errors import Error
 
 Array = NDArray[Any]
 Arrays = dict[str, Array]
-Shape = tuple[int | str | None, ...]
+# A size, a label or `None` for each axis.
+Axes = tuple[int | str | None, ...]
 
 NATIVE_TYPES = {"float16", "float32", "float64", "uint8", "int8", "int16", "int32", "int64", "bool"}
 
@@ -20,10 +21,12 @@ NATIVE_TYPES = {"float16", "float32", "float64", "uint8", "int8", "int16", "int3
 def to_array(name: str, value: Any) -> Array:
     """An aligned, row-major array of a type that Unspool has. It is a view where the layout allows."""
     try:
-        array = np.asarray(_unwrapped(value))
+        array = _as_numpy(value)
         if array.dtype == object:
             # How pandas holds a nested list: an array of arrays.
+            check_size(array)
             array = np.array(array.tolist())
+        _limits.check_tensor(array.shape, array.dtype)
         return np.require(array, _native_type(array), ["C_CONTIGUOUS", "ALIGNED", "ENSUREARRAY"])
     except Error as error:
         raise error.within(f"input '{name}'") from None
@@ -31,13 +34,55 @@ def to_array(name: str, value: Any) -> Array:
         raise Error(f"input '{name}' is not a rectangular array of numbers: {cause}") from cause
 
 
-def _unwrapped(value: Any) -> Any:
-    torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.Tensor):
-        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+def _as_numpy(value: Any) -> Array:
+    if _arrow.is_array(value):
+        return _arrow.to_array(value)
+    check_size(value)
+    if _is_torch_tensor(value):
+        is_bfloat16 = value.dtype == sys.modules["torch"].bfloat16
+        return (value.float() if is_bfloat16 else value).numpy(force=True)
     if np.ma.is_masked(value):
         raise Error("it has masked elements")
-    return _arrow.to_array(value) if _arrow.is_array(value) else value
+    return np.asarray(value)
+
+
+def _is_torch_tensor(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def check_size(value: Any) -> int:
+    """Gives the bytes that a value would take in the runtime, and refuses it if it is past a limit.
+
+    A broadcast array or lists that share their rows can stand for terabytes, and a list can contain itself. Only the
+    first item of each level is looked at: NumPy stops at once at any other that has another shape.
+    """
+    shape: list[int] = []
+    for _ in range(_limits.MAX_AXES + 1):
+        if isinstance(value, np.ndarray) and value.dtype == object and value.size:
+            shape += value.shape
+            value = value.flat[0]
+        elif isinstance(value, Sequence) and not isinstance(value, str | bytes | memoryview):
+            # An empty list counts as an element, since it takes as long to visit.
+            shape.append(len(value) or 1)
+            value = value[0] if value else 0
+        else:
+            # A lazy array, such as Dask's, may not know a size.
+            shape += [size for size in getattr(value, "shape", ()) if isinstance(size, int)]
+            dtype = _element_type(value)
+            _limits.check_tensor(shape, dtype)
+            return _limits.host_bytes(shape, dtype)
+    raise _limits.past_limit("a tensor", f"{_limits.MAX_AXES} axes", "lists that are nested deeper")
+
+
+def _element_type(value: Any) -> np.dtype[Any]:
+    """Near enough to tell how many bytes an element takes."""
+    if _is_torch_tensor(value):
+        if value.is_floating_point():
+            return np.dtype("float64" if value.element_size() == 8 else "float32")
+        return np.dtype("bool" if value.dtype == sys.modules["torch"].bool else "int64")
+    dtype = getattr(value, "dtype", None)
+    return dtype if isinstance(dtype, np.dtype) else np.dtype("bool" if isinstance(value, bool) else "float64")
 
 
 def _native_type(array: Array) -> str:
@@ -49,14 +94,14 @@ def _native_type(array: Array) -> str:
 
 
 class Converter:
-    """`to_array` for inputs of known shapes, which say what an empty list is a list of."""
+    """`to_array` for inputs of known axes, which say what an empty list is a list of."""
 
-    def __init__(self, shapes: Mapping[str, Shape]) -> None:
-        self.shapes = shapes
+    def __init__(self, axes: Mapping[str, Axes | None]) -> None:
+        self.axes = axes
 
     def __call__(self, name: str, value: Any) -> Array:
         array = to_array(name, value)
-        missing = self.shapes.get(name, ())[array.ndim :]
+        missing = (self.axes.get(name) or ())[array.ndim :]
         if array.size or not missing:
             return array
         return array.reshape(*array.shape, *(size if isinstance(size, int) else 0 for size in missing))

@@ -1,5 +1,6 @@
 """Arrow list columns to arrays and back. Rows are views of the column's own buffer."""
 
+import functools
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from . import _limits
 from ._errors import Error
 
 
@@ -24,45 +26,88 @@ class Row:
         self.column, self.index = column, index
 
 
-class Column:
-    """The levels of one Arrow array of nested lists."""
+class _Level:
+    """One level of an array of nested lists."""
 
     def __init__(self, array: Any) -> None:
         import pyarrow as pa
 
-        self.offsets: list[NDArray[Any]] = []
-        self.nulls: list[NDArray[Any] | None] = []
-        if isinstance(array, pa.FixedShapeTensorArray):
-            self.values, self.nulls = array.to_numpy_ndarray(), [None]
-            return
-        while True:
-            self.nulls.append(array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None)
+        self.array = array.storage if isinstance(array, pa.ExtensionArray) else array
+        self.length: int = len(array)
+        self.has_nulls = bool(array.null_count)
+        kind = self.array.type
+        self.list_size: int | None = kind.list_size if pa.types.is_fixed_size_list(kind) else None
+        self.is_list = self.list_size is not None or pa.types.is_list(kind) or pa.types.is_large_list(kind)
+
+    def check(self, start: int, end: int) -> None:
+        """Arrow trusts the offsets of an array that comes from a file or from raw buffers."""
+        if not 0 <= start <= end <= self.length:
+            raise Error(
+                f"expected offsets that rise from 0 to at most {self.length}, found {start} to {end}", "damaged"
+            )
+        if self.has_nulls and self.array.slice(start, end - start).null_count:
+            raise Error("it holds a null")
+
+    @functools.cached_property
+    def _offsets(self) -> NDArray[Any]:
+        return self.array.offsets.to_numpy()
+
+    def items_of(self, start: int, end: int) -> tuple[int, int]:
+        """Where the items of some lists, which must have one length, start and end in the next level."""
+        if self.list_size is not None:
+            return (self.array.offset + start) * self.list_size, (self.array.offset + end) * self.list_size
+        offsets = self._offsets[start : end + 1]
+        if end - start > 1 and np.ptp(np.diff(offsets)):
+            raise Error("it holds lists of different lengths")
+        return int(offsets[0]), int(offsets[-1])
+
+    @functools.cached_property
+    def numbers(self) -> NDArray[Any]:
+        """Those of the innermost level, with anything in place of a null."""
+        import pyarrow as pa
+
+        array = self.array.dictionary_decode() if pa.types.is_dictionary(self.array.type) else self.array
+        if pa.types.is_null(array.type):
+            # The type of the items of lists that are all empty.
+            return np.zeros(0)
+        if not any(test(array.type) for test in (pa.types.is_floating, pa.types.is_integer, pa.types.is_boolean)):
+            raise Error(f"expected Arrow lists of floats, integers or booleans, found {array.type}")
+        # With a null, NumPy would get floats for integers.
+        filled = array.fill_null(pa.scalar(0).cast(array.type)) if self.has_nulls else array
+        return filled.to_numpy(zero_copy_only=False)
+
+
+class Column:
+    """One Arrow array of nested lists. Nothing is looked at until a row is read."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+        self._holds_tensors = _is_any(array, "FixedShapeTensorArray")
+
+    @functools.cached_property
+    def _levels(self) -> list[_Level]:
+        levels = [_Level(self.array)]
+        while levels[-1].is_list:
+            if len(levels) > _limits.MAX_AXES:
+                raise _limits.past_limit("a tensor", f"{_limits.MAX_AXES} axes", "lists that are nested deeper")
             # `values` is the whole buffer, also when the array is a slice.
-            if pa.types.is_fixed_size_list(array.type):
-                self.offsets.append((array.offset + np.arange(len(array) + 1)) * array.type.list_size)
-            elif pa.types.is_list(array.type) or pa.types.is_large_list(array.type):
-                self.offsets.append(array.offsets.to_numpy())
-            else:
-                break
-            array = array.values
-        if array.null_count and pa.types.is_primitive(array.type):
-            array = array.fill_null(pa.scalar(0).cast(array.type))
-        self.values = np.zeros(len(array)) if pa.types.is_null(array.type) else array.to_numpy(zero_copy_only=False)
+            levels.append(_Level(levels[-1].array.values))
+        return levels
 
     def read(self, start: int, end: int) -> NDArray[Any]:
         """These rows, which must have one shape, as one array."""
-        shape = [end - start]
-        for level, nulls in enumerate(self.nulls):
-            if nulls is not None and nulls[start:end].any():
-                raise Error("it holds a null")
-            if level == len(self.offsets) or start == end:
+        rows, shape = slice(start, end), [end - start]
+        for level in self._levels:
+            level.check(start, end)
+            if not level.is_list or start == end:
                 break
-            bounds = self.offsets[level][start : end + 1]
-            shape.append(int(bounds[1] - bounds[0]))
-            if end - start > 1 and (np.diff(bounds) != shape[-1]).any():
-                raise Error("it holds lists of different lengths")
-            start, end = int(bounds[0]), int(bounds[-1])
-        return self.values[start:end].reshape(*shape, *self.values.shape[1:])
+            count = end - start
+            start, end = level.items_of(start, end)
+            shape.append((end - start) // count)
+        if self._holds_tensors:
+            # Their lists are flat, and only their type has the shape and the order of the axes.
+            return self.array[rows].to_numpy_ndarray()
+        return self._levels[-1].numbers[start:end].reshape(shape)
 
 
 def is_array(value: Any) -> bool:
@@ -74,8 +119,17 @@ def to_array(value: Any) -> NDArray[Any]:
         return value.column.read(value.index, value.index + 1)[0, ...]
     if _is_any(value, "Scalar"):
         return to_array(Row(Column(sys.modules["pyarrow"].repeat(value, 1)), 0))
-    whole = value.combine_chunks() if _is_any(value, "ChunkedArray") else value
-    return Column(whole).read(0, len(whole))
+    if _is_any(value, "ChunkedArray"):
+        return _joined([to_array(chunk) for chunk in value.chunks if len(chunk)])
+    return Column(value).read(0, len(value))
+
+
+def _joined(chunks: list[NDArray[Any]]) -> NDArray[Any]:
+    if len(chunks) < 2:
+        return chunks[0] if chunks else np.zeros(0, np.int64)
+    # Chunks can share one buffer, so the whole may be far larger than its memory.
+    _limits.check_tensor([sum(map(len, chunks)), *chunks[0].shape[1:]], chunks[0].dtype)
+    return np.concatenate(chunks)
 
 
 def rows(examples: Any) -> Iterator[Any]:
@@ -100,6 +154,7 @@ def to_column(arrays: Sequence[NDArray[Any]], dtype: np.dtype[Any], rank: int) -
     column = pa.array(np.concatenate([np.empty(0, dtype), *(array.ravel() for array in arrays)]))
     shapes = np.array([array.shape for array in arrays], np.int64).reshape(len(arrays), rank)
     for axis in reversed(range(rank)):
+        # Each array has a list of this axis's size for every place on the axes before it.
         lengths = np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1))
         column = pa.LargeListArray.from_arrays(np.concatenate([[0], lengths.cumsum()]), column)
     return column

@@ -8,7 +8,8 @@ from typing import Any
 from . import _native
 from ._arrays import by_name, to_array
 from ._errors import Error, checking_arguments
-from ._model import Model
+from ._limits import check_tolerance
+from ._model import Model, check_model
 
 
 def point_to_onnxruntime() -> None:
@@ -27,6 +28,8 @@ def check(model: Model, inputs: Any = None, *, tolerance: float | None = None) -
 
     Gives the table of the largest differences, and raises an error that holds it if one is past `tolerance`.
     """
+    check_model(model)
+    check_tolerance(tolerance)
     point_to_onnxruntime()
     with checking_arguments("check"):
         names = [port.name for port in model.inputs]

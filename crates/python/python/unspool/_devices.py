@@ -8,6 +8,7 @@ from typing import Protocol
 
 from . import _native
 from ._errors import Error, checking_arguments
+from ._limits import MAX_THREADS, MAX_UINT64, check_integer
 
 AFTER_FORK = (
     "a GPU that was opened before fork cannot be used after it; start processes with 'spawn', or use device='cpu'"
@@ -23,6 +24,12 @@ class Options:
     max_trips: int | None
     seed: int | None
     memory_budget: int | None = None
+
+    def __post_init__(self) -> None:
+        check_integer("threads", self.threads, MAX_THREADS)
+        for option in "max_trips", "seed", "memory_budget":
+            if getattr(self, option) is not None:
+                check_integer(option, getattr(self, option), MAX_UINT64)
 
     def for_this_process(self) -> "Options":
         # The threads that sessions share do not survive a fork.
@@ -47,7 +54,8 @@ def _after_fork() -> None:
     _is_forked = True
     _has_lost_gpu = _has_lost_gpu or any(device.is_gpu for device in _opened.values())
     # Freeing these would wait for threads that are gone, so they are leaked.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object([*_opened.values(), *(holder._forget() for holder in holders)]))
+    dead = [*_opened.values(), *(holder._forget() for holder in holders)]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(dead))
 
 
 if hasattr(os, "register_at_fork"):
@@ -57,7 +65,8 @@ if hasattr(os, "register_at_fork"):
 def open_device(name: str) -> _native.Device:
     """Sessions on one device share their model's weights, so each name is opened once."""
     with checking_arguments("device"):
-        if _has_lost_gpu and (name.startswith("gpu") or name in _opened and _opened[name].is_gpu):
+        is_gpu = _opened[name].is_gpu if name in _opened else name.startswith("gpu")
+        if is_gpu and _has_lost_gpu:
             raise Error(AFTER_FORK, "device")
         if name not in _opened:
             _opened[name] = _native.Device(name)
@@ -66,4 +75,5 @@ def open_device(name: str) -> _native.Device:
 
 def devices() -> dict[str, str]:
     """What `device=` takes on this machine besides "auto" and "gpu", each with its description; the best GPU first."""
-    return {**{f"gpu:{index}": text for index, text in enumerate(_native.adapters())}, "cpu": "CPU"}
+    gpus = {f"gpu:{position}": description for position, description in enumerate(_native.adapters())}
+    return gpus | {"cpu": "CPU"}

@@ -14,6 +14,8 @@ class Error(Exception):
 
     __module__ = "unspool"
 
+    kind: str
+
     def __init__(self, message: str, kind: str = "invalid") -> None:
         super().__init__(message)
         self.kind = kind

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ._errors import Error, checking_arguments, require
+from ._limits import check_tolerance
 from ._model import DynamicAxes, Model
 
 
@@ -18,14 +19,13 @@ def from_torch(
     output_names: Iterable[str] | Mapping[str, str] | None = None,
     tolerance: float | None = None,
     sampling: bool = False,
-    **named: Any,
 ) -> Model:
     """Captures a PyTorch module, method or function in evaluation mode, with Python's own control flow.
 
-    `example` and any other keywords are the arguments of one call; `kwargs` is for names that are taken here. Their
-    tensors become the inputs, named after the parameters, and everything else is fixed. `dynamic_axes` gives the
-    axes that may have any size, such as `{"tokens": {0: "time"}}`. The outputs are `output`, or `output.0`,
-    `output.1.0` and so on. New names are given in order, or by the old ones.
+    `example` and `kwargs` are the arguments of one call. Their tensors become the inputs, named after the parameters,
+    and everything else is fixed. `dynamic_axes` gives the axes that may have any size, such as
+    `{"tokens": {0: "time"}}`. The outputs are `output`, or `output.0`, `output.1.0` and so on. New names are given in
+    order, or by the old ones.
 
     The capture is compared with PyTorch on the example and at other lengths, to a relative `tolerance` of 1e-3 by
     default. What cannot be captured is an error with its file and line.
@@ -33,6 +33,7 @@ def from_torch(
     Random draws are refused, unless `sampling` says that they are meant. The comparison is then made with a fixed
     sequence in their place.
     """
+    check_tolerance(tolerance)
     for dependency in "torch", "malt", "onnx":
         require(dependency, "from_torch", "unspool[torch]")
     from ._capture import entry, signature
@@ -40,6 +41,6 @@ def from_torch(
     if not callable(module):
         raise Error(f"expected a module or a function, found {type(module).__name__}")
     with checking_arguments("from_torch"):
-        call = signature.Call(module, example, {**(kwargs or {}), **named})
+        call = signature.Call(module, example, kwargs or {})
         request = entry.Request(dict(dynamic_axes or {}), input_names, output_names, tolerance, sampling)
     return entry.capture(module, call, request)

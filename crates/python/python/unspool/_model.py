@@ -8,9 +8,10 @@ from typing import Any, Literal, TypedDict, Unpack
 import numpy as np
 
 from . import _native, _picture
-from ._arrays import Arrays, Shape
+from ._arrays import Arrays, Axes
 from ._devices import open_device
 from ._errors import Error, checking_arguments
+from ._limits import MAX_AXIS_SIZE, MAX_ONNX_BYTES, check_integer, in_gib, past_limit
 
 Path = str | os.PathLike[str]
 DynamicAxes = Mapping[str, Mapping[int, str] | Iterable[int]]
@@ -24,7 +25,7 @@ def _printable(text: object) -> str:
 
 @dataclass(frozen=True)
 class Port:
-    """An input or an output. Each axis is a size, a label or None, and an output of varying rank has no shape.
+    """An input or an output. Each axis is a size, a label or None. `axes` is None if the rank is not fixed.
 
     The examples of a batch can differ in size on the `ragged_axes`. An input that gives those sizes has their label
     as `lengths_of`, and an output that gives each example's shape of another has that one's name as `shape_of`.
@@ -32,14 +33,14 @@ class Port:
 
     name: str
     dtype: np.dtype[Any]
-    shape: Shape | None
+    axes: Axes | None
     optional: bool
-    ragged_axes: tuple[int, ...] = ()
-    lengths_of: str | None = None
-    shape_of: str | None = None
+    ragged_axes: tuple[int, ...]
+    lengths_of: str | None
+    shape_of: str | None
 
     def __str__(self) -> str:
-        axes = "..." if self.shape is None else ", ".join("?" if axis is None else str(axis) for axis in self.shape)
+        axes = "..." if self.axes is None else ", ".join("?" if axis is None else str(axis) for axis in self.axes)
         return _printable(f"{self.name}: {self.dtype}[{axes}]{' (optional)' if self.optional else ''}")
 
 
@@ -48,7 +49,7 @@ def _port(fields: "_native._Port") -> Port:
     return Port(
         name=fields["name"],
         dtype=np.dtype(fields["dtype"]),
-        shape=None if axes is None else tuple(label if size is None else size for size, label in axes),
+        axes=None if axes is None else tuple(label if size is None else size for size, label in axes),
         optional=fields["optional"],
         ragged_axes=tuple(fields["ragged_axes"]),
         lengths_of=fields["lengths_of"],
@@ -76,23 +77,46 @@ class ExportOptions(TypedDict, total=False):
     initial_state: bool
 
 
+_EXPORT_DEFAULTS: ExportOptions = {
+    "opset": 17,
+    "dynamic_axes": {},
+    "dims": {},
+    "rename_inputs": {},
+    "rename_outputs": {},
+    "rename_parameters": {},
+    "weights": "initializers",
+    "source_lines": False,
+    "fold_constants": True,
+    "lengths": True,
+    "initial_state": False,
+}
+
+
 def _export_fields(options: ExportOptions) -> dict[str, Any]:
-    if unknown := options.keys() - ExportOptions.__annotations__.keys():
-        raise Error(f"there is no export option '{min(unknown)}'; expected {', '.join(ExportOptions.__annotations__)}")
-    fields: dict[str, Any] = {"opset": 17, "weights": "initializers", "fold_constants": True, "lengths": True}
-    fields |= {"source_lines": False, "initial_state": False, **options}
-    for key in "dims", "rename_inputs", "rename_outputs", "rename_parameters":
-        fields[key] = list(fields.get(key, {}).items())
+    """Every option, with lists in place of mappings, for the native module."""
+    if unknown := options.keys() - _EXPORT_DEFAULTS.keys():
+        raise Error(f"there is no export option '{min(unknown)}'; expected {', '.join(_EXPORT_DEFAULTS)}")
+    fields: dict[str, Any] = {**_EXPORT_DEFAULTS, **options}
+    for key in "rename_inputs", "rename_outputs", "rename_parameters":
+        fields[key] = list(fields[key].items())
+    fields["dims"] = _fixed_sizes(fields["dims"])
     fields["dynamic_axes"] = [
         (name, axis, axes[axis] if isinstance(axes, Mapping) else None)
-        for name, axes in options.get("dynamic_axes", {}).items()
+        for name, axes in fields["dynamic_axes"].items()
         for axis in axes
     ]
     return fields
 
 
-def _names(given: str | Iterable[str]) -> list[str]:
-    return [given] if isinstance(given, str) else list(given)
+def _fixed_sizes(dims: Mapping[str, int]) -> list[tuple[str, int]]:
+    for label, size in dims.items():
+        check_integer(f"dims[{label!r}]", size, MAX_AXIS_SIZE)
+    return list(dims.items())
+
+
+def listed(names: str | Iterable[str]) -> list[str]:
+    """One name may stand for a list of it."""
+    return [names] if isinstance(names, str) else list(names)
 
 
 class Model:
@@ -103,14 +127,19 @@ class Model:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
 
-    def __init__(self, native: _native.Model, recipe: Recipe | None) -> None:
+    def __init__(self, native: _native.Model, recipe: Callable[[], Recipe] | None = None) -> None:
+        """Not for users. A model without a `recipe` is pickled as its export."""
         self._native = native
         self._recipe = recipe
         self._batch_label = native.batch_label()
         self.inputs, self.outputs = map(ports, native.ports())
 
     def batch(
-        self, ragged: str | Iterable[str] = (), shared: str | Iterable[str] = (), dims: Mapping[str, int] | None = None
+        self,
+        ragged: str | Iterable[str] = (),
+        *,
+        shared: str | Iterable[str] = (),
+        dims: Mapping[str, int] | None = None,
     ) -> "Model":
         """The model for a batch, in which each example gets exactly what it would get alone.
 
@@ -118,9 +147,7 @@ class Model:
         fixes the sizes of labels first.
         """
         with checking_arguments("batch"):
-            ragged, shared, dims = _names(ragged), _names(shared), dict(dims or {})
-            native = self._native.batch(ragged, shared, list(dims.items()))
-        return Model(native, (Model.batch, (self, ragged, shared, dims)))
+            return _batched(self, listed(ragged), listed(shared), _fixed_sizes(dims or {}))
 
     def export(self, path: Path, **options: Unpack[ExportOptions]) -> None:
         """Writes an ONNX file. An existing one is replaced only by a whole one."""
@@ -145,7 +172,7 @@ class Model:
         """The `metadata_props` of the file that it came from."""
         return dict(self._native.metadata()[1])
 
-    def loops(self, device: str = "cpu") -> list[str]:
+    def loops(self, device: str = "auto") -> list[str]:
         """A line for each loop, which says whether it is compiled for a device, and if not, why."""
         return self._native.loops(open_device(device))
 
@@ -158,17 +185,26 @@ class Model:
         with checking_arguments("draw"):
             self._native.draw(path)
 
-    def _inputs_of_an_example(self) -> dict[str, Shape]:
-        """The inputs that have a batch axis and are not lengths, each with its shape without that axis."""
+    def _inputs_of_an_example(self) -> dict[str, Axes]:
+        """The inputs that have a batch axis and are not lengths, each with its other axes."""
         own = {}
         for port in self.inputs:
-            if self._batch_label and port.shape and self._batch_label in port.shape and not port.lengths_of:
-                at = port.shape.index(self._batch_label)
-                own[port.name] = port.shape[:at] + port.shape[at + 1 :]
+            if self._batch_label and port.axes and self._batch_label in port.axes and not port.lengths_of:
+                batch_axis = port.axes.index(self._batch_label)
+                own[port.name] = port.axes[:batch_axis] + port.axes[batch_axis + 1 :]
         return own
 
     def __reduce__(self) -> Recipe:
-        return self._recipe or (_from_export, (self.to_onnx(fold_constants=False),))
+        if self._recipe:
+            return self._recipe()
+        try:
+            return _from_export, (self.to_onnx(fold_constants=False),)
+        except Error as error:
+            # The native module refuses before it writes the bytes, but speaks of an export.
+            if "external data" not in str(error):
+                raise error.within("the model cannot be pickled") from None
+            found = f"more in its {self._native.parameter_count():,} parameters"
+            raise past_limit("the pickle of an ONNX model", in_gib(MAX_ONNX_BYTES), found) from None
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, side)) for side in (self.inputs, self.outputs))
@@ -182,10 +218,19 @@ class Model:
         return _picture.svg([("inputs", inputs), (title, body), ("outputs", outputs)])
 
 
+def check_model(model: object) -> None:
+    if not isinstance(model, Model):
+        raise Error(f"expected a model from unspool.load or unspool.from_torch, found {type(model).__name__}")
+
+
+def _batched(model: Model, ragged: list[str], shared: list[str], dims: list[tuple[str, int]]) -> Model:
+    return Model(model._native.batch(ragged, shared, dims), lambda: (_batched, (model, ragged, shared, dims)))
+
+
 def _from_export(data: bytes) -> Model:
-    return Model(_native.Model.from_onnx(data), None)
+    return Model(_native.Model.from_onnx(data))
 
 
 def from_capture(data: bytes) -> Model:
     """Keeps the bytes for pickling, because they can hold what no export can."""
-    return Model(_native.Model.from_onnx(data), (from_capture, (data,)))
+    return Model(_native.Model.from_onnx(data), lambda: (from_capture, (data,)))

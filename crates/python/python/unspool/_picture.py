@@ -3,13 +3,18 @@
 import html
 from collections.abc import Sequence
 
+# In pixels: a line's height, a letter's width, the space inside a box, and that between two.
 LINE, LETTER, MARGIN, GAP = 18, 7.5, 10, 40
 MOST_LINES = 12
 
 
+def _shortened(lines: Sequence[str]) -> Sequence[str]:
+    return [*lines[:MOST_LINES], "..."] if len(lines) > MOST_LINES else lines
+
+
 def svg(columns: Sequence[tuple[str, Sequence[str]]]) -> str:
     """Titled boxes of text, with an arrow from each to the next."""
-    texts = [[title, *lines[:MOST_LINES], *(["..."] if len(lines) > MOST_LINES else [])] for title, lines in columns]
+    texts = [[title, *_shortened(lines)] for title, lines in columns]
     height = LINE * max(map(len, texts)) + 2 * MARGIN
     parts: list[str] = []
     left = 1.0

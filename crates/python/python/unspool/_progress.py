@@ -1,5 +1,6 @@
 """A progress bar on stderr, which needs no other package."""
 
+import math
 import sys
 import time
 from datetime import timedelta
@@ -9,13 +10,21 @@ WIDTH = 24
 PATIENCE, INTERVAL = 1.0, 0.1
 
 
+def _is_watched() -> bool:
+    is_terminal = sys.stderr is not None and sys.stderr.isatty()
+    return is_terminal or "ipykernel" in sys.modules
+
+
 class Bar:
     """With `wanted` None it appears on a terminal or in a notebook, once the job has taken a while."""
 
     def __init__(self, total: int | None, wanted: bool | None) -> None:
-        is_watched = "ipykernel" in sys.modules or sys.stderr is not None and sys.stderr.isatty()
-        self.total, self.done, self.began, self.is_drawn = total, 0, time.monotonic(), False
-        self.due = 0.0 if wanted else PATIENCE if wanted is None and is_watched else float("inf")
+        self.total = total
+        self.done = 0
+        self.began = time.monotonic()
+        self.is_drawn = False
+        # When it is drawn next, in seconds since it began.
+        self.due = 0.0 if wanted else PATIENCE if wanted is None and _is_watched() else math.inf
 
     def advance(self, count: int) -> None:
         self.done += count
@@ -32,6 +41,8 @@ class Bar:
         line = f"{self.done:,} examples, {rate:,.0f}/s"
         if self.total and self.done:
             left = timedelta(seconds=round((self.total - self.done) / rate))
-            line = f"[{'#' * (WIDTH * self.done // self.total):{WIDTH}}] {self.done:,}/{self.total:,}, {left} left"
+            filled = "#" * (WIDTH * self.done // self.total)
+            line = f"[{filled:{WIDTH}}] {self.done:,}/{self.total:,}, {left} left"
         print(f"\r{line:60}", end=end, file=sys.stderr, flush=True)
-        self.due, self.is_drawn = elapsed + INTERVAL, True
+        self.due = elapsed + INTERVAL
+        self.is_drawn = True

@@ -8,7 +8,7 @@ from . import _arrow, _native
 from ._arrays import Arrays, Converter, by_name, to_array
 from ._devices import Options, holders, open_device
 from ._errors import Error, checking_arguments
-from ._model import Model
+from ._model import Model, check_model
 from ._progress import Bar
 
 # A source of unknown length may be slow, so its first results come after this many examples. Then it grows fourfold.
@@ -28,6 +28,8 @@ class Session:
 
     __module__ = "unspool"
 
+    model: Model
+
     def __init__(
         self,
         model: Model,
@@ -39,13 +41,12 @@ class Session:
         memory_budget: int | None = None,
         seed: int | None = None,
     ) -> None:
-        if not isinstance(model, Model):
-            raise Error(f"expected a model from unspool.load or unspool.from_torch, found {type(model).__name__}")
+        check_model(model)
         self.model = model
         self._device_name = device
         self._options = Options(threads, half_weights, max_trips, seed, memory_budget)
         self._names = [port.name for port in model.inputs]
-        self._convert = Converter({port.name: port.shape or () for port in model.inputs})
+        self._convert = Converter({port.name: port.axes for port in model.inputs})
         self._native: _native.Session | None = None
         self._start()
         holders.add(self)
@@ -74,6 +75,7 @@ class Session:
 
         Each may be a NumPy array, a list, a PyTorch tensor or an Arrow array.
         """
+        # A small model's call takes microseconds, so the usual one calls no other Python function.
         if type(inputs) is not dict or named:
             inputs = named if inputs is None else by_name(inputs, self._names) | named
         return (self._native or self._start()).run(inputs, self._convert)
@@ -112,6 +114,7 @@ class Session:
                 yield result
 
     def _together(self, examples: Iterator[Any], shared: dict[str, Any], bar: Bar, limit: int) -> Iterator[Arrays]:
+        """Fills a window with up to `limit` examples, runs it, and so on."""
         own = self.model._inputs_of_an_example()
         names = [name for name in own if name not in shared]
         convert = Converter(own)
@@ -135,6 +138,7 @@ class Session:
                 results, fault = self._live().run_window(window)
                 bar.advance(len(results))
                 yield from results
+                # Otherwise two windows' results would be held at once.
                 del results
                 if fault:
                     raise fault

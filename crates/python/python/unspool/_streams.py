@@ -7,8 +7,19 @@ from . import _native
 from ._arrays import Arrays, Converter, by_name, to_array
 from ._devices import Options, holders, open_device
 from ._errors import Error, checking_arguments
-from ._model import Model, Port, ports
+from ._limits import MAX_AXES, check_integer
+from ._model import Model, Port, check_model, listed, ports
 from ._native import Stream
+
+
+def _state_entry(entry: Any) -> tuple[str, str, int | None]:
+    match entry:
+        case (str(output), str(fed)) | (str(output), str(fed), None):
+            return output, fed, None
+        case (str(output), str(fed), batch_axis):
+            check_integer("batch_axis", batch_axis, MAX_AXES - 1)
+            return output, fed, batch_axis
+    raise Error(f"expected `(output, input)` or `(output, input, batch_axis)` in `state`, found {entry!r}")
 
 
 class Streams:
@@ -35,14 +46,15 @@ class Streams:
         max_trips: int | None = None,
         seed: int | None = None,
     ) -> None:
+        check_model(model)
         options = Options(threads, half_weights, max_trips, seed).for_this_process()
         with checking_arguments("Streams"):
-            entries = [(output, fed, axis[0] if axis else None) for output, fed, *axis in state]
+            entries = list(map(_state_entry, state))
             fixed = _native.Inputs(dict(shared or {}), to_array)
             native = _native.Streams(model._native, open_device(device), options, entries, fixed)
         self._native: _native.Streams | None = native
         self.inputs, self.outputs = map(ports, native.ports())
-        self._convert = Converter({port.name: port.shape or () for port in self.inputs})
+        self._convert = Converter({port.name: port.axes for port in self.inputs})
         holders.add(self)
 
     def _forget(self) -> object:
@@ -58,7 +70,7 @@ class Streams:
         """Starts a stream."""
         return self._live().open()
 
-    def advance(self, chunks: Mapping[Stream, Any], outputs: Iterable[str] | None = None) -> dict[Stream, Arrays]:
+    def advance(self, chunks: Mapping[Stream, Any], outputs: str | Iterable[str] | None = None) -> dict[Stream, Arrays]:
         """Gives each stream its chunk, in one batch, and reads back `outputs`; all of them by default.
 
         A chunk is a mapping of inputs, or the first input alone. A call that fails leaves every stream as it was.
@@ -66,7 +78,7 @@ class Streams:
         names = [port.name for port in self.inputs]
         with checking_arguments("advance"):
             given = [(stream, _native.Inputs(by_name(chunk, names), self._convert)) for stream, chunk in chunks.items()]
-            wanted = [port.name for port in self.outputs] if outputs is None else list(outputs)
+            wanted = [port.name for port in self.outputs] if outputs is None else listed(outputs)
             return dict(zip(chunks, self._live().advance(given, wanted), strict=True))
 
     def reset(self, stream: Stream) -> None:

@@ -12,24 +12,26 @@ from ._errors import Error
 from ._load import load
 from ._session import Session
 
+__all__ = ["Backend", "is_compatible", "prepare", "run", "run_model", "run_node", "supports_device"]
+
 
 def _device_name(device: str) -> str | None:
     kind, colon, number = device.upper().partition(":")
     return {"CPU": "cpu", "CUDA": f"gpu{colon}{number}", "GPU": f"gpu{colon}{number}"}.get(kind)
 
 
-class Prepared(base.BackendRep):
+class _Prepared(base.BackendRep):
     def __init__(self, session: Session) -> None:
-        self.session = session
+        self._session = session
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Takes the inputs by name, or in order. The outputs can be indexed by either."""
         if isinstance(inputs, list | tuple):
-            names = [port.name for port in sorted(self.session.model.inputs, key=lambda port: port.optional)]
+            names = [port.name for port in sorted(self._session.model.inputs, key=lambda port: port.optional)]
             if len(inputs) > len(names):
                 raise Error(f"expected at most {len(names)} inputs, found {len(inputs)}")
             inputs = dict(zip(names, inputs, strict=False))
-        outputs = self.session.run(inputs)
+        outputs = self._session.run(inputs)
         return base.namedtupledict("Outputs", list(outputs))(*outputs.values())
 
 
@@ -37,7 +39,7 @@ class Backend(base.Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
         name = _device_name(device)
-        return name == "cpu" or name is not None and bool(_native.adapters())
+        return name == "cpu" or (name is not None and bool(_native.adapters()))
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
@@ -48,8 +50,8 @@ class Backend(base.Backend):
         return cls.supports_device(device)
 
     @classmethod
-    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:
-        return Prepared(Session(load(model.SerializeToString()), _device_name(device) or device))
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> _Prepared:
+        return _Prepared(Session(load(model.SerializeToString()), _device_name(device) or device))
 
     @classmethod
     def run_node(

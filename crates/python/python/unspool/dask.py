@@ -6,21 +6,33 @@ import threading
 import uuid
 from collections import OrderedDict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from . import _arrow, _native
+from ._arrays import to_array
+from ._devices import Options
 from ._errors import Error, checking_arguments, require
-from ._model import Model, Port
+from ._model import Model, Port, check_model
 from ._session import Session
+
+__all__ = ["predict"]
 
 require("dask.dataframe", "unspool.dask", "unspool[dask]")
 
 # A worker keeps the sessions of this many jobs.
-KEPT_SESSIONS = 4
+_KEPT_SESSIONS = 4
 
 _sessions: OrderedDict[str, Session] = OrderedDict()
 _sessions_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class _Output:
+    column: str
+    dtype: Any
+    # That of one example's result.
+    rank: int
 
 
 @dataclass(frozen=True)
@@ -29,12 +41,10 @@ class _Job:
 
     key: str
     device: str
-    threads: int | None
-    # The other options of each session.
-    options: dict[str, Any]
-    # The column of each input, and the column, element type and rank of each output.
+    options: Options
+    # The column of each input.
     inputs: dict[str, str]
-    outputs: dict[str, tuple[str, Any, int]]
+    outputs: dict[str, _Output]
     shared: dict[str, Any]
 
 
@@ -43,7 +53,7 @@ def predict(
     frame: Any,
     *,
     device: str = "auto",
-    threads: int | None = None,
+    threads: int = 0,
     half_weights: bool = False,
     max_trips: int | None = None,
     memory_budget: int | None = None,
@@ -58,15 +68,17 @@ def predict(
     """
     import dask
 
+    check_model(model)
+    # Wrong options are refused here, rather than later on each worker.
+    options = Options(threads, half_weights, max_trips, None, memory_budget)
     with checking_arguments("predict"):
-        names, fixed = dict(columns or {}), dict(shared or {})
+        names, present = dict(columns or {}), list(frame.columns)
         if unknown := names.keys() - {port.name for port in (*model.inputs, *model.outputs)}:
             raise Error(f"there is no input or output '{min(unknown)}'")
-        inputs = _input_columns(model, names, fixed, list(frame.columns))
-        own = [port for port in model.outputs if not port.shape_of]
-        outputs = {port.name: _output_column(model, port, names, list(frame.columns)) for port in own}
-        options = {"half_weights": half_weights, "max_trips": max_trips, "memory_budget": memory_budget}
-        job = _Job(uuid.uuid4().hex, device, threads, options, inputs, outputs, fixed)
+        common = {name: to_array(name, value) for name, value in (shared or {}).items()}
+        inputs = _input_columns(model, names, common, present)
+        outputs = {port.name: _output(model, port, names, present) for port in model.outputs if not port.shape_of}
+    job = _Job(uuid.uuid4().hex, device, options, inputs, outputs, common)
     # As one task's result, the weights travel to each worker once.
     pickled = dask.delayed(pickle.dumps(model), name=f"unspool-model-{job.key}", traverse=False)
     return frame.map_partitions(_predict_partition, pickled, job, meta=_with_results(frame._meta, job, []))
@@ -76,7 +88,7 @@ def _input_columns(model: Model, names: dict[str, str], shared: dict[str, Any], 
     inputs = {}
     for port in model.inputs:
         column = names.get(port.name, port.name)
-        if port.name in shared or port.lengths_of or port.optional and column not in present:
+        if port.name in shared or port.lengths_of or (port.optional and column not in present):
             continue
         if column not in present:
             raise Error(f"there is no column '{column}' for the input {port}; found {', '.join(map(str, present))}")
@@ -84,22 +96,23 @@ def _input_columns(model: Model, names: dict[str, str], shared: dict[str, Any], 
     return inputs
 
 
-def _output_column(model: Model, port: Port, names: dict[str, str], present: list[str]) -> tuple[str, Any, int]:
+def _output(model: Model, port: Port, names: dict[str, str], present: list[str]) -> _Output:
     column = names.get(port.name, port.name)
     if column in present:
         raise Error(f"the frame has a column '{column}' already; give the output another with `columns`")
-    if port.shape is None:
+    if port.axes is None:
         raise Error(f"the output {port} has no fixed rank, so it fits no column", "unsupported")
     is_batched = model._batch_label is not None
-    return column, port.dtype, len(port.shape) - is_batched
+    return _Output(column, port.dtype, len(port.axes) - is_batched)
 
 
 def _with_results(partition: Any, job: _Job, results: list[dict[str, Any]]) -> Any:
     import pandas as pd
 
     wider = partition.copy(deep=False)
-    for name, (column, dtype, rank) in job.outputs.items():
-        wider[column] = pd.arrays.ArrowExtensionArray(_arrow.to_column([one[name] for one in results], dtype, rank))
+    for name, output in job.outputs.items():
+        lists = _arrow.to_column([result[name] for result in results], output.dtype, output.rank)
+        wider[output.column] = pd.arrays.ArrowExtensionArray(lists)
     return wider
 
 
@@ -110,6 +123,7 @@ def _predict_partition(partition: Any, pickled: bytes, job: _Job, partition_info
     try:
         results.extend(_session(pickled, job).map(examples, shared=job.shared, progress=False))
     except Error as error:
+        # `map` gives every result before the example at fault, and starts its message with that one's number.
         position = len(results)
         before, is_rows_own, reason = str(error).partition(f"example {position}: ")
         if before or not is_rows_own:
@@ -125,11 +139,9 @@ def _session(pickled: bytes, job: _Job) -> Session:
         if job.key not in _sessions:
             device, threads = _share_of_host(job.device)
             # With one seed, the workers of a model that samples would all draw the same numbers.
-            seed = secrets.randbits(64)
-            _sessions[job.key] = Session(
-                pickle.loads(pickled), device, threads=job.threads or threads, seed=seed, **job.options
-            )
-            if len(_sessions) > KEPT_SESSIONS:
+            options = replace(job.options, threads=job.options.threads or threads, seed=secrets.randbits(64))
+            _sessions[job.key] = Session(pickle.loads(pickled), device, **vars(options))
+            if len(_sessions) > _KEPT_SESSIONS:
                 _sessions.popitem(last=False)
         _sessions.move_to_end(job.key)
         return _sessions[job.key]

@@ -17,11 +17,27 @@ from ._load import load
 from ._model import Path, Port
 from ._session import Session
 
+__all__ = [
+    "ExecutionMode",
+    "GraphOptimizationLevel",
+    "InferenceSession",
+    "ModelMetadata",
+    "NodeArg",
+    "RunOptions",
+    "SessionOptions",
+    "__version__",
+    "disable_telemetry_events",
+    "get_all_providers",
+    "get_available_providers",
+    "get_device",
+    "set_default_logger_severity",
+]
+
 # The release whose interface this follows. Clients compare it with the oldest that they need.
 __version__ = "1.32.0"
 
-CPU, GPU = "CPUExecutionProvider", "WebGpuExecutionProvider"
-Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
+_CPU, _GPU = "CPUExecutionProvider", "WebGpuExecutionProvider"
+_Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
 
 
 class GraphOptimizationLevel(enum.IntEnum):
@@ -37,7 +53,7 @@ class ExecutionMode(enum.IntEnum):
     ORT_PARALLEL = 1
 
 
-@dataclass
+@dataclass(kw_only=True)
 class SessionOptions:
     """Only `intra_op_num_threads` has an effect. The others tune parts that Unspool does not have."""
 
@@ -53,7 +69,7 @@ class SessionOptions:
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""
-    _entries: dict[str, str] = field(default_factory=dict)
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value
@@ -64,7 +80,7 @@ class SessionOptions:
         return self._entries[key]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class RunOptions:
     """None of these has an effect."""
 
@@ -93,7 +109,7 @@ class ModelMetadata:
 
 def _described(port: Port) -> NodeArg:
     element = {"float32": "float", "float64": "double"}.get(port.dtype.name, port.dtype.name)
-    return NodeArg(port.name, f"tensor({element})", list(port.shape or ()))
+    return NodeArg(port.name, f"tensor({element})", list(port.axes or ()))
 
 
 class InferenceSession:
@@ -101,16 +117,17 @@ class InferenceSession:
         self,
         path_or_bytes: Path | bytes,
         sess_options: SessionOptions | None = None,
-        providers: Providers | None = None,
+        providers: _Providers | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
-        **_: Any,
+        **kwargs: Any,
     ) -> None:
-        self._model, self._options = load(path_or_bytes), sess_options or SessionOptions()
+        self._model = load(path_or_bytes)
+        self._options = sess_options or SessionOptions()
         self.set_providers(providers)
 
-    def set_providers(self, providers: Providers | None = None, provider_options: object = None) -> None:
+    def set_providers(self, providers: _Providers | None = None, provider_options: object = None) -> None:
         names = {entry if isinstance(entry, str) else entry[0] for entry in providers or ()}
-        device = os.environ.get("UNSPOOL_DEVICE") or ("cpu" if names == {CPU} else "auto")
+        device = os.environ.get("UNSPOOL_DEVICE") or ("cpu" if names == {_CPU} else "auto")
         self._session = Session(self._model, device, threads=max(self._options.intra_op_num_threads, 0))
 
     @property
@@ -139,7 +156,7 @@ class InferenceSession:
         return [_described(port) for port in self._model.outputs]
 
     def get_providers(self) -> list[str]:
-        return [GPU if self._session._device.is_gpu else CPU]
+        return [_GPU if self._session._device.is_gpu else _CPU]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
         return {provider: {} for provider in self.get_providers()}
@@ -157,11 +174,11 @@ class InferenceSession:
 
 
 def get_available_providers() -> list[str]:
-    return [GPU, CPU] if _native.hardware_adapters() else [CPU]
+    return [_GPU, _CPU] if _native.hardware_adapters() else [_CPU]
 
 
 def get_all_providers() -> list[str]:
-    return [GPU, CPU]
+    return [_GPU, _CPU]
 
 
 def get_device() -> str:

@@ -14,8 +14,8 @@ import torch.utils.checkpoint
 from torch import nn
 from torch.nn.utils import rnn
 
-from . import control, entries, functions, heap, lists, overloads, prelude, rewrite, sizes
-from .graph import graph
+from . import arithmetic, control, entries, functions, heap, lists, overloads, prelude, rewrite, sizes
+from .graph import graph, setting
 from .lowering import recurrent
 from .origin import Refusal, is_library, is_library_class
 from .overloads import holds_unknowns
@@ -24,9 +24,15 @@ from .standins import Integers, Maybe, has_run, unwrapped
 # `operators` fills this. It is a module, so that the search for places does not enter it.
 OPERATORS = types.ModuleType(rewrite.OPERATORS)
 
-_TENSOR_CLASSES = {torch.Tensor: torch.float32, torch.FloatTensor: torch.float32, torch.DoubleTensor: torch.float64}
-_TENSOR_CLASSES |= {torch.LongTensor: torch.int64, torch.IntTensor: torch.int32, torch.BoolTensor: torch.bool}
-_TENSOR_CLASSES |= {torch.ByteTensor: torch.uint8}
+_TENSOR_CLASSES = {
+    torch.Tensor: torch.float32,
+    torch.FloatTensor: torch.float32,
+    torch.DoubleTensor: torch.float64,
+    torch.LongTensor: torch.int64,
+    torch.IntTensor: torch.int32,
+    torch.BoolTensor: torch.bool,
+    torch.ByteTensor: torch.uint8,
+}
 
 
 def _legacy_tensor(dtype: torch.dtype, *arguments: Any) -> Any:
@@ -39,15 +45,39 @@ def _recurrent_forward(original: Callable[..., Any], module: nn.RNNBase, input: 
     return (recurrent.packed_layers if isinstance(input, rnn.PackedSequence) else original)(module, input, hx)
 
 
+def _zeros_for_none(function: Any, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Gives a recurrent layer or a cell the content of a state that is `None` on some paths, with no branch.
+
+    On those paths the content is zeros, which is what `None` means to them. A loop whose state starts as `None` then
+    has no first trip that is unlike the others, and so it can be streamed.
+    """
+    if not isinstance(function, types.FunctionType) or function not in _TAKE_NONE_AS_ZEROS:
+        return arguments, keywords
+
+    def state(thing: Any) -> Any:
+        if not _is_sometimes_none(thing):
+            return thing
+        parts = thing.content if isinstance(thing.content, tuple | list) else [thing.content]
+        is_steady = all(torch.is_tensor(part) and sizes.are_of_inputs(part.shape) for part in parts)
+        return thing.content if is_steady else thing
+
+    # The module and the input come before the state.
+    positional = [*arguments[:2], *map(state, arguments[2:])]
+    return positional, {name: state(one) if name == "hx" else one for name, one in keywords.items()}
+
+
 def _stable_order(keys: list[Any], reverse: bool) -> Any:
     # With a count that seems unknown, each of the two loops is traced once.
     count = sizes.content(graph().node("Identity", [sizes.scalar(lists.length(keys))], torch.int64), least=0)
     return call(prelude.stable_order, [[lists.stored(keys)], count, reverse])
 
 
+# The functions and methods that see all of a dict's keys.
+_LISTINGS = "keys", "values", "items", "len", "list", "sorted", "iter"
 # These are rewritten, although they are not the user's.
 _REWRITTEN_MODULES = prelude.__name__, rnn.__name__
 _REWRITTEN_IF_NEEDED = "torch.nn.modules.", "torch.distributions.", "einops."
+_TAKE_NONE_AS_ZEROS = {kind.forward for kind in (nn.RNN, nn.GRU, nn.LSTM, nn.RNNCell, nn.GRUCell, nn.LSTMCell)}
 # A function may call itself from this many branches deep. Only the run can tell where such a recursion ends.
 MOST_RECURSIONS = 4
 # Each rewritten function that is running, with the number of branches and loops that were open when it began.
@@ -56,6 +86,7 @@ _running: ContextVar[tuple[tuple[types.CodeType, int], ...]] = ContextVar("runni
 STAND_INS: dict[Any, Callable[..., Any]] = {
     **functions.STAND_INS,
     **overloads.FUNCTIONS,
+    **arithmetic.FUNCTIONS,
     **{kind: functools.partial(_legacy_tensor, dtype) for kind, dtype in _TENSOR_CLASSES.items()},
     **{kind.forward: functools.partial(_recurrent_forward, kind.forward) for kind in (nn.RNN, nn.GRU, nn.LSTM)},
     rnn.pack_padded_sequence: recurrent.pack_padded_sequence,
@@ -101,6 +132,7 @@ def _is_plain_class(function: Any) -> bool:
 
 
 def _from_prelude(function: Any, arguments: Any) -> Callable[..., Any] | None:
+    """The same function in plain Python, if there is one and these arguments need it."""
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
     if type(owner) in (list, tuple) and name in prelude.SEARCHES and len(arguments) == 1:
         return functools.partial(prelude.SEARCHES[name], owner) if holds_unknowns([owner, arguments]) else None
@@ -122,6 +154,7 @@ def call(function: Any, arguments: Any = (), keywords: dict[str, Any] | None = N
         # The Python function that it was compiled from.
         function = getattr(function, "_torchdynamo_inline", function)
     function = _from_prelude(function, arguments) or function
+    arguments, keywords = _zeros_for_none(function, arguments, keywords)
     if isinstance(function, functools.partial):
         return call(function.func, (*function.args, *arguments), function.keywords | keywords)
     if isinstance(function, overloads.Choice):
@@ -143,34 +176,45 @@ def call(function: Any, arguments: Any = (), keywords: dict[str, Any] | None = N
         if own := users_method(thing, "__init__"):
             call(own, (thing, *arguments), keywords)
             return thing
+    return _call_opaque(function, arguments, keywords)
+
+
+def _call_opaque(function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
+    """Calls what has no Python to rewrite, or its stand-in."""
     if function is rnn.pack_padded_sequence:
-        arguments = [one.tensor if isinstance(one, Integers) else one for one in arguments]
-        keywords = {name: one.tensor if isinstance(one, Integers) else one for name, one in keywords.items()}
-    # A container may hold what is None on some paths.
-    is_container = (
-        isinstance(function, type)
-        or function in (setattr, getattr)
-        or isinstance(getattr(function, "__self__", None), list | dict)
-    )
-    if not is_container or function in (int, float, range, zip, enumerate, reversed):
+        arguments, keywords = _mapped(lambda one: one.tensor if isinstance(one, Integers) else one, arguments, keywords)
+    if not _takes_proxies(function):
         if _may_hold_none(arguments, keywords):
             return _call_with_and_without(function, arguments, keywords)
-        arguments, keywords = unwrapped(tuple(arguments)), {name: unwrapped(one) for name, one in keywords.items()}
+        arguments, keywords = _mapped(unwrapped, arguments, keywords)
     if function is map or function is functools.reduce:
         arguments = (functools.partial(_called, arguments[0]), *arguments[1:])
-    is_listing = getattr(function, "__name__", "") in ("keys", "values", "items", "len", "list", "sorted", "iter")
-    for one in filter(
-        entries.has_uncertain_keys, (getattr(function, "__self__", None), *arguments) if is_listing else ()
-    ):
-        entries.require_all(one)
+    if getattr(function, "__name__", "") in _LISTINGS:
+        for one in filter(entries.has_uncertain_keys, (getattr(function, "__self__", None), *arguments)):
+            entries.require_all(one)
     if stand_in := _stand_in(function):
         return stand_in(*arguments, **keywords)
     if any(map(has_run, arguments)) and not _only_holds(function):
         raise Refusal(f"`{getattr(function, '__name__', function)}` cannot take a list whose length only the run knows")
+    return _call_with_plain_flags(function, arguments, keywords)
+
+
+def _mapped(change: Callable[[Any], Any], arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return tuple(map(change, arguments)), {name: change(one) for name, one in keywords.items()}
+
+
+def _takes_proxies(function: Any) -> bool:
+    """Whether it only puts its arguments into a container, which may hold what is `None` on some paths."""
+    if isinstance(function, type):
+        return function not in (int, float, range, zip, enumerate, reversed)
+    return function in (setattr, getattr) or isinstance(getattr(function, "__self__", None), list | dict)
+
+
+def _call_with_plain_flags(function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
+    """Branches on a keyword such as `is_causal=length > 1`, where PyTorch wants a real `bool`."""
     try:
         return function(*arguments, **keywords)
     except TypeError:
-        # As in `is_causal=length > 1`: PyTorch wants a real `bool`.
         flag = next((name for name, one in keywords.items() if isinstance(one, torch.SymBool)), None)
         if flag is None:
             raise
@@ -191,8 +235,7 @@ def _call_with_and_without(function: Any, arguments: Any, keywords: dict[str, An
     maybe = next(filter(_is_sometimes_none, (*arguments, *keywords.values())))
 
     def call_with(content: Any) -> Any:
-        given = [content if one is maybe else one for one in arguments]
-        return call(function, given, {name: content if one is maybe else one for name, one in keywords.items()})
+        return call(function, *_mapped(lambda one: content if one is maybe else one, arguments, keywords))
 
     def call_without() -> Any:
         try:
@@ -215,9 +258,10 @@ def _called(function: Any, *arguments: Any, **keywords: Any) -> Any:
 
 
 def _call_chosen(choice: overloads.Choice, first: int, arguments: Any, keywords: dict[str, Any]) -> Any:
+    """A chain of branches over the options from `first` on."""
     count = len(choice.options)
     if first == 0:
-        sizes.require((-count <= choice.index) & (choice.index < count), "the index is out of range for the list")
+        lists.require_in_range(choice.index, count)
     if first == count - 1:
         return call(choice.options[first], arguments, keywords)
     return control.branch(
@@ -231,19 +275,15 @@ def _is_rewritten_anyway(function: types.FunctionType) -> bool:
     return function.__module__ in _REWRITTEN_MODULES and "." not in function.__qualname__
 
 
-@contextlib.contextmanager
-def _counting_recursions(function: types.FunctionType) -> Iterator[None]:
+def _counting_recursions(function: types.FunctionType) -> contextlib.AbstractContextManager[None]:
     running = (*_running.get(), (function.__code__, len(graph().open)))
     if len({depth for code, depth in running if code is function.__code__}) > MOST_RECURSIONS + 1:
         raise Refusal(f"only the run knows how often `{function.__name__}` calls itself; write it as a loop")
-    token = _running.set(running)
-    try:
-        yield
-    finally:
-        _running.reset(token)
+    return setting(_running, running)
 
 
 def _call_python(function: types.FunctionType, arguments: Any, keywords: dict[str, Any]) -> Any:
+    # One that is defined inside a rewritten function has been rewritten with it.
     if rewrite.OPERATORS in function.__code__.co_freevars:
         with _counting_recursions(function):
             return function(*arguments, **keywords)
@@ -253,8 +293,7 @@ def _call_python(function: types.FunctionType, arguments: Any, keywords: dict[st
             return call(vars(function)["__wrapped__"], arguments, keywords)
         if _may_hold_none(arguments, keywords):
             return _call_with_and_without(function, arguments, keywords)
-        arguments, keywords = unwrapped(tuple(arguments)), {name: unwrapped(one) for name, one in keywords.items()}
-        return _call_library(function, arguments, keywords)
+        return _call_library(function, *_mapped(unwrapped, arguments, keywords))
     outcome = rewrite.rewritten(function, OPERATORS)
     if not isinstance(outcome, Exception):
         with _counting_recursions(function):
@@ -289,7 +328,7 @@ def _call_library(function: types.FunctionType, arguments: Any, keywords: dict[s
 
 
 @contextlib.contextmanager
-def rewriting(module: nn.Module) -> Any:
+def rewriting(module: nn.Module) -> Iterator[None]:
     """Has a module and all in it run their rewritten `forward`, also when a library calls them."""
     own = {one: vars(one).get("forward") for one in module.modules()}
     for one in own:
@@ -299,4 +338,5 @@ def rewriting(module: nn.Module) -> Any:
     finally:
         for one, forward in own.items():
             del vars(one)["forward"]
-            vars(one).update({"forward": forward} if forward else {})
+            if forward:
+                vars(one)["forward"] = forward

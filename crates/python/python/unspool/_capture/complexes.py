@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 from . import sizes
 from .graph import Size
 from .lowering.rules import axis_of, with_size
+from .lowering.shapes import type_asked_for
 from .origin import Refusal
 from .tensor import Complex, Tensor, emit, traced
 
@@ -59,6 +60,7 @@ def _product(function: Callable[[Any, Any], Tensor], a: Any, b: Any) -> Complex:
 
 
 def _einsum(equation: str, operands: Any, path: Any = None) -> Complex:
+    """Splits the first complex operand. Each of the two products comes back here for the next."""
     at = next(position for position, x in enumerate(operands) if is_complex(x))
     real, imaginary = (
         torch.einsum(equation, *operands[:at], part, *operands[at + 1 :]) for part in parts(operands[at])
@@ -72,7 +74,7 @@ def _add(sign: int, a: Any, b: Any, alpha: Any = 1) -> Complex:
     return Complex(*torch.broadcast_tensors(*(x + y if sign > 0 else x - y for x, y in pairs)))
 
 
-def _power(x: Any) -> Any:
+def _squared_length(x: Any) -> Any:
     real, imaginary = parts(x)
     return real * real + imaginary * imaginary
 
@@ -82,7 +84,7 @@ def _conjugate(x: Any) -> Any:
 
 
 def _divide(a: Any, b: Any) -> Complex:
-    return _product(torch.mul, a, _conjugate(b)) / _power(b) if is_complex(b) else _product(torch.div, a, b)
+    return _product(torch.mul, a, _conjugate(b)) / _squared_length(b) if is_complex(b) else _product(torch.div, a, b)
 
 
 def _polar(length: Tensor, angle: Tensor) -> Complex:
@@ -90,8 +92,7 @@ def _polar(length: Tensor, angle: Tensor) -> Complex:
 
 
 def _to(x: Tensor, *arguments: Any, dtype: torch.dtype | None = None, **_: Any) -> Any:
-    named = [getattr(argument, "dtype", argument) for argument in (*arguments, dtype)]
-    wanted = next((argument for argument in named if isinstance(argument, torch.dtype)), x.dtype)
+    wanted = type_asked_for(x, *arguments, dtype)
     return Complex(*(part.to(wanted.to_real()) for part in parts(x))) if wanted.is_complex else parts(x)[0].to(wanted)
 
 
@@ -101,7 +102,7 @@ def _fitted(x: Tensor, axis: int, size: Size) -> Tensor:
 
 
 def _fourier(
-    is_inverse: bool, is_half: bool, x: Any, n: Size = None, dim: int = -1, norm: str | None = None
+    x: Any, n: Size = None, dim: int = -1, norm: str | None = None, *, is_inverse: bool = False, is_half: bool = False
 ) -> Complex:
     axis = axis_of(x, dim)
     n = x.shape[axis] if n is None else n
@@ -119,7 +120,7 @@ def _real_signal(x: Any, n: Size = None, dim: int = -1, norm: str | None = None)
     n = 2 * (x.shape[axis] - 1) if n is None else n
     bins = torch.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - 1 - axis))
     copies = (2 * bins <= n).float() + ((bins > 0) & (2 * bins < n))
-    return _fourier(True, False, x * copies, n, axis, norm).parts[0]
+    return _fourier(x * copies, n, axis, norm, is_inverse=True).parts[0]
 
 
 def _window(n_fft: int, length: int | None, window: Tensor | None) -> Tensor:
@@ -142,7 +143,7 @@ def _stft(
     if align_to_window:
         raise Refusal("`align_to_window` is not supported")
     frames = x.unfold(-1, n_fft, hop or n_fft // 4) * _window(n_fft, length, window)
-    spectrum = _fourier(False, onesided is not False, frames, norm="ortho" if normalized else None).transpose(-1, -2)
+    spectrum = _fourier(frames, norm="ortho" if normalized else None, is_half=onesided is not False).transpose(-1, -2)
     return spectrum if return_complex else torch.stack(spectrum.parts, -1)
 
 
@@ -177,25 +178,25 @@ SOURCES: dict[str, Callable[..., Any]] = {
     "complex": lambda real, imaginary: Complex(*torch.broadcast_tensors(real.clone(), imaginary.clone())),
     "polar": _polar,
     "view_as_complex": lambda x: Complex(*x.unbind(-1)),
-    "fft_fft": functools.partial(_fourier, False, False),
-    "fft_ifft": functools.partial(_fourier, True, False),
-    "fft_rfft": functools.partial(_fourier, False, True),
+    "fft_fft": _fourier,
+    "fft_ifft": functools.partial(_fourier, is_inverse=True),
+    "fft_rfft": functools.partial(_fourier, is_half=True),
     "stft": _stft,
 }
 RULES: dict[str, Callable[..., Any]] = SOURCES | {
     "real": lambda x: parts(x)[0],
     "imag": lambda x: parts(x)[1],
     "view_as_real": lambda x: torch.stack(parts(x), -1),
-    "abs": lambda x: _power(x).sqrt(),
+    "abs": lambda x: _squared_length(x).sqrt(),
     "angle": lambda x: torch.atan2(*parts(x)[::-1]),
     "exp": lambda x: _polar(parts(x)[0].exp(), parts(x)[1]),
-    "log": lambda x: Complex(_power(x).log() / 2, x.angle()),
+    "log": lambda x: Complex(_squared_length(x).log() / 2, x.angle()),
     "pow": lambda x, exponent: (exponent * (x.log() if torch.is_tensor(x) else math.log(x))).exp(),
     "add": functools.partial(_add, 1),
     "sub": functools.partial(_add, -1),
     "rsub": lambda a, b, alpha=1: _add(-1, b, a, alpha),
     "div": _divide,
-    "reciprocal": lambda x: _conjugate(x) / _power(x),
+    "reciprocal": lambda x: _conjugate(x) / _squared_length(x),
     "linear": lambda x, weight, bias=None: x @ weight.t() + (0 if bias is None else bias),
     "einsum": _einsum,
     "fft_irfft": _real_signal,

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from . import heap, lists, sizes
-from .forms import VARIES, Form, Optional, Record, conflicts, describe, join, signature, walk
+from .forms import Form, Optional, Record, conflict_in, describe, join, signature, walk
 from .graph import Block, Size, Value, graph
 from .loops import Body, Carried, add_loop
 from .origin import Refusal
@@ -33,16 +33,24 @@ def truth(thing: Any) -> Any:
     if isinstance(thing, dict) and thing and all(map(is_sometimes_missing, thing.values())):
         return sizes.decided(functools.reduce(operator.or_, (entry.is_present for entry in thing.values())))
     if isinstance(thing, Proxy):
+        # Any other proxy cannot be used, and this raises the reason.
         thing.unwrapped()
     if isinstance(thing, torch.Tensor):
         thing = thing.bool().item()
-    elif isinstance(thing, torch.SymInt | torch.SymFloat) or has_run(thing):
-        thing = (lists.length(thing) if has_run(thing) else thing) != 0
+    elif has_run(thing):
+        thing = lists.length(thing) != 0
+    elif isinstance(thing, torch.SymInt | torch.SymFloat):
+        thing = thing != 0
     return sizes.decided(thing) if isinstance(thing, torch.SymBool) else bool(thing)
 
 
 def negation(thing: Any) -> Any:
     return torch.sym_not(truth(thing))
+
+
+def passes(test: Thunk | None) -> Any:
+    """The truth of a loop's test. A loop that has none always goes on."""
+    return truth(test()) if test else True
 
 
 def raising(exception: Any) -> BaseException:
@@ -64,6 +72,8 @@ class Unlike(enum.Enum):
 
 @dataclass
 class _Side:
+    """One side of a branch, after it has been traced and undone."""
+
     block: Block
     end: heap.Snapshot
     changed: dict[int, heap.Place]
@@ -99,37 +109,54 @@ def branch(condition: Any, yes: Thunk, no: Thunk, unlike: Unlike = Unlike.REFUSE
     if isinstance(condition, bool):
         return yes() if condition else no()
     sizes.CURRENT.get().conditions.append(condition)
+    # In a cell, the result is handed on like any other variable that the sides assign.
     result = types.CellType(None)
     start, moment = heap.around(yes, no, result), sizes.mark()
-    sides = [_trace_side(code, result, start) for code in (yes, no)]
-    for side, other, taken in (*sides, condition), (*sides[::-1], negation(condition)):
-        if side.raised and other.raised:
-            raise side.raised
-        if other.raised:
-            _take_for_granted(side, taken, f"{type(other.raised).__name__}: {other.raised}")
-            return result.cell_contents
+    first, second = (_trace_side(code, result, start) for code in (yes, no))
+    if first.raised and second.raised:
+        raise first.raised
+    if second.raised:
+        _take_for_granted(first, condition, _message(second.raised))
+    elif first.raised:
+        _take_for_granted(second, negation(condition), _message(first.raised))
+    else:
+        _join_sides(condition, [first, second], start, moment, unlike)
+    return result.cell_contents
 
+
+def _message(exception: Exception) -> str:
+    return f"{type(exception).__name__}: {exception}"
+
+
+def _join_sides(condition: Any, sides: list[_Side], start: heap.Snapshot, moment: int, unlike: Unlike) -> None:
+    """Gives each place that either side changes the content of the side that the run takes."""
     places = list((sides[0].changed | sides[1].changed).values())
     ends = []
     for side in sides:
         side.end.restore()
         with graph().inside(side.block):
-            ends.append([describe(heap.read(place), moment) for place in places])
+            ends.append(_describe_all(places, moment))
     start.restore()
+
     forms = list(map(join, *ends))
-    for at in [at for at, form in enumerate(forms) if next(conflicts(form), None)]:
-        if unlike is Unlike.FAILS:
-            _take_for_granted(sides[0], condition, "a loop made no trip, so what it sets has no value of the same form")
-            return result.cell_contents
+    conflicting = [at for at, form in enumerate(forms) if conflict_in(form)]
+    if conflicting and unlike is Unlike.FAILS:
+        _take_for_granted(sides[0], condition, "a loop made no trip, so what it sets has no value of the same form")
+        return
+    for at in conflicting:
         if unlike is Unlike.FAILS_IF_USED and isinstance(places[at], types.CellType):
             ends[1][at] = Form(Undefined())
             forms[at] = join(ends[0][at], ends[1][at])
+
     results = []
     for side, end in zip(sides, ends, strict=True):
         with graph().inside(side.block):
             results.append(_packed(forms, end))
     _unpack_into(places, forms, _choose(condition, [side.block for side in sides], results, _slots(forms)))
-    return result.cell_contents
+
+
+def _describe_all(places: list[heap.Place], moment: int) -> list[Form]:
+    return [describe(heap.read(place), moment) for place in places]
 
 
 def _slots(forms: list[Form]) -> list[Slot]:
@@ -149,9 +176,10 @@ def _unpack_into(places: list[heap.Place], forms: list[Form], values: list[Value
 
 
 def _choose(condition: Any, blocks: list[Block], results: list[list[Value]], own: list[Slot]) -> list[Value]:
-    g, outputs = graph(), [slot.new_value() for slot in own]
+    g = graph()
+    outputs = [slot.new_value() for slot in own]
     flag = sizes.scalar(condition, torch.bool)
-    is_plain = not any(slot.is_list or any(size is None for size in slot.shape) for slot in own)
+    is_plain = all(slot.is_steady and not slot.is_list for slot in own)
     # Sides that compute nothing, such as that of `if token == end: break`, need no branch.
     if is_plain and not any(block.nodes for block in blocks):
         for output, yes, no in zip(outputs, *results, strict=True):
@@ -167,25 +195,27 @@ def _choose(condition: Any, blocks: list[Block], results: list[list[Value]], own
 def loop(count: Size | None, test: Thunk | None, body: Callable[[Size], Any]) -> None:
     """Calls `body` with 0, 1 and so on, while fewer than `count` trips are done and `test()` holds.
 
-    If the first trip is unlike the others, it is traced apart. That is so with a state that starts as `None`, with
-    a body that asks whether it is the first, and with one that fails on what the first trip has not set yet.
+    If the first trip is unlike the others, it is traced apart. That is so with a body that asks whether it is the
+    first or whether its state is still `None`, and with one that fails on what the first trip has not set yet.
     """
-    enters = truth(test()) if test else True
+    enters = passes(test)
     if enters is False:
         return
     start = heap.around(test, body)
+    # A real fault comes up again below.
     with contextlib.suppress(Exception):
-        return _Loop(count, test, body, start).add(enters, is_first_trip_apart=False)
+        return _Loop(count, test, body, start, is_first_trip_apart=False).add(enters)
     start.restore()
 
     def all_trips() -> None:
         body(0)
-        goes_on = truth(test()) if test else True
+        goes_on = passes(test)
         if goes_on is not False:
+            remaining = None if count is None else count - 1
             rest = _Loop(
-                None if count is None else count - 1, test, lambda trip: body(trip + 1), heap.around(test, body)
+                remaining, test, lambda trip: body(trip + 1), heap.around(test, body), is_first_trip_apart=True
             )
-            rest.add(goes_on, is_first_trip_apart=True)
+            rest.add(goes_on)
 
     return branch(enters if count is None else enters & (count > 0), all_trips, lambda: None, Unlike.FAILS)
 
@@ -198,9 +228,11 @@ class _Loop:
     test: Thunk | None
     body: Callable[[Size], Any]
     start: heap.Snapshot
+    is_first_trip_apart: bool
+    # What the body has been seen to change.
     places: list[heap.Place] = field(default_factory=list)
 
-    def add(self, enters: Any, is_first_trip_apart: bool) -> None:
+    def add(self, enters: Any) -> None:
         initial: list[Form] = []
         forms: list[Form] = []
         conditions = sizes.CURRENT.get().conditions
@@ -208,14 +240,14 @@ class _Loop:
             moment, asked = sizes.mark(), len(conditions)
             with graph().inside(Block()) as block:
                 (trip, *before), goes_on = self._trace_trip(forms)
-                ends = [describe(heap.read(place), moment) for place in self.places]
+                ends = _describe_all(self.places, moment)
             self.start.restore()
-            initial += [describe(heap.read(place), moment) for place in self.places[len(initial) :]]
+            # A place that this round has found was traced with its content from before the loop.
+            initial += _describe_all(self.places[len(initial) :], moment)
             assumed = forms + initial[len(forms) :]
             forms = list(map(join, assumed, ends))
             asks_if_first = any(sizes.singles_out_zero(one, trip.number) for one in conditions[asked:])
-            if not is_first_trip_apart and (asks_if_first or any(map(_first_trip_differs, forms))):
-                raise Refusal("the first trip is unlike the others")
+            self._give_up_if(asks_if_first or any(map(_first_trip_differs, forms)))
             if list(map(signature, forms)) == list(map(signature, assumed)):
                 break
         else:
@@ -224,7 +256,12 @@ class _Loop:
         with graph().inside(block):
             after = _packed(forms, ends)
         carried = list(map(Carried, _slots(forms), _packed(forms, initial), before, after))
+        self._give_up_if(any(map(_asks_for_none, carried)))
         _unpack_into(self.places, forms, add_loop(self.count, enters, Body(block, moment, trip, carried, goes_on)))
+
+    def _give_up_if(self, first_trip_differs: bool) -> None:
+        if first_trip_differs and not self.is_first_trip_apart:
+            raise Refusal("the first trip is unlike the others")
 
     def _trace_trip(self, forms: list[Form]) -> tuple[list[Value], Any]:
         """Gives the body's parameters and whether there is another trip, and notes the places that it changes."""
@@ -233,14 +270,21 @@ class _Loop:
         trip = sizes.content(parameters[0], least=0)
         with sizes.assuming_natural(0 if self.count is None else self.count - 1 - trip):
             self.body(trip)
-        goes_on = truth(self.test()) if self.test else True
+        goes_on = passes(self.test)
         known = set(map(id, self.places))
         self.places += [place for key, place in self.start.changed().items() if key not in known]
         return parameters, goes_on
 
 
 def _first_trip_differs(form: Form) -> bool:
-    starts_as_none = any(isinstance(part, Optional) and part.absent is None for part in walk(form))
+    """Whether the first trip adds keys to a dict, or leaves something in another form than it found."""
     dicts = [part for part in walk(form) if isinstance(part, Record) and isinstance(part.like, dict)]
     gains_keys = any(isinstance(entry, Optional) for one in dicts for entry in one.parts.values())
-    return form.source is VARIES and (starts_as_none or gains_keys or next(conflicts(form), None) is not None)
+    return gains_keys or conflict_in(form) is not None
+
+
+def _asks_for_none(carried: Carried) -> bool:
+    """Whether it is the flag of what may be `None`, and the body reads it or may leave it unset."""
+    if not carried.slot.tells_from_none:
+        return False
+    return graph().reads[carried.before.name] > 0 or carried.after is not graph().literal(True, torch.bool)

@@ -27,10 +27,10 @@ def _statements(template: str, like: ast.AST, **parts: Any) -> list[ast.stmt]:
 
 def _own_breaks(node: ast.AST) -> list[tuple[list[ast.stmt], ast.Break]]:
     """Each `break` that ends the loop with this body, and the block that it stands in."""
-    is_loop = isinstance(node, ast.For | ast.While)
-    blocks = [
-        getattr(node, name, []) for name in (["orelse"] if is_loop else ["body", "orelse", "finalbody", "handlers"])
-    ]
+    # In an inner loop, only a `break` in its `else` ends the outer one.
+    is_inner_loop = isinstance(node, ast.For | ast.While)
+    names = ["orelse"] if is_inner_loop else ["body", "orelse", "finalbody", "handlers"]
+    blocks = [getattr(node, name, []) for name in names]
     found = [(block, one) for block in blocks for one in block if isinstance(one, ast.Break)]
     return found + [pair for block in blocks for one in block for pair in _own_breaks(one)]
 
@@ -67,6 +67,7 @@ class Before(ast.NodeTransformer):
     def __init__(self, owner: str) -> None:
         """`owner` is the name of the class that the function is written in, if any."""
         self.owner = owner.lstrip("_")
+        # The first parameter of each enclosing function, for `super()`.
         self.receivers: list[str] = []
 
     def _mangled(self, name: str) -> str:
@@ -108,6 +109,7 @@ class Before(ast.NodeTransformer):
                 calls = [ast.Call(ast.Attribute(one, method, ast.Load()), arguments, keywords) for one in (yes, no)]
                 first, second = (_located(ast.Expr(call), node) for call in calls)
                 return _statements("if test:\n  first\nelse:\n  second", node, test=test, first=first, second=second)
+            # A branch or a loop cannot change a tensor's shape, but it can assign the variable.
             case ast.Call(ast.Attribute(ast.Name(name), "squeeze_" | "unsqueeze_" | "transpose_" | "t_")):
                 return _statements("name = value", node, name=name, value=node.value)
         return node
@@ -132,13 +134,16 @@ class Before(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit_For(self, node: ast.For | ast.While) -> Any:
+        """A loop's `else` becomes an `if` after it, on a flag that each `break` clears."""
         if not node.orelse:
             return self.generic_visit(node)
         flag = f"ran_out_{next(_numbers)}"
         for block, statement in _own_breaks(ast.Module(node.body, [])):
-            block[block.index(statement) : block.index(statement)] = _statements("flag = False", node, flag=flag)
-        otherwise, node.orelse = _statements("if flag:\n  rest", node, flag=flag, rest=node.orelse), []
-        return [*_statements("flag = True", node, flag=flag), self.visit(node), self.visit(otherwise[0])]
+            position = block.index(statement)
+            block[position:position] = _statements("flag = False", node, flag=flag)
+        (otherwise,) = _statements("if flag:\n  rest", node, flag=flag, rest=node.orelse)
+        node.orelse = []
+        return [*_statements("flag = True", node, flag=flag), self.visit(node), self.visit(otherwise)]
 
     def visit_BoolOp(self, node: ast.BoolOp | ast.IfExp) -> Any:
         if any(isinstance(part, ast.NamedExpr) for part in ast.walk(node)):
@@ -148,6 +153,7 @@ class Before(ast.NodeTransformer):
     visit_IfExp = visit_BoolOp
 
     def visit_Match(self, node: ast.Match) -> Any:
+        """It becomes a chain of `if`s."""
         subject = f"subject_{next(_numbers)}"
         rest: list[ast.stmt] = []
         for case in reversed(node.cases):
@@ -204,6 +210,7 @@ class After(ast.NodeTransformer):
         return _call("ag__.not_", call) if isinstance(op, ast.IsNot | ast.NotIn) else call
 
     def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Any:
+        """It becomes nested loops and branches around a call that adds one item."""
         self.generic_visit(node)
         body = _call("add__", node.elt)
         for clause in reversed(node.generators):

@@ -1,7 +1,5 @@
 """`from_torch`, once PyTorch has been imported."""
 
-import contextlib
-import functools
 import inspect
 import threading
 from collections.abc import Iterable, Mapping
@@ -32,11 +30,13 @@ class Request:
 
 
 def _definition(function: Any) -> str:
+    """Its file and line, for errors that have no line of their own."""
     code = getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else repr(function)
 
 
 def _labels(call: Call, names: Mapping[str, str], dynamic_axes: DynamicAxes) -> Labels:
+    """`dynamic_axes`, checked against the example, by the names that the inputs had before renaming."""
     own = {new: old for old, new in names.items()}
     if unknown := [name for name in dynamic_axes if name not in own]:
         raise Error(f"there is no input '{unknown[0]}' to give dynamic axes; found {', '.join(own)}")
@@ -44,10 +44,9 @@ def _labels(call: Call, names: Mapping[str, str], dynamic_axes: DynamicAxes) -> 
     sizes: dict[str, int] = {}
     for name, axes in labels.items():
         for axis, label in axes.items():
-            if sizes.setdefault(label, call.tensors[name].shape[axis]) != call.tensors[name].shape[axis]:
-                raise Error(
-                    f"'{label}' is {sizes[label]} in the example, but {call.tensors[name].shape[axis]} in '{name}'"
-                )
+            size = call.tensors[name].shape[axis]
+            if sizes.setdefault(label, size) != size:
+                raise Error(f"'{label}' is {sizes[label]} in the example, but {size} in '{name}'")
     return labels
 
 
@@ -55,39 +54,39 @@ def capture(function: Any, call: Call, request: Request) -> Model:
     modules, place = modules_of(function), _definition(function)
     names = renaming(call.tensors, request.input_names, "input")
     labels = _labels(call, names, request.dynamic_axes)
-    eager = functools.partial(verify.in_pytorch, function, call, request.sampling)
+
     with _one_at_a_time, evaluating(modules) as fresh:
+        eager = verify.Eager(function, call, fresh, fixes_draws=request.sampling)
         try:
-            first = eager(call.tensors)
+            first_result = eager.first_call(call.tensors)
         except Exception as cause:
             raise Error(f"{place}: PyTorch itself fails on the example: {type(cause).__name__}: {cause}") from cause
-        # The first is checked, and the last is kept.
-        traces = []
-        for noise in (sampling.fixed_noise, sampling.random_noise) if request.sampling else (None,):
+
+        def trace(noise: sampling.Noise | None) -> Trace:
             fresh.restore()
             try:
-                traces.append(Trace(function, modules, call, names, labels, noise))
+                return Trace(function, modules, call, names, labels, noise)
             except Exception as cause:
                 raise located(cause, place) from cause
-        outputs = renaming(traces[0].outputs, request.output_names, "output")
+
+        # A model that samples is checked with fixed numbers in place of its draws.
+        checked = trace(sampling.fixed_noise if request.sampling else None)
+        kept = trace(sampling.random_noise) if request.sampling else checked
+
+        outputs = renaming(checked.outputs, request.output_names, "output")
         if clashes := set(outputs.values()) & set(names.values()):
             raise Error(f"an input and an output are both named '{min(clashes)}'; give `output_names`")
-        examples = [(call.tensors, verify.expected_outputs(first, outputs))]
-        for tensors in verify.other_lengths(call.tensors, labels):
-            fresh.restore()
-            # The code may not take this length.
-            with contextlib.suppress(Exception):
-                examples.append((tensors, verify.expected_outputs(eager(tensors), outputs)))
-        fresh.restore()
-        eager(call.tensors)
-        again = verify.expected_outputs(eager(call.tensors), outputs)
+        expected = verify.expected_outputs(first_result, outputs)
+        cases = [(call.tensors, expected), *eager.at_other_lengths(labels, outputs)]
+        again = verify.expected_outputs(eager.second_call(), outputs)
+
     try:
-        if fault := verify.difference(again, examples[0][1], request.tolerance):
+        if fault := verify.difference(again, expected, request.tolerance):
             raise Error(f"a second call gives other results ({fault}); take its state as an input", "unsupported")
-        models = [from_capture(trace.to_bytes(outputs)) for trace in traces]
-        session = Session(models[0], "cpu")
-        for tensors, expected in examples:
-            verify.verify(session, {names[name]: x for name, x in tensors.items()}, expected, request.tolerance)
+        model = from_capture(checked.to_bytes(outputs))
+        session = Session(model, "cpu")
+        for tensors, wanted in cases:
+            verify.verify(session, {names[name]: x for name, x in tensors.items()}, wanted, request.tolerance)
+        return model if kept is checked else from_capture(kept.to_bytes(outputs))
     except Error as error:
         raise error.within(place) from None
-    return models[-1]

@@ -9,7 +9,7 @@ import functools
 import types
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -22,6 +22,7 @@ from .tensor import Complex, value_of
 # The source of a form that stands for different objects on different paths.
 VARIES = object()
 NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float32}
+# Containers that lie deeper are taken as they are, which also ends the walk of one that contains itself.
 MAX_DEPTH = 12
 
 
@@ -34,11 +35,15 @@ class Form:
 
 @dataclass(frozen=True, eq=False)
 class Number(Form):
+    """A Python or a symbolic one."""
+
     dtype: torch.dtype
 
 
 @dataclass(frozen=True, eq=False)
 class Array(Form):
+    """A tensor. A size that differs between paths is `None`."""
+
     dtype: torch.dtype
     shape: tuple[Size | None, ...]
     value: Value | None = None
@@ -63,6 +68,8 @@ class Growing(Form):
 
 @dataclass(frozen=True, eq=False)
 class Optional(Form):
+    """That of a `Maybe`."""
+
     content: Form
     absent: Undefined | None
     is_present: Any = None
@@ -70,6 +77,8 @@ class Optional(Form):
 
 @dataclass(frozen=True, eq=False)
 class Conflict(Form):
+    """What no one form covers."""
+
     reason: str
 
 
@@ -137,7 +146,8 @@ def loosened(form: Form, moment: int | None = None) -> Form:
     """The form of anything like this, rather than of these very tensors, numbers and containers."""
     match form:
         case Array():
-            return Array(VARIES, form.dtype, tuple(x if moment is None else _if_older(x, moment) for x in form.shape))
+            shape = form.shape if moment is None else tuple(_if_older(size, moment) for size in form.shape)
+            return Array(VARIES, form.dtype, shape)
         case Record() if _has_runs(form):
             return loosened(growing(form.like, [form]), moment)
         case Record():
@@ -159,20 +169,24 @@ def _has_runs(form: Form) -> bool:
     return isinstance(form, Record) and any(map(is_run, form.parts.values()))
 
 
-def _is_listed(form: Form) -> bool:
+def _is_listed(form: Form) -> TypeGuard[Record | Growing]:
     return isinstance(form, Record | Growing) and type(form.like) in (list, tuple)
 
 
-def growing(like: Any, lists: Iterable[Form]) -> Form:
+def growing(like: Any, lists: Iterable[Record | Growing]) -> Form:
     """The form that covers these lists, whatever their lengths."""
-    items, least = [], []
-    for form in lists:
-        parts = list(form.parts.values()) if isinstance(form, Record) else [form]
-        runs = [part for part in parts if isinstance(part, Growing) and (is_run(part) or part is form)]
-        items += [run.item for run in runs] + [loosened(part) for part in parts if part not in runs]
-        least.append(sum(run.least for run in runs) + len(parts) - len(runs))
-    item = functools.reduce(join, items)
-    return next(conflicts(item), None) or Growing(VARIES, like, item, min(least))
+    contents = list(map(_items_and_least, lists))
+    item = functools.reduce(join, (item for items, _ in contents for item in items))
+    return conflict_in(item) or Growing(VARIES, like, item, min(least for _, least in contents))
+
+
+def _items_and_least(form: Record | Growing) -> tuple[list[Form], int]:
+    """The forms of a list's items, and how many items it has at least."""
+    if isinstance(form, Growing):
+        return [form.item], form.least
+    runs = [part for part in form.parts.values() if isinstance(part, Growing) and is_run(part)]
+    singles = [loosened(part) for part in form.parts.values() if part not in runs]
+    return [run.item for run in runs] + singles, sum(run.least for run in runs) + len(singles)
 
 
 def join(a: Form, b: Form) -> Form:
@@ -198,7 +212,7 @@ def join(a: Form, b: Form) -> Form:
         case Record(), Record() if type(a.like) is type(b.like) and (record := _join_records(a, b)):
             return record
     if _is_listed(a) and _is_listed(b):
-        return growing(getattr(a, "like"), [a, b])  # noqa: B009
+        return growing(a.like, [a, b])
     return Conflict(VARIES, f"it is {_named(a)} on one path or trip, and {_named(b)} on another")
 
 
@@ -206,7 +220,7 @@ def _is_same(a: Any, b: Any) -> bool:
     if isinstance(a, Undefined) and type(a) is type(b):
         return True
     is_plain = isinstance(a, (*sizes.NUMBERS, str)) and type(a) is type(b)
-    return a is not VARIES and (a is b or is_plain and sizes.same(a, b))
+    return a is not VARIES and (a is b or (is_plain and sizes.same(a, b)))
 
 
 def _is_absent(form: Form) -> bool:
@@ -239,20 +253,28 @@ def _named(form: Form) -> str:
         return f"a tensor of rank {len(form.shape)}"
     if isinstance(form, Record):
         return f"a {type(form.like).__name__} of {len(form.parts)}"
-    return "a number" if isinstance(form, Number) else "a list" if isinstance(form, Growing) else repr(form.source)[:40]
+    if isinstance(form, Growing):
+        return "a list"
+    return "a number" if isinstance(form, Number) else repr(form.source)[:40]
 
 
 def walk(form: Form) -> Iterable[Form]:
     """A form and all its parts that vary."""
-    if form.source is VARIES:
-        yield form
-        parts = getattr(form, "parts", {}).values()
-        for part in (*parts, *(getattr(form, name) for name in ("item", "content") if hasattr(form, name))):
-            yield from walk(part)
+    if form.source is not VARIES:
+        return
+    yield form
+    match form:
+        case Record():
+            for part in form.parts.values():
+                yield from walk(part)
+        case Growing():
+            yield from walk(form.item)
+        case Optional():
+            yield from walk(form.content)
 
 
-def conflicts(form: Form) -> Any:
-    return (part for part in walk(form) if isinstance(part, Conflict))
+def conflict_in(form: Form) -> Conflict | None:
+    return next((part for part in walk(form) if isinstance(part, Conflict)), None)
 
 
 def signature(form: Form) -> Any:

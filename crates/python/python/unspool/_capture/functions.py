@@ -138,8 +138,9 @@ def _get_item(x: Tensor, key: Any) -> Tensor:
 
 
 def _set_item(x: Tensor, key: Any, values: Any) -> None:
-    pairs = zip(complexes.parts(x), complexes.parts(values), strict=True) if complexes.is_complex(x) else [(x, values)]
-    for part, own in pairs:
+    if not complexes.is_complex(x):
+        return indexing.set_item(x, key, values)
+    for part, own in zip(complexes.parts(x), complexes.parts(values), strict=True):
         indexing.set_item(part, key, own)
 
 
@@ -149,6 +150,12 @@ def _instance_norm(input: Tensor, running_mean: Any = None, running_var: Any = N
     return torch.instance_norm(input, weight, bias, running_mean, running_var, measures, 0, eps, False)
 
 
+def _has_pooling_options(
+    padding: Any = 0, *others: Any, dilation: Any = 1, ceil_mode: Any = False, return_indices: Any = False, **_: Any
+) -> bool:
+    return bool(padding or others or dilation != 1 or ceil_mode or return_indices)
+
+
 def _pooling(function: Callable[..., Tensor], reduce: Callable[..., Tensor], axes: int) -> Callable[..., Tensor]:
     def pool(input: Tensor, kernel_size: Any, stride: Any = None, *rest: Any, **options: Any) -> Tensor:
         kernel, strides = (list(one) if isinstance(one, Sequence) else [one] * axes for one in (kernel_size, stride))
@@ -156,8 +163,7 @@ def _pooling(function: Callable[..., Tensor], reduce: Callable[..., Tensor], axe
             return function(input, kernel_size, stride or kernel_size, *rest, **options)
         is_whole = all(map(sizes.same, kernel, input.shape[-axes:]))
         is_side_by_side = stride is None or all(map(sizes.same, kernel, strides))
-        asks_more = any(rest[:1]) or any(options.get(name) for name in ("padding", "ceil_mode", "return_indices"))
-        if rest[1:] or asks_more or options.get("dilation", 1) != 1 or not (is_whole or is_side_by_side):
+        if _has_pooling_options(*rest, **options) or not (is_whole or is_side_by_side):
             raise Refusal("pooling by a size that only the run knows takes no other stride, and no other option")
         return windows.pool_by_size(reduce, axes, input, kernel)
 
@@ -217,6 +223,8 @@ def _each(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
 
 
 class StandIns(TorchFunctionMode):
+    """Has the stand-ins used also by code that has not been rewritten."""
+
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords = keywords or {}
         if function in STAND_INS:
@@ -225,6 +233,7 @@ class StandIns(TorchFunctionMode):
             return function(*arguments, **keywords)
         except (sizes.Undecided, TypeError) as failure:
             # A tensor may stand for a size, as in `torch.zeros(lengths.max())`, which PyTorch asks for its value.
+            # A first argument that has axes is the operand itself.
             first = 1 if arguments and isinstance(arguments[0], torch.Tensor) and arguments[0].ndim else 0
             numbers = {name: as_numbers(argument) for name, argument in keywords.items()}
             try:

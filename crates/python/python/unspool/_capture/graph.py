@@ -12,11 +12,16 @@ import numpy as np
 import onnx
 import torch
 from onnx import helper, numpy_helper
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from .origin import Refusal, here
+from .._limits import MAX_ONNX_BYTES, in_gib
+from .origin import PastLimit, Refusal, here
 
 OPSET = 24
+# Those of every attempt count, so this also bounds the time of a capture.
+MAX_NODES = 1_000_000
+# For a count or a bound that has no end.
+MAX_INT64 = 2**63 - 1
 NUMPY_TYPES = {
     getattr(torch, name): np.dtype(name)
     for name in ("float16", "float32", "float64", "uint8", "int8", "int16", "int32", "int64", "bool")
@@ -34,6 +39,13 @@ def numpy_type(dtype: torch.dtype) -> np.dtype[Any]:
 
 def onnx_type(dtype: torch.dtype) -> int:
     return helper.np_dtype_to_tensor_dtype(numpy_type(dtype))
+
+
+class EagerMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing is compiled here, and importing the compiler takes seconds."""
+        return False
 
 
 @contextmanager
@@ -87,9 +99,11 @@ class Graph:
         """`names` has the name of each weight by its `id`."""
         self.names = names
         self.constants = Block()
+        # From the outermost block to the one that gets new nodes.
         self.open = [self.constants, Block()]
         self.weights: list[onnx.TensorProto] = []
         self.node_count = 0
+        self._constant_bytes = 0
         # How many nodes and blocks take each value, by its name.
         self.reads: Counter[str] = Counter()
         self._numbers = itertools.count()
@@ -99,6 +113,11 @@ class Graph:
         self.checked = Storage(self.literal(0.0, torch.float32))
         # How many numbers have been taken from the sequence that stands in for random ones.
         self.drawn = Storage(self.literal(0))
+
+    @property
+    def is_outermost(self) -> bool:
+        """Whether new nodes go to the model's own body."""
+        return len(self.open) == 2
 
     def new_value(self, dtype: torch.dtype, shape: Sequence[Size]) -> Value:
         return Value(f"%{next(self._numbers)}", dtype, tuple(shape), self.open[-1])
@@ -114,6 +133,8 @@ class Graph:
             raise Refusal("a value from inside a branch or a loop is used outside it, through a global or an iterator")
 
     def add(self, op: str, inputs: Sequence[Value | None], outputs: Sequence[Value], **attributes: Any) -> None:
+        if self.node_count >= MAX_NODES:
+            raise PastLimit(f"a capture is limited to {MAX_NODES:,} nodes, and this needs more")
         self.expect_readable(inputs)
         names = ["" if value is None else value.name for value in inputs]
         self.reads.update(names)
@@ -148,12 +169,17 @@ class Graph:
         with untraced():
             known = tensor.detach().cpu()
             known = torch.view_as_real(known.resolve_conj()) if known.is_complex() else known
+            # NumPy's own error for a type that it lacks would be less clear.
             numpy_type(known.dtype)
             value = self._constant(known.numpy(), known.dtype, name)
         value.known = known
         return value
 
     def _constant(self, array: np.ndarray[Any, Any], dtype: torch.dtype, name: str | None) -> Value:
+        self._constant_bytes += array.nbytes
+        if self._constant_bytes > MAX_ONNX_BYTES:
+            limit = f"{in_gib(MAX_ONNX_BYTES)} of weights and constants"
+            raise PastLimit(f"a capture is limited to {limit}, found {self._constant_bytes:,} bytes or more")
         value = Value(name or f"%{next(self._numbers)}", dtype, array.shape, self.constants)
         proto = numpy_helper.from_array(array, value.name)
         if name:
@@ -203,10 +229,22 @@ class Graph:
         passed = self.node("Equal", [self.checked.value, self.literal(0.0, torch.float32)], torch.bool)
         for name, value in outputs.items():
             named = Value(name, value.dtype, value.shape, self.open[-1])
-            self.add(*(("unspool.Check", [value, passed]) if has_checks else ("Identity", [value])), [named])
+            if has_checks:
+                self.add("unspool.Check", [value, passed], [named])
+            else:
+                self.add("Identity", [value], [named])
         results = [onnx.ValueInfoProto(name=name) for name in outputs]
         graph = helper.make_graph(self.constants.nodes + self.open[-1].nodes, "captured", inputs, results, self.weights)
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)]).SerializeToString()
+
+
+@contextmanager
+def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 CURRENT: ContextVar[Graph] = ContextVar("graph")

@@ -41,17 +41,22 @@ def _put(place: Place, content: Any) -> None:
         place.cell_contents = content
     elif isinstance(place, Storage):
         place.value = content
+    elif isinstance(place, dict | set):
+        place.clear()
+        place.update(content)
     else:
         place.clear()
-        (place.update if isinstance(place, dict | set) else place.extend)(content)
+        place.extend(content)
 
 
 def _is_unchanged(place: Place, before: Any) -> bool:
     now = _copy(place)
     if isinstance(place, types.CellType | Storage):
         return now is before
-    pairs = zip(now.values(), before.values(), strict=False) if isinstance(place, dict) else ()
-    return len(now) == len(before) and all(map(operator.is_, now, before)) and all(a is b for a, b in pairs)
+    # By identity, since comparing tensors or symbolic numbers would add nodes.
+    if len(now) != len(before) or not all(map(operator.is_, now, before)):
+        return False
+    return not isinstance(place, dict) or all(map(operator.is_, now.values(), before.values()))
 
 
 def read(place: Place) -> Any:
@@ -96,7 +101,9 @@ def _neighbours(thing: Any) -> Iterable[Any]:
 
 
 def reachable(roots: Iterable[Any]) -> Iterator[Any]:
-    seen, waiting = {}, list(roots)
+    # It keeps the objects, so that no other gets one's id.
+    seen: dict[int, Any] = {}
+    waiting = list(roots)
     while waiting:
         thing = waiting.pop()
         if thing is not None and not isinstance(thing, int | float | str) and id(thing) not in seen:

@@ -30,19 +30,20 @@ def length(items: Any) -> Size:
 
 def is_dynamic(items: Any) -> bool:
     """Whether only the run knows how many items something has."""
-    return (
-        has_run(items) or isinstance(items, torch.Tensor) and bool(items.ndim) and not isinstance(items.shape[0], int)
-    )
+    if isinstance(items, torch.Tensor):
+        return bool(items.ndim) and not isinstance(items.shape[0], int)
+    return has_run(items)
 
 
 def stored(items: Sequence[Any]) -> Stored:
     """All of a list as one run in the graph."""
     described = describe(list(items), sizes.mark())
+    assert isinstance(described, Record)
     form = growing([], [described])
-    if not isinstance(form, Growing):
-        assert isinstance(form, Conflict)
+    if isinstance(form, Conflict):
         raise Refusal(f"the items of a list whose length only the run knows must be alike, but {form.reason}")
-    return store(form, list(getattr(described, "parts").values()))  # noqa: B009
+    assert isinstance(form, Growing)
+    return store(form, list(described.parts.values()))
 
 
 def as_run(items: Any) -> Run:
@@ -55,29 +56,41 @@ def as_run(items: Any) -> Run:
     return items[0] if len(items) == 1 and has_run(items) else stored(items)
 
 
+def require_in_range(index: Size, count: Size) -> None:
+    sizes.require((-count <= index) & (index < count), "the index is out of range for the list")
+
+
+def from_start(index: Size, count: Size) -> Size:
+    """An index that may count from the end, as one that does not."""
+    return index % sizes.greatest(count, 1)
+
+
 def item_at(items: Sequence[Any], index: Size) -> Any:
-    if isinstance(index, int):
-        passed = items[:index] if index >= 0 else items[len(items) + index + 1 :]
-        if -len(items) <= index < len(items) and not has_run(passed):
-            found = items[index]
-            if not isinstance(found, Run):
-                return found
-            if index < 0 and isinstance(found, Stored) and (found.least or len(items) == -index):
-                sizes.require(found.count > 0, "the list is empty")
-                return unpack(found.form, iter(found.last), True)
+    if isinstance(index, int) and _comes_before_any_run(items, index):
+        found = items[index]
+        if not isinstance(found, Run):
+            return found
+        # If the run may be empty, the item may be one that stands before it.
+        if index < 0 and isinstance(found, Stored) and (found.least or len(items) == -index):
+            sizes.require(found.count > 0, "the list is empty")
+            return unpack(found.form, iter(found.last), is_item=True)
     run = as_run(items)
-    if isinstance(run, Stored) and run.columns:
+    # The graph's own lists check an index, and take a negative one.
+    is_checked = isinstance(run, Stored) and bool(run.columns)
+    if is_checked or (sizes.at_most(0, index) and sizes.at_most(index + 1, run.count)):
         return run.item(index)
-    if not (sizes.at_most(0, index) and sizes.at_most(index + 1, run.count)):
-        sizes.require((-run.count <= index) & (index < run.count), "the index is out of range for the list")
-        index = index % sizes.greatest(run.count, 1)
-    return run.item(index)
+    require_in_range(index, run.count)
+    return run.item(from_start(index, run.count))
+
+
+def _comes_before_any_run(items: Sequence[Any], index: int) -> bool:
+    """Whether only single items lie between an index and the end that it counts from."""
+    passed = items[:index] if index >= 0 else items[len(items) + index + 1 :]
+    return -len(items) <= index < len(items) and not has_run(passed)
 
 
 def sliced(items: Sequence[Any], part: slice) -> Any:
-    start, stop, step = (
-        one.item() if isinstance(one, torch.Tensor) else one for one in (part.start, part.stop, part.step)
-    )
+    start, stop, step = map(sizes.number_in, (part.start, part.stop, part.step))
     step = 1 if step is None else int(step)
     if (start, stop) == (None, None) and step == 1:
         return items[:]
@@ -87,11 +100,11 @@ def sliced(items: Sequence[Any], part: slice) -> Any:
     def clamped(bound: Size, default: Size) -> Size:
         if bound is None:
             return default
-        is_negative = sizes.decided(bound < 0)
-        bound = bound + run.count * (is_negative if isinstance(is_negative, bool) else torch.sym_ite(is_negative, 1, 0))
+        bound = bound + run.count * sizes.as_number(sizes.decided(bound < 0))
         return sizes.least(sizes.greatest(bound, low), high)
 
-    first, last = clamped(start, low if step > 0 else high), clamped(stop, high if step > 0 else low)
+    first = clamped(start, low if step > 0 else high)
+    last = clamped(stop, high if step > 0 else low)
     make: Any = type(items)
     count = sizes.plain(sizes.greatest(steps_between(first, last, step), 0))
     if isinstance(run, Stored) and abs(step) == 1 and not isinstance(count, int):
@@ -103,10 +116,9 @@ def sliced(items: Sequence[Any], part: slice) -> Any:
 
 def join(items: Sequence[Any], dim: int, is_new: bool) -> Tensor:
     """`torch.stack` or `torch.cat`."""
-    runs = [item for item in items if isinstance(item, Run)]
     # What stands around one run is joined to its result, so that the run is not copied item by item.
-    is_apart = len(runs) == 1 and isinstance(runs[0], Stored) and runs[0].least and isinstance(runs[0].form, Array)
-    run = runs[0] if is_apart and isinstance(runs[0], Stored) else stored(items)
+    only = _only_run_of_tensors(items)
+    run = only or stored(items)
     if isinstance(run.form, Optional):
         return join([Run(run.count, lambda at: unwrapped(run.item(at)))], dim, is_new)
     is_complex = isinstance(run.form, Record) and run.form.like is Complex
@@ -118,9 +130,23 @@ def join(items: Sequence[Any], dim: int, is_new: bool) -> Tensor:
     if not run.least:
         sizes.require(parts[0].shape[axis] > 0 if is_new else run.count > 0, "an empty list cannot be joined")
     whole = Complex(*parts) if is_complex else parts[0]
-    if not is_apart or len(items) == 1:
+    if only is None or len(items) == 1:
         return whole
-    return torch.cat([whole if item is run else item.unsqueeze(dim) if is_new else item for item in items], dim)
+
+    def piece(item: Any) -> Tensor:
+        if item is run:
+            return whole
+        return item.unsqueeze(dim) if is_new else item
+
+    return torch.cat(list(map(piece, items)), dim)
+
+
+def _only_run_of_tensors(items: Sequence[Any]) -> Stored | None:
+    """A list's run, if it has just one, which the graph holds and which cannot be empty."""
+    match [item for item in items if isinstance(item, Run)]:
+        case [Stored(form=Array()) as run] if run.least:
+            return run
+    return None
 
 
 def to_tensor(data: Any) -> Tensor:
@@ -133,9 +159,9 @@ def to_tensor(data: Any) -> Tensor:
     if not has_run(data):
         return torch.stack([_as_element(item) for item in data]) if data else torch.zeros(0)
     run = as_run(data)
-    if not (isinstance(run, Stored) and isinstance(run.form, Number)):
-        run = stored(lazy(run.count, lambda at, source=run: _as_element(source.item(at))))  # type: ignore[misc]
-    return stacked(run)[0]
+    if isinstance(run, Stored) and isinstance(run.form, Number):
+        return stacked(run)[0]
+    return stacked(stored(lazy(run.count, lambda at: _as_element(run.item(at)))))[0]
 
 
 def stack_any(items: Sequence[Any]) -> Tensor:

@@ -1,7 +1,7 @@
 """Adds a `Loop` node, in the form that the runtime compiles where there is one.
 
 That form is counted, carries only the state, and collects its rows. Python's code has counters, lengths of lists,
-`while t < len(x)` and tensors that grow, and these are replaced here.
+`while t < len(x)`, flags and tensors that grow, and these are replaced here.
 """
 
 from dataclasses import dataclass
@@ -11,11 +11,9 @@ import sympy
 import torch
 
 from . import sizes
-from .graph import Block, Size, Value, graph
+from .graph import MAX_INT64, Block, Size, Value, graph
 from .slots import Slot
 from .tensor import Tensor, Traced, emit, value_of
-
-NO_LIMIT = 2**63 - 1
 
 
 @dataclass
@@ -55,16 +53,26 @@ def add_loop(count: Size | None, enters: Any, body: Body) -> list[Value]:
     if body.goes_on is not True and (bound := _trips_allowed(body, steps, enters)) is not None:
         count = bound if count is None else sizes.least(count, bound)
         enters = body.goes_on = True
-    trips = sizes.greatest(count, 0) if count is not None and enters is True and body.goes_on is True else None
+    is_counted = count is not None and enters is True and body.goes_on is True
+    trips = sizes.greatest(count, 0) if is_counted else None
     if trips is not None:
         _derive_counters(body, steps)
     growths = {at: growth for at, one in enumerate(body.carried) if (growth := _growth(one))}
     outputs, stacks = _add_node(count, enters, trips, body, growths)
     for (at, growth), stack in zip(growths.items(), stacks, strict=True):
         outputs[at] = value_of(_grown(body.carried[at].initial, stack, growth))
-    for at, step in steps.items() if trips is not None else ():
-        outputs[at] = sizes.scalar(body.carried[at].initial.number + step * trips)
+    if trips is not None:
+        for at, step in steps.items():
+            outputs[at] = sizes.scalar(body.carried[at].initial.number + step * trips)
+        for at, one in enumerate(body.carried):
+            if _marks_a_trip(one):
+                outputs[at] = sizes.scalar(trips > 0, torch.bool)
     return outputs
+
+
+def _marks_a_trip(one: Carried) -> bool:
+    """Whether it is a flag that starts false and that every trip sets, such as that a state is no longer `None`."""
+    return one.initial is graph().literal(False, torch.bool) and one.after is graph().literal(True, torch.bool)
 
 
 def _add_node(
@@ -83,7 +91,7 @@ def _add_node(
         shape[growth.axis] = growth.piece.shape[growth.axis]
         stacks.append(Slot(growth.piece.dtype, (trips, *shape)).new_value())
     if outputs:
-        inputs = [sizes.scalar(NO_LIMIT if count is None else count), sizes.scalar(enters, torch.bool)]
+        inputs = [sizes.scalar(MAX_INT64 if count is None else count), sizes.scalar(enters, torch.bool)]
         inputs += [one.initial for one in body.carried]
         graph().add("Loop", inputs, outputs + stacks, body=body.block.to_onnx(parameters, results))
     return outputs, stacks
@@ -109,6 +117,7 @@ def _trips_allowed(body: Body, steps: dict[int, Size], enters: Any) -> Size | No
     }
     # The test before the first trip is the one after trip -1.
     slack = sympy.expand(slack.subs(values).subs(trip, trip - 1))
+    # The loop goes on while `first - fall * trip` is positive.
     first, fall = slack.subs(trip, 0), -slack.coeff(trip)
     is_linear = fall.is_Integer and fall > 0 and sympy.expand(slack + fall * trip - first) == 0
     if not is_linear or not sizes.is_older(sizes.from_key(first), body.moment):

@@ -6,11 +6,11 @@ from typing import Any
 
 from malt.core import converter
 
-from . import control, overloads, statements
+from . import arithmetic, control, overloads, statements
 from .calls import OPERATORS, call, users_method
 from .control import Unlike
 from .origin import Refusal
-from .standins import Maybe, NoReturnYet, Undefined, Unusable, has_run
+from .standins import NoReturnYet, Undefined, Unusable, has_run, is_sometimes_missing
 
 _MIRRORED = {"__lt__": "__gt__", "__le__": "__ge__", "__gt__": "__lt__", "__ge__": "__le__"}
 
@@ -34,13 +34,16 @@ def _compare(name: str, a: Any, b: Any) -> Any:
 
 
 def _load(variable: Any) -> Any:
+    """Every read of a variable. One that is only sometimes `None` stays a proxy, since the code may test for that."""
     if isinstance(variable, Undefined):
         raise control.raising(UnboundLocalError(f"'{variable.name}' is used before it is assigned"))
-    is_checked = isinstance(variable, Unusable) or isinstance(variable, Maybe) and variable.absent is not None
+    is_checked = isinstance(variable, Unusable) or is_sometimes_missing(variable)
     return variable.unwrapped() if is_checked else variable
 
 
 class _Scope(contextlib.nullcontext[Any]):
+    """malt puts one around each function's body, and passes the result through its `ret`."""
+
     def __init__(self, *_: Any) -> None:
         super().__init__(self)
 
@@ -91,8 +94,8 @@ vars(OPERATORS).update(
     is_none=overloads.is_none,
     contains=overloads.contains,
     repeated=overloads.repeated,
-    power=overloads.power,
-    shifted_left=overloads.shifted_left,
+    power=arithmetic.power,
+    shifted_left=arithmetic.shifted_left,
     collect=overloads.collect,
     generate=overloads.generate,
     get_item=_get_item,

@@ -17,6 +17,10 @@ class Refusal(Exception):
     """Code that cannot be captured."""
 
 
+class PastLimit(Refusal):
+    """Code that would take too long or too much memory to capture."""
+
+
 @functools.cache
 def _is_library(module: str, file: str) -> bool:
     package = module.partition(".")[0]
@@ -36,6 +40,7 @@ def is_library_class(kind: type) -> bool:
 
 
 def here() -> str:
+    """The innermost line of the user's that is running."""
     frame: FrameType | None = sys._getframe(1)
     while frame and is_library(frame.f_globals, frame.f_code.co_filename):
         frame = frame.f_back
@@ -52,8 +57,9 @@ def located(cause: Exception, fallback: str) -> Error:
     reason = str(cause) if isinstance(cause, Refusal) else f"{type(cause).__name__}: {cause}"
     if isinstance(cause, TypeError) and "unhashable type" in reason and "Sym" in reason:
         reason = "a value that only the run knows cannot be a dict's key or be in a set; use a tensor or a list"
+    kind = "limit" if isinstance(cause, PastLimit) else "unsupported"
     if not frames:
-        return Error(f"{fallback}: cannot capture this: {reason}", "unsupported")
+        return Error(f"{fallback}: cannot capture this: {reason}", kind)
     file, line = frames[-1]
     source = traceback.FrameSummary(file, line, "").line
-    return Error(f"{file}:{line}: cannot capture `{source}`: {reason}", "unsupported")
+    return Error(f"{file}:{line}: cannot capture `{source}`: {reason}", kind)

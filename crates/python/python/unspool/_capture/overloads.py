@@ -1,15 +1,13 @@
-"""Python's operators, built-in functions and `math`, for what only the run knows."""
+"""Python's operators, and its built-in functions on lists, for what only the run knows."""
 
 import collections
 import contextlib
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from . import entries, heap, lists, sizes
@@ -17,11 +15,11 @@ from .control import Thunk, branch, negation, raising, truth
 from .forms import Array, Number
 from .functions import is_captured
 from .graph import graph
-from .lowering.factories import steps_between
+from .lowering.factories import start_end_and_step, steps_between
 from .origin import Refusal
 from .standins import Maybe, Proxy, Run, has_run, unwrapped
 from .statements import IS_TRYING, for_each
-from .tensor import Traced, as_type
+from .tensor import Traced
 
 _NOTHING = object()
 
@@ -35,24 +33,25 @@ def _as_flag(thing: Any) -> Any:
 
 
 def both(first: Thunk, second: Thunk) -> Any:
+    """`first() and second()`."""
     left = first()
     holds = truth(left)
     if isinstance(holds, bool):
         return second() if holds else left
-    return _short_circuit(holds, left, second, False)
+    kept = False if _is_flag(left) else left
+    return branch(holds, lambda: _as_flag(second()), lambda: kept)
 
 
 def either(first: Thunk, second: Thunk) -> Any:
+    """`first() or second()`."""
     left = first()
     holds = truth(left)
     if isinstance(holds, bool):
         return left if holds else second()
-    return _short_circuit(negation(holds), left, second, True)
-
-
-def _short_circuit(needs_second: Any, left: Any, second: Thunk, otherwise: bool) -> Any:
-    kept = otherwise if _is_flag(left) else left.content if otherwise and isinstance(left, Maybe) else left
-    return branch(needs_second, lambda: _as_flag(second()), lambda: kept)
+    # Where it is kept it is true, and so it is not `None`.
+    present = left.content if isinstance(left, Maybe) else left
+    kept = True if _is_flag(left) else present
+    return branch(negation(holds), lambda: _as_flag(second()), lambda: kept)
 
 
 def is_none(thing: Any) -> Any:
@@ -92,7 +91,8 @@ class Choice:
 
 
 def get_item(container: Any, key: Any) -> Any:
-    container, key = unwrapped(container) if isinstance(container, Proxy) else container, unwrapped(key)
+    container = unwrapped(container) if isinstance(container, Proxy) else container
+    key = unwrapped(key)
     if isinstance(container, torch.Tensor):
         return container[lists.to_tensor(key) if has_run(key) else key]
     key = sizes.plain(key.item()) if isinstance(key, Traced) else key
@@ -123,34 +123,33 @@ def set_item(container: Any, key: Any, item: Any) -> None:
     if isinstance(key, slice) and (key.start, key.stop, key.step) == (None, None, None):
         container[:] = _list(item)
         return
-    if isinstance(key, slice) or IS_TRYING.get() and not has_run(container):
+    if isinstance(key, slice) or (IS_TRYING.get() and not has_run(container)):
         raise Refusal("this assignment needs a list of known length, and a known position")
-    index, count = _number(key), lists.length(container)
-    sizes.require((-count <= index) & (index < count), "the index is out of range for the list")
-    index = index % sizes.greatest(count, 1)
+    index, count = sizes.as_number(key), lists.length(container)
+    lists.require_in_range(index, count)
+    index = lists.from_start(index, count)
     if has_run(container):
         container[:] = [*lists.sliced(container, slice(index)), item, *lists.sliced(container, slice(index + 1, None))]
     else:
-        container[:] = [branch(index == at, lambda: item, lambda old=old: old) for at, old in enumerate(container)]  # type: ignore[misc]
+        container[:] = [_chosen(index == at, item, old) for at, old in enumerate(container)]
 
 
-def _number(thing: Any) -> Any:
-    thing = thing.item() if isinstance(thing, torch.Tensor) else thing
-    return torch.sym_ite(thing, 1, 0) if isinstance(thing, torch.SymBool) else thing
+def _chosen(condition: Any, yes: Any, no: Any) -> Any:
+    return branch(condition, lambda: yes, lambda: no)
 
 
 def _range(*bounds: Any) -> Any:
-    bounds = tuple(sizes.plain(_number(bound)) for bound in bounds)
+    bounds = tuple(sizes.plain(sizes.as_number(bound)) for bound in bounds)
     if not is_captured(bounds):
         return range(*bounds)
-    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    start, end, step = start_end_and_step(bounds)
     count = sizes.plain(steps_between(start, end, step))
     return lists.lazy(count, lambda at: start + at * step)
 
 
 def repeated(items: Any, times: Any) -> Any:
     """`[item] * times`."""
-    times = sizes.plain(_number(times))
+    times = sizes.plain(sizes.as_number(times))
     if not isinstance(times, torch.SymInt):
         return items * times
     return type(items)(lists.lazy(times * len(items), lambda at: lists.item_at(items, sizes.plain(at % len(items)))))
@@ -175,9 +174,11 @@ def _groupby(iterable: Any, key: Any = None) -> Any:
     items = _list(iterable)
     keys, counts = lists.to_tensor(_list(_map(key, items)) if key else items).unique_consecutive(return_counts=True)
     ends = counts.cumsum(0)
-    return lists.lazy(
-        keys.shape[0], lambda at: (keys[at].item(), lists.sliced(items, slice(ends[at] - counts[at], ends[at])))
-    )
+
+    def group(at: Any) -> tuple[Any, Any]:
+        return keys[at].item(), lists.sliced(items, slice(ends[at] - counts[at], ends[at]))
+
+    return lists.lazy(keys.shape[0], group)
 
 
 def _zip(*all_items: Any, strict: bool = False) -> Any:
@@ -186,8 +187,9 @@ def _zip(*all_items: Any, strict: bool = False) -> Any:
     if not any(map(lists.is_dynamic, all_items)):
         return zip(*all_items, strict=strict)
     runs = list(map(lists.as_run, all_items))
-    for run in runs if strict else ():
-        sizes.require(run.count == runs[0].count, "the arguments of `zip` differ in length")
+    if strict:
+        for run in runs:
+            sizes.require(run.count == runs[0].count, "the arguments of `zip` differ in length")
     count = functools.reduce(sizes.least, (run.count for run in runs))
     return lists.lazy(count, lambda at: tuple(run.item(at) for run in runs))
 
@@ -239,9 +241,10 @@ def _reduce(function: Callable[[Any, Any], Any], items: Any, initial: Any = _NOT
 
 
 def _sum(items: Any, start: Any = 0) -> Any:
-    return _reduce(
-        lambda total, item: total + (_number(item) if isinstance(item, torch.SymBool) else item), items, start
-    )
+    def add(total: Any, item: Any) -> Any:
+        return total + (sizes.as_number(item) if isinstance(item, torch.SymBool) else item)
+
+    return _reduce(add, items, start)
 
 
 def _tuple(items: Any = ()) -> tuple[Any, ...]:
@@ -274,7 +277,7 @@ def extreme(beats: Callable[[Any, Any], Any], which: Any, *arguments: Any, key: 
         if key is None and is_captured([best, item]) and all(isinstance(x, int | torch.SymInt) for x in (best, item)):
             return (sizes.greatest if which is max else sizes.least)(best, item)
         own, other = (item, best) if key is None else (key(item), key(best))
-        return branch(beats(own, other), lambda: item, lambda: best)
+        return _chosen(beats(own, other), item, best)
 
     if "default" in options:
         return branch(items, lambda: _reduce(better, items), lambda: options["default"])
@@ -290,12 +293,16 @@ def sorted_by(order_of: Callable[..., Any], iterable: Any, *, key: Any = None, r
     """`sorted`. `order_of` orders keys that are not single numbers."""
     items = _list(iterable)
     keys = _list(_map(key, items)) if key else items
-    if not holds_unknowns(keys):
+
+    def in_python() -> list[Any]:
         return [items[at] for at in sorted(range(len(items)), key=keys.__getitem__, reverse=reverse)]
+
+    if not holds_unknowns(keys):
+        return in_python()
     if not has_run(keys):
         # Keys may hold tensors and still be told apart by plain parts, as the items of a dict of tensors are.
         with contextlib.suppress(sizes.Undecided), graph().aside():
-            return [items[at] for at in sorted(range(len(items)), key=keys.__getitem__, reverse=reverse)]
+            return in_python()
     if isinstance(lists.stored(keys).form, Array | Number):
         order = lists.to_tensor(keys).argsort(descending=reverse, stable=True)
     else:
@@ -308,54 +315,8 @@ def _isinstance(thing: Any, kinds: Any) -> bool:
     return isinstance(thing.node.pytype() if isinstance(thing, sizes.SYMBOLIC) else unwrapped(thing), kinds)
 
 
-def _on_numbers(function: Callable[..., Any], dynamic: Callable[..., Any]) -> Callable[..., Any]:
-    def overload(*arguments: Any, **options: Any) -> Any:
-        numbers = [sizes.plain(_number(argument)) for argument in arguments]
-        return (dynamic if is_captured(numbers) else function)(*numbers, **options)
-
-    return overload
-
-
-def _through_tensors(function: Callable[..., Any]) -> Callable[..., Any]:
-    def overload(*numbers: Any) -> Any:
-        # Python computes in float64, which decides roundings of sizes.
-        dtype = torch.float32 if any(isinstance(number, torch.SymFloat) for number in numbers) else torch.float64
-        return function(*(as_type(number, dtype) for number in numbers)).item()
-
-    return overload
-
-
-def _logarithm(base: int, x: Any) -> Any:
-    """Exact for the powers of its base, as in `ceil(log2(length))`."""
-    exponent = x.log() / math.log(base)
-    return exponent.round().where(base ** exponent.round() == x, exponent)
-
-
-def power(base: Any, exponent: Any) -> Any:
-    """`base ** exponent`. PyTorch would ask for the sign of the exponent, which decides the type."""
-    if isinstance(base, int | torch.SymInt) and isinstance(exponent, torch.SymInt):
-        sizes.require(exponent >= 0, "an integer is raised to a negative power; make it a float")
-        exponent = sizes.greatest(exponent, 0)
-    return base**exponent
-
-
-def shifted_left(number: Any, places: Any) -> Any:
-    return number * power(2, places) if isinstance(places, torch.SymInt) else number << places
-
-
-def _from_numpy(function: Callable[..., Any], dynamic: Callable[..., Any]) -> Callable[..., Any]:
-    """NumPy's function, which is often used on sizes in place of `math`'s."""
-
-    def overload(x: Any, *arguments: Any, **options: Any) -> Any:
-        if not isinstance(x, sizes.SYMBOLIC) or arguments or options:
-            return function(x, *arguments, **options)
-        return torch.sym_float(dynamic(x))
-
-    return overload
-
-
 def pop(items: list[Any], index: Any = -1) -> Any:
-    index = sizes.plain(_number(index))
+    index = sizes.plain(sizes.as_number(index))
     if not has_run(items) and isinstance(index, int):
         return items.pop(index)
     item = lists.item_at(items, index)
@@ -363,13 +324,13 @@ def pop(items: list[Any], index: Any = -1) -> Any:
         items[:] = lists.sliced(items, slice(-1) if index else slice(1, None))
         return item
     count, run = lists.length(items), lists.as_run(items)
-    index = index % sizes.greatest(count, 1)
-    items[:] = lists.lazy(count - 1, lambda at: run.item(at + _number(at >= index)))
+    index = lists.from_start(index, count)
+    items[:] = lists.lazy(count - 1, lambda at: run.item(at + sizes.as_number(at >= index)))
     return item
 
 
 def _insert(items: list[Any], index: Any, item: Any) -> None:
-    if sizes.same(index, 0) or not has_run(items) and not is_captured(index):
+    if sizes.same(index, 0) or not (has_run(items) or is_captured(index)):
         items.insert(index, item)
     else:
         items[:] = [*get_item(items, slice(index)), item, *get_item(items, slice(index, None))]
@@ -388,22 +349,6 @@ def _next(items: Any, *default: Any) -> Any:
 
 # The methods of a list that are wrong as they are, if it holds a run or only the run knows the position.
 LIST_METHODS: dict[str, Callable[..., Any]] = {"pop": pop, "insert": _insert, "reverse": _reverse}
-
-_DYNAMIC_NUMBERS: dict[Any, Callable[..., Any]] = {
-    int: torch.sym_int,
-    float: torch.sym_float,
-    round: round,
-    math.sqrt: torch.sym_sqrt,
-    math.pow: lambda base, exponent: torch.sym_float(base) ** exponent,
-    math.log2: _through_tensors(functools.partial(_logarithm, 2)),
-    math.log10: _through_tensors(functools.partial(_logarithm, 10)),
-    math.log: _through_tensors(lambda x, base=None: x.log() if base is None else x.log() / base.log()),
-    **{function: function for function in (math.floor, math.ceil, math.trunc)},
-    **{
-        getattr(math, name): _through_tensors(getattr(torch, name))
-        for name in ("exp", "log1p", "sin", "cos", "tanh", "isnan", "isinf", "isfinite")
-    },
-}
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     len: lists.length,
@@ -424,9 +369,4 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     divmod: _divmod,
     isinstance: _isinstance,
     **entries.FUNCTIONS,
-    **{
-        getattr(np, name): _from_numpy(getattr(np, name), _DYNAMIC_NUMBERS[getattr(math, name)])
-        for name in ("sqrt", "ceil", "floor", "exp", "log", "log2")
-    },
-    **{function: _on_numbers(function, dynamic) for function, dynamic in _DYNAMIC_NUMBERS.items()},
 }

@@ -42,11 +42,15 @@ def slots(form: Form, is_item: bool = False) -> list[Slot]:
         case Record():
             return [slot for part in form.parts.values() for slot in slots(part, is_item)]
         case Optional():
-            return [Slot(torch.bool), *slots(form.content, is_item)]
+            return [Slot(torch.bool, tells_from_none=form.absent is None), *slots(form.content, is_item)]
         case Growing() if is_item:
-            return [Slot(torch.int64), *(Slot(slot.dtype, (None, *slot.shape)) for slot in slots(form.item, True))]
+            return [
+                Slot(torch.int64),
+                *(Slot(slot.dtype, (None, *slot.shape)) for slot in slots(form.item, is_item=True)),
+            ]
         case Growing():
-            own = slots(form.item, True)
+            # Its length, its columns, and its last item.
+            own = slots(form.item, is_item=True)
             return [Slot(torch.int64), *(replace(slot, is_list=True) for slot in own), *own]
     return []
 
@@ -58,7 +62,8 @@ def pack(form: Form, given: Form, is_item: bool = False) -> list[Value]:
     if isinstance(form, Optional):
         if isinstance(given, Optional):
             return [sizes.scalar(given.is_present, torch.bool), *pack(form.content, given.content, is_item)]
-        return [sizes.scalar(type(given) is not Form, torch.bool), *pack(form.content, given, is_item)]
+        is_present = type(given) is not Form
+        return [sizes.scalar(is_present, torch.bool), *pack(form.content, given, is_item)]
     if given.source is None or isinstance(given.source, Undefined):
         return [slot.placeholder() for slot in slots(form, is_item)]
     match form, given:
@@ -93,7 +98,7 @@ def unpack(form: Form, values: Iterator[Value], is_item: bool = False) -> Any:
         case Optional():
             return Maybe(sizes.content(next(values)), unpack(form.content, values, is_item), form.absent)
         case Growing():
-            count, own = sizes.content(next(values), form.least), slots(form.item, True)
+            count, own = sizes.content(next(values), form.least), slots(form.item, is_item=True)
             columns = [next(values) for _ in own]
             if is_item:
                 return type(form.like)([Run(count, lambda at: _row(form.item, columns, at))])
@@ -104,39 +109,56 @@ def unpack(form: Form, values: Iterator[Value], is_item: bool = False) -> Any:
 
 
 def _row(form: Form, stacks: Sequence[Value], position: Size) -> Any:
-    return unpack(form, (value_of(Traced(stack)[position]) for stack in stacks), True)
+    return unpack(form, (value_of(Traced(stack)[position]) for stack in stacks), is_item=True)
 
 
 def _stored(form: Growing, count: Size, columns: list[Value], last: list[Value]) -> Stored:
     def item(position: Size) -> Any:
-        pairs = zip(slots(form.item, True), columns, strict=True)
-        return unpack(form.item, (slot.item(column, position) for slot, column in pairs), True)
+        pairs = zip(slots(form.item, is_item=True), columns, strict=True)
+        return unpack(form.item, (slot.item(column, position) for slot, column in pairs), is_item=True)
 
     return Stored(count, item, form.item, columns, last, form.least)
 
 
 def store(form: Growing, parts: Sequence[Form]) -> Stored:
     """One run in the graph for a list's parts, which are items and other runs."""
-    own = slots(form.item, True)
-    is_reusable = [isinstance(x.source, Stored) and signature(x.source.form) == signature(form.item) for x in parts]
-    start = is_reusable.index(True) if any(is_reusable) else -1
-    if start >= 0 and not any(map(is_run, parts[:start])):
-        count, columns, last = (getattr(parts[start].source, name) for name in ("count", "columns", "last"))
-        for part in reversed(parts[:start]):
-            columns = _inserted(own, columns, pack(form.item, part, True), is_first=True)
-        if start and not parts[start].source.least:
-            last = _last_after_inserting(own, columns, count, last, pack(form.item, parts[start - 1], True))
-        count, parts = count + start, parts[start + 1 :]
-    else:
+    own = slots(form.item, is_item=True)
+    start = _reusable_part(form, parts)
+    if start is None:
         count, last = 0, [slot.placeholder() for slot in own]
         columns = [replace(slot, is_list=True).placeholder() for slot in own]
+    else:
+        count, columns, last = _after_items(form.item, parts[:start], parts[start].source)
+        parts = parts[start + 1 :]
     for part in parts:
         if is_run(part):
-            count, (columns, last) = count + part.source.count, _extended(form.item, columns, last, part.source)
+            columns, last = _extended(form.item, columns, last, part.source)
+            count = count + part.source.count
         else:
-            last = pack(form.item, part, True)
-            count, columns = count + 1, _inserted(own, columns, last)
+            last = pack(form.item, part, is_item=True)
+            columns = _inserted(own, columns, last)
+            count = count + 1
     return _stored(form, count, columns, last)
+
+
+def _reusable_part(form: Growing, parts: Sequence[Form]) -> int | None:
+    """The position of the first run, if its columns can be added to as they are, rather than copied."""
+    for position, part in enumerate(parts):
+        if is_run(part):
+            is_alike = isinstance(part.source, Stored) and signature(part.source.form) == signature(form.item)
+            return position if is_alike else None
+    return None
+
+
+def _after_items(form: Form, items: Sequence[Form], run: Stored) -> tuple[Size, list[Value], list[Value]]:
+    """The count, the columns and the last item of a run that has got these items in front."""
+    own = slots(form, is_item=True)
+    columns, last = run.columns, run.last
+    for item in reversed(items):
+        columns = _inserted(own, columns, pack(form, item, is_item=True), is_first=True)
+    if items and not run.least:
+        last = _last_after_inserting(own, columns, run.count, last, pack(form, items[-1], is_item=True))
+    return run.count + len(items), columns, last
 
 
 def _last_after_inserting(
@@ -154,7 +176,7 @@ def _last_after_inserting(
 
 def rows_of(run: Stored, start: Size, count: Size, is_reversed: bool) -> Stored | None:
     """Some neighbouring items as a run, with no loop, if the lists are tensors."""
-    own = slots(run.form, True)
+    own = slots(run.form, is_item=True)
     if not own or not all(slot.is_steady for slot in own):
         return None
     parts = [Traced(column)[start : start + count] for column in run.columns]
@@ -171,18 +193,17 @@ def _inserted(
 
 def _extended(form: Form, columns: list[Value], last: list[Value], run: Run) -> tuple[list[Value], list[Value]]:
     """Appends a run's items in a loop."""
-    own = slots(form, True)
+    own = slots(form, is_item=True)
     types = [replace(slot, is_list=True) for slot in own] + own
     moment = sizes.mark()
     with graph().aside() as block:
         trip, *before = (slot.new_value() for slot in (Slot(torch.int64), *types))
         position = sizes.content(trip, least=0)
         with sizes.assuming_natural(run.count - 1 - position):
-            row = pack(form, describe(run.item(position), sizes.mark()), True)
+            row = pack(form, describe(run.item(position), sizes.mark()), is_item=True)
         after = [*_inserted(own, before[: len(own)], row), *row]
-    outputs = add_loop(
-        run.count, True, Body(block, moment, trip, list(map(Carried, types, columns + last, before, after)))
-    )
+    carried = list(map(Carried, types, columns + last, before, after))
+    outputs = add_loop(run.count, True, Body(block, moment, trip, carried))
     return outputs[: len(own)], outputs[len(own) :]
 
 
@@ -195,4 +216,4 @@ def stacked(run: Stored) -> list[Tensor]:
         # An empty sequence cannot be joined, so it gets one more item for the while.
         return slot.joined(slot.inserted(column, last), 0, True)[:-1]
 
-    return list(map(stack, slots(run.form, True), run.columns, run.last))
+    return list(map(stack, slots(run.form, is_item=True), run.columns, run.last))

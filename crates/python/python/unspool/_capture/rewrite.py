@@ -58,6 +58,14 @@ def _statements(node: ast.AST, line: int) -> Iterator[tuple[ast.AST, int]]:
             yield from _statements(child, line)
 
 
+def _copy_lines(converted: ast.AST, parsed: ast.AST, first_line: int) -> None:
+    """Gives each statement of `parsed` the user's line that malt has noted on its twin in `converted`."""
+    for (_, line), (statement, _) in zip(_statements(converted, first_line), _statements(parsed, 0), strict=True):
+        for part in ast.walk(statement):
+            if "lineno" in part._attributes:
+                vars(part).update(lineno=line, end_lineno=line, col_offset=0, end_col_offset=0)
+
+
 def _compile(function: types.FunctionType) -> types.CodeType:
     """Compiled under the user's file name and lines, so that tracebacks point there."""
     code = function.__code__
@@ -67,10 +75,7 @@ def _compile(function: types.FunctionType) -> types.CodeType:
     converted = converted if isinstance(converted, ast.stmt) else ast.Expr(converted)
     # malt's trees are right only as text.
     parsed = desugar.After().visit(ast.parse(ast.unparse(ast.fix_missing_locations(converted))).body[0])
-    lines = [line for _, line in _statements(converted, code.co_firstlineno)]
-    for (statement, _), line in zip(_statements(parsed, 0), lines, strict=True):
-        for part in filter(lambda part: "lineno" in part._attributes, ast.walk(statement)):
-            vars(part).update(lineno=line, end_lineno=line, col_offset=0, end_col_offset=0)
+    _copy_lines(converted, parsed, code.co_firstlineno)
     # The function around it makes free variables of these names.
     module: Any = ast.parse(f"def around({', '.join([OPERATORS, *code.co_freevars])}): pass")
     module.body[0].body = [parsed]
@@ -99,9 +104,8 @@ def rewritten(function: types.FunctionType, operators: Any) -> types.FunctionTyp
     compiled = _compiled[key]
     if isinstance(compiled, Exception):
         return compiled
-    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True)) | {
-        OPERATORS: types.CellType(operators)
-    }
+    cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+    cells[OPERATORS] = types.CellType(operators)
     closure = tuple(cells[name] for name in compiled.co_freevars)
     result = types.FunctionType(compiled, function.__globals__, function.__name__, function.__defaults__, closure)
     result.__kwdefaults__ = function.__kwdefaults__

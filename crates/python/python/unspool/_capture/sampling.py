@@ -10,9 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from .graph import Size, graph
+from .graph import EagerMode, Size, graph
 from .origin import Refusal
 from .tensor import Tensor, Traced, emit, value_of
 
@@ -44,6 +43,7 @@ def _exponential(noise: Noise, shape: Sequence[Size]) -> Tensor:
 
 
 def _normal(noise: Noise, shape: Sequence[Size]) -> Tensor:
+    """By the Box-Muller transform."""
     return (2 * _exponential(noise, shape)).sqrt() * (2 * math.pi * noise(shape)).cos()
 
 
@@ -56,7 +56,8 @@ def _multinomial(noise: Noise, weights: Tensor, count: Size, replacement: bool =
 
 
 def _integers(noise: Noise, *arguments: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
-    low, (high, shape) = arguments[0] if len(arguments) == 3 else 0, arguments[-2:]
+    high, shape = arguments[-2:]
+    low = arguments[0] if len(arguments) == 3 else 0
     return ((noise(shape) * (high - low)).long().clamp_max(high - low - 1) + low).to(dtype or torch.int64)
 
 
@@ -93,7 +94,8 @@ _RULES: dict[str, Callable[..., Tensor]] = {
 def rule_for(op: Any, arguments: Sequence[Any], noise: Noise | None) -> Callable[..., Tensor] | None:
     """`None` unless the operator draws. With no noise that is refused."""
     name = op.overloadpacket.__name__
-    if name not in _RULES or name == "dropout" and not all(arguments[1:]):
+    # The other arguments of `dropout` are its chance and whether it is training.
+    if name not in _RULES or (name == "dropout" and not all(arguments[1:])):
         return None
     if noise is None:
         advice = "pass it `training=self.training`, or " if name == "dropout" else ""
@@ -101,12 +103,8 @@ def rule_for(op: Any, arguments: Sequence[Any], noise: Noise | None) -> Callable
     return functools.partial(_RULES[name], noise)
 
 
-class FixedDraws(TorchDispatchMode):
+class FixedDraws(EagerMode):
     """Gives PyTorch itself the fixed sequence. Needs inference mode, in which `dropout` arrives whole."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __init__(self) -> None:
         super().__init__()

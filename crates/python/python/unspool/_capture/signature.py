@@ -8,7 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from .._arrays import check_size
 from .._errors import Error
+from .._limits import MAX_NESTING, past_limit
+from .._model import listed
 from .forms import rebuilt
 
 
@@ -21,13 +24,15 @@ def parts_of(thing: Any) -> dict[Any, Any] | None:
     return dict(thing) if isinstance(thing, dict) else None
 
 
-def map_tensors(thing: Any, name: str, function: Callable[[str, Any], Any]) -> Any:
+def map_tensors(thing: Any, name: str, function: Callable[[str, Any], Any], depth: int = 0) -> Any:
     """`thing` with `function(name, tensor)` for each tensor. Those in a tuple `x` are `x.0`, `x.1.0` and so on."""
     if isinstance(thing, torch.Tensor | np.ndarray):
         return function(name, torch.as_tensor(thing) if isinstance(thing, np.ndarray) else thing)
     if (parts := parts_of(thing)) is None or isinstance(thing, torch.Size):
         return thing
-    return rebuilt(thing, {key: map_tensors(part, f"{name}.{key}", function) for key, part in parts.items()})
+    if depth == MAX_NESTING:
+        raise past_limit("the nesting of an argument", f"{MAX_NESTING}", f"more at '{name}'")
+    return rebuilt(thing, {key: map_tensors(part, f"{name}.{key}", function, depth + 1) for key, part in parts.items()})
 
 
 class Call:
@@ -38,11 +43,22 @@ class Call:
         try:
             self.arguments = dict(self.signature.bind(*arguments, **keywords).arguments)
         except TypeError as cause:
-            raise Error(f"the example does not fit {self.signature}: {cause}") from None
+            # As `torch.onnx.export` takes them.
+            is_bundled = len(arguments) == 1 and isinstance(arguments[0], tuple | list)
+            advice = "; give the arguments one by one, as in `from_torch(module, *example)`" if is_bundled else ""
+            raise Error(f"the example does not fit {self.signature}: {cause}{advice}") from None
         self.tensors: dict[str, Any] = {}
-        self.with_tensors(self.tensors.setdefault)
+        self.with_tensors(self._add_input)
+
+    def _add_input(self, name: str, tensor: Any) -> None:
+        try:
+            check_size(tensor)
+        except Error as error:
+            raise error.within(f"input '{name}'") from None
+        self.tensors.setdefault(name, tensor)
 
     def with_tensors(self, function: Callable[[str, Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments and keywords, with `function(name, tensor)` in place of each tensor."""
         arguments = {name: map_tensors(argument, name, function) for name, argument in self.arguments.items()}
         bound = inspect.BoundArguments(self.signature, arguments)
         return bound.args, bound.kwargs
@@ -51,8 +67,8 @@ class Call:
 def renaming(own: Iterable[str], new: Iterable[str] | Mapping[str, str] | None, role: str) -> dict[str, str]:
     """The name in the model for each name of the capture's own."""
     own = list(own)
-    given: dict[Any, str]
-    given = dict(new) if isinstance(new, Mapping) else dict(enumerate([new] if isinstance(new, str) else new or ()))
+    # By the old name, or by position.
+    given: dict[Any, str] = dict(new) if isinstance(new, Mapping) else dict(enumerate(listed(new or ())))
     if unknown := [key for key in given if key not in own and key not in range(len(own))]:
         raise Error(f"there is no {role} {unknown[0]!r} to rename; found {', '.join(own)}")
     names = {name: given.get(name, given.get(position, name)) for position, name in enumerate(own)}

@@ -22,6 +22,7 @@ from .origin import Refusal
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 NUMBERS = (int, float, *SYMBOLIC)
 
+# ONNX's operator for each of SymPy's and PyTorch's functions, by the name of its class.
 _FOLDS = {"Add": "Add", "Mul": "Mul", "Max": "Max", "Min": "Min", "PythonMod": "Mod", "Mod": "Mod"}
 _FOLDS |= {"PowByNatural": "Pow", "FloatPow": "Pow", "Pow": "Pow"}
 _COMPARISONS = {"Equality": "Equal", "StrictLessThan": "Less", "LessThan": "LessOrEqual"}
@@ -46,6 +47,8 @@ class Symbols(ShapeEnv):
         self.conditions: list[Any] = []
         # The example's size for each dynamic axis.
         self.examples: dict[sympy.Symbol, int] = {}
+        # Expressions that are read off an axis of a value, rather than computed.
+        self.measured: dict[sympy.Expr, tuple[Value, int]] = {}
 
     def guard_or_defer_runtime_assert(self, expression: Any, *_: Any, **__: Any) -> bool:
         return self._maybe_evaluate_static(expression) is not sympy.false
@@ -88,6 +91,20 @@ def settle(value: Value) -> Value:
     return value
 
 
+def measure(value: Value) -> None:
+    """From now on, the sizes of this value are read from it.
+
+    Its expression for a number of windows is not the one that the runtime infers, which could then not tell that a
+    loop or a reshape has a step for each window, and so could not stream it.
+    """
+    # Nodes are added to the start of a loop's body later, where its own values cannot be read yet.
+    if not graph().is_outermost:
+        return
+    for axis, size in enumerate(value.shape):
+        if isinstance(size, torch.SymInt) and not key(size).is_Symbol:
+            CURRENT.get().measured.setdefault(key(size), (value, axis))
+
+
 def plain(number: Any) -> Any:
     """A Python number, if a symbolic one has turned out to be constant."""
     if isinstance(number, SYMBOLIC) and not number.node.expr.free_symbols:
@@ -108,6 +125,17 @@ def content(value: Value, least: int | None = None) -> Any:
     return number
 
 
+def number_in(thing: Any) -> Any:
+    """The number in a tensor of one element. Anything else stays as it is."""
+    return thing.item() if isinstance(thing, torch.Tensor) else thing
+
+
+def as_number(thing: Any) -> Any:
+    """`number_in`, with 1 or 0 for a condition."""
+    thing = number_in(thing)
+    return torch.sym_ite(thing, 1, 0) if isinstance(thing, torch.SymBool) else thing
+
+
 def mark() -> int:
     """A moment, for `is_older`."""
     return len(CURRENT.get().sources)
@@ -118,6 +146,11 @@ def is_older(number: Any, moment: int) -> bool:
     if not isinstance(number, SYMBOLIC):
         return True
     return number.node.expr.free_symbols.isdisjoint(list(CURRENT.get().sources)[moment:])
+
+
+def are_of_inputs(shape: Sequence[Size]) -> bool:
+    """Whether these sizes follow from the inputs' sizes, and so are the same on every path."""
+    return all(in_example(size) is not None for size in shape)
 
 
 def key(number: Any) -> Any:
@@ -226,14 +259,18 @@ def _evaluate(expression: Any, dtype: torch.dtype) -> Value:
         return graph().cast(_condition(expression), dtype)
     if expression.is_number:
         return graph().literal(int(expression) if expression.is_integer else float(expression), dtype)
-    if expression.is_Symbol:
-        return graph().cast(_symbol(expression), dtype)
-    own = torch.int64 if expression.is_integer else dtype if dtype.is_floating_point else _float_type(expression)
-    return graph().cast(_arithmetic(expression, own), dtype)
+    symbols = CURRENT.get()
+    if source := symbols.sources.get(expression) or symbols.measured.get(expression):
+        return graph().cast(_read(*source), dtype)
+    if expression.is_integer:
+        computed_in = torch.int64
+    else:
+        computed_in = dtype if dtype.is_floating_point else _float_type(expression)
+    return graph().cast(_arithmetic(expression, computed_in), dtype)
 
 
-def _symbol(symbol: Any) -> Value:
-    value, axis = CURRENT.get().sources[symbol]
+def _read(value: Value, axis: int | None) -> Value:
+    """The value itself, or the size of its axis."""
     if axis is None:
         return value
     shape = graph().node("Shape", [value], torch.int64, [len(value.shape)])

@@ -37,11 +37,34 @@ def weight_names(modules: list[nn.Module]) -> dict[int, str]:
     """As in the state dict. With several modules, each one's come after its class's name."""
     names: dict[int, str] = {}
     for number, module in enumerate(modules):
-        namesakes = sum(type(other) is type(module) for other in modules[:number])
-        prefix = f"{type(module).__name__}{f'_{namesakes}' if namesakes else ''}" if len(modules) > 1 else ""
+        prefix = _prefix(module, modules[:number]) if len(modules) > 1 else ""
         for name, weight in itertools.chain(module.named_parameters(prefix), module.named_buffers(prefix)):
             names.setdefault(id(weight), name)
     return names
+
+
+def _prefix(module: nn.Module, earlier: list[nn.Module]) -> str:
+    """`Linear`, then `Linear_1` and so on."""
+    namesakes = sum(type(other) is type(module) for other in earlier)
+    return f"{type(module).__name__}_{namesakes}" if namesakes else type(module).__name__
+
+
+@contextlib.contextmanager
+def _intercepting(modules: list[nn.Module], noise: Noise | None) -> Iterator[None]:
+    """Has all that PyTorch and these modules would compute recorded instead."""
+    with contextlib.ExitStack() as stack:
+        # It compares the mask's content, only to choose a faster kernel.
+        detect = "torch.nn.modules.transformer._detect_is_causal_mask"
+        stack.enter_context(mock.patch(detect, lambda _, given=None, *__: bool(given)))
+        for module in modules:
+            stack.enter_context(calls.rewriting(module))
+        stack.enter_context(torch.inference_mode())
+        # Views of weights are tracked here, so autograd must not.
+        view_tracking = torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView)
+        stack.enter_context(torch._C._ExcludeDispatchKeyGuard(view_tracking))
+        stack.enter_context(Lowering(noise))
+        stack.enter_context(StandIns())
+        yield
 
 
 @contextlib.contextmanager
@@ -84,32 +107,21 @@ class Trace:
         noise: Noise | None,
     ) -> None:
         self.names, self.labels, self.noise = names, labels, noise
+        # ONNX's description of each input, and the size of each label.
         self.declared: list[Any] = []
         self.sizes: dict[str, Any] = {}
+        # The graph and its symbols are the current ones only in this context.
         self.context = contextvars.copy_context()
         self.outputs: dict[str, graph.Value] = self.context.run(self._run, function, modules, call)
 
     def _run(self, function: Any, modules: list[nn.Module], call: Call) -> dict[str, graph.Value]:
         taken = set(self.names.values())
+        # A weight gives way to an input of its name.
         weights = {key: f"{name}_1" if name in taken else name for key, name in weight_names(modules).items()}
         graph.CURRENT.set(graph.Graph(weights))
         sizes.CURRENT.set(sizes.Symbols())
-        with contextlib.ExitStack() as stack:
-            # It compares the mask's content, only to choose a faster kernel.
-            detect = mock.patch(
-                "torch.nn.modules.transformer._detect_is_causal_mask", lambda _, given=None, *__: bool(given)
-            )
-            inputs = {name: self._input(name, example) for name, example in call.tensors.items()}
-            stack.enter_context(detect)
-            for module in modules:
-                stack.enter_context(calls.rewriting(module))
-            stack.enter_context(torch.inference_mode())
-            # Views of weights are tracked here, so autograd must not.
-            stack.enter_context(
-                torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.ADInplaceOrView))
-            )
-            stack.enter_context(Lowering(self.noise))
-            stack.enter_context(StandIns())
+        inputs = {name: self._input(name, example) for name, example in call.tensors.items()}
+        with _intercepting(modules, self.noise):
             tensors = {name: Traced(value) for name, value in inputs.items()}
             results = outputs_of(calls.call(function, *call.with_tensors(lambda name, _: tensors[name])))
             values = {name: value_of(one if torch.is_tensor(one) else _number(one)) for name, one in results.items()}

@@ -1,6 +1,8 @@
 """Checks a capture against PyTorch itself."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,11 +10,14 @@ import torch
 
 from .._errors import Error
 from .._session import Session
+from .heap import Snapshot
 from .sampling import FixedDraws
 from .signature import Call, parts_of
 from .trace import Labels
 
 Tensors = dict[str, Any]
+
+TOLERANCE, FLOAT16_TOLERANCE = 1e-3, 2e-2
 
 
 def other_lengths(tensors: Tensors, labels: Labels) -> Iterator[Tensors]:
@@ -25,8 +30,10 @@ def other_lengths(tensors: Tensors, labels: Labels) -> Iterator[Tensors]:
         other = dict(tensors)
         for name, axes in labels.items():
             for axis, label in axes.items():
-                size, more = tensors[name].shape[axis], 1 + order.index(label)
-                length = size + 2 * more + 1 if is_longer else max(size // 2 - more + 1, min(size, 2))
+                size = tensors[name].shape[axis]
+                change = 1 + order.index(label)
+                # PyTorch treats an axis of 1 differently in many places, so none is cut to that.
+                length = size + 2 * change + 1 if is_longer else max(size // 2 - change + 1, min(size, 2))
                 places = torch.arange(length if size else 0, device=tensors[name].device)
                 other[name] = _repeated(other[name], axis, places)
         yield other
@@ -42,13 +49,41 @@ def _repeated(x: Any, axis: int, places: Any) -> Any:
     return longer * factors.reshape(-1, *[1] * (x.ndim - 1 - axis))
 
 
-def in_pytorch(function: Any, call: Call, fixes_draws: bool, tensors: Tensors) -> Any:
-    arguments, keywords = call.with_tensors(lambda name, _: tensors[name].detach().clone())
-    if fixes_draws:
-        with torch.inference_mode(), FixedDraws():
-            return function(*arguments, **keywords)
-    with torch.no_grad():
-        return function(*arguments, **keywords)
+@dataclass
+class Eager:
+    """Calls the function in PyTorch itself. `fresh` has its modules as they were before any call."""
+
+    function: Any
+    call: Call
+    fresh: Snapshot
+    fixes_draws: bool
+
+    def first_call(self, tensors: Tensors) -> Any:
+        self.fresh.restore()
+        return self._run(tensors)
+
+    def second_call(self) -> Any:
+        """On the example again, which shows any state that the modules keep."""
+        self.first_call(self.call.tensors)
+        return self._run(self.call.tensors)
+
+    def at_other_lengths(self, labels: Labels, outputs: Mapping[str, str]) -> list[tuple[Tensors, Tensors]]:
+        """More inputs, each with the outputs to expect."""
+        cases = []
+        for tensors in other_lengths(self.call.tensors, labels):
+            # The code may not take this length.
+            with contextlib.suppress(Exception):
+                cases.append((tensors, expected_outputs(self.first_call(tensors), outputs)))
+        return cases
+
+    def _run(self, tensors: Tensors) -> Any:
+        # The code may write into its inputs.
+        arguments, keywords = self.call.with_tensors(lambda name, _: tensors[name].detach().clone())
+        if self.fixes_draws:
+            with torch.inference_mode(), FixedDraws():
+                return self.function(*arguments, **keywords)
+        with torch.no_grad():
+            return self.function(*arguments, **keywords)
 
 
 def _array(result: Any) -> Any:
@@ -67,6 +102,17 @@ def expected_outputs(result: Any, wanted: Mapping[str, str], name: str = "output
     }
 
 
+def _is_close(own: Any, want: Any, tolerance: float | None) -> Any:
+    if want.dtype.kind != "f":
+        return own == want
+    if tolerance is None:
+        tolerance = FLOAT16_TOLERANCE if want.dtype == np.float16 else TOLERANCE
+    # An element near 0 is the difference of larger ones, so it is held to the typical size of its tensor.
+    finite = np.abs(want[np.isfinite(want)])
+    typical = max(float(finite.mean()) if finite.size else 0, 0.01)
+    return np.isclose(own, want, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
+
+
 def difference(got: Mapping[str, Any], expected: Mapping[str, Any], tolerance: float | None) -> str | None:
     """How results differ, if they do."""
     if got.keys() != expected.keys():
@@ -78,10 +124,7 @@ def difference(got: Mapping[str, Any], expected: Mapping[str, Any], tolerance: f
             return f"'{name}' has the shape {list(own.shape)}, and in PyTorch {list(want.shape)}"
         if not want.size:
             continue
-        allowed = tolerance or (2e-2 if want.dtype == np.float16 else 1e-3)
-        scale = np.abs(want[np.isfinite(want)]).mean() if want.dtype.kind == "f" and np.isfinite(want).any() else 0
-        relative = allowed if want.dtype.kind == "f" else 0
-        wrong = ~np.isclose(own, want, relative, relative * max(float(scale), 0.01), equal_nan=True)
+        wrong = ~_is_close(own, want, tolerance)
         if wrong.any():
             at = tuple(map(int, np.argwhere(wrong)[0])) if wrong.ndim else ()
             return f"'{name}' holds {own[at]} at {list(at)}, and in PyTorch {want[at]}"

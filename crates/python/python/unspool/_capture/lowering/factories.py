@@ -1,7 +1,7 @@
 """New tensors, and single numbers out of them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,12 +13,9 @@ from .pointwise import common_type
 from .rules import RULES, lowers
 from .shapes import expanded
 
-# What `empty` holds is not defined, so it may as well be zeros.
-FILLS = {"zeros": 0, "ones": 1, "empty": 0}
-
 
 def type_of_numbers(*numbers: Any) -> torch.dtype:
-    return common_type(*(number.item() if isinstance(number, torch.Tensor) else number for number in numbers))
+    return common_type(*map(sizes.number_in, numbers))
 
 
 @lowers("full")
@@ -36,15 +33,16 @@ def new_full(x: Tensor, shape: Sequence[Size], value: Any, dtype: torch.dtype | 
     return full(shape, value, dtype or x.dtype)
 
 
-def _filling(value: int) -> dict[str, Callable[..., Tensor]]:
-    return {
-        "{}": lambda shape, dtype=None, **_: full(shape, value, dtype or torch.get_default_dtype()),
-        "{}_like": lambda x, **options: full_like(x, value, **options),
-        "new_{}": lambda x, shape, **options: new_full(x, shape, value, **options),
-    }
+def _add_rules_that_fill(name: str, value: int) -> None:
+    RULES[name] = lambda shape, dtype=None, **_: full(shape, value, dtype or torch.get_default_dtype())
+    RULES[f"{name}_like"] = lambda x, **options: full_like(x, value, **options)
+    RULES[f"new_{name}"] = lambda x, shape, **options: new_full(x, shape, value, **options)
 
 
-RULES.update({name.format(fill): rule for fill, value in FILLS.items() for name, rule in _filling(value).items()})
+_add_rules_that_fill("zeros", 0)
+_add_rules_that_fill("ones", 1)
+# What `empty` holds is not defined, so it may as well be zeros.
+_add_rules_that_fill("empty", 0)
 RULES["zero"] = RULES["zeros_like"]
 RULES["scalar_tensor"] = lambda value, dtype=None, **_: full([], value, dtype or torch.get_default_dtype())
 RULES["lift_fresh"] = RULES["lift_fresh_copy"] = lambda x: x if isinstance(x, Traced) else Traced(graph().constant(x))
@@ -52,11 +50,16 @@ RULES["lift_fresh"] = RULES["lift_fresh_copy"] = lambda x: x if isinstance(x, Tr
 
 @lowers("arange")
 def arange(*bounds: Any, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
-    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    start, end, step = start_end_and_step(bounds)
     count = sizes.greatest(steps_between(start, end, step), 0)
     places: Tensor = emit("Range", [sizes.scalar(number) for number in (0, count, 1)], torch.int64, [count])
     places = places if sizes.same(step, 1) else places * step
     return as_type(places if sizes.same(start, 0) else places + start, dtype or type_of_numbers(*bounds))
+
+
+def start_end_and_step(bounds: Sequence[Any]) -> tuple[Any, ...]:
+    """From the one, two or three arguments of a range."""
+    return (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
 
 
 def steps_between(start: Any, end: Any, step: Any) -> Size:

@@ -77,10 +77,9 @@ def searchsorted(
     edges: Tensor, x: Any, out_int32: bool = False, right: bool = False, side: Any = None, sorter: Any = None
 ) -> Tensor:
     """By counting, which takes a comparison for each pair."""
-    x, edges = (
-        x if isinstance(x, torch.Tensor) else torch.full([], x),
-        edges if edges.ndim == 1 else edges[..., None, :],
-    )
+    x = x if isinstance(x, torch.Tensor) else torch.full([], x)
+    edges = edges if edges.ndim == 1 else edges[..., None, :]
+    # Negated, so that NaN comes after everything.
     is_after = ~(edges > x[..., None]) if right or side == "right" else ~(edges >= x[..., None])
     return is_after.sum(-1).to(torch.int32 if out_int32 else torch.int64)
 
@@ -94,7 +93,8 @@ def isin(x: Any, options: Any, assume_unique: bool = False, invert: bool = False
 def scatter(x: Tensor, dim: int, indices: Tensor, source: Any, reduce: str | None = None) -> Tensor:
     if reduce not in REDUCTIONS:
         raise Refusal(f"scattering with the reduction '{reduce}' is not supported")
-    indices, source = indices if indices.ndim else indices[None], as_type(source, x.dtype)
+    indices = indices if indices.ndim else indices[None]
+    source = as_type(source, x.dtype)
     # The source may be larger than the indices.
     for axis in range(source.ndim):
         source = source.narrow(axis, 0, indices.shape[axis])
@@ -105,6 +105,7 @@ def scatter(x: Tensor, dim: int, indices: Tensor, source: Any, reduce: str | Non
 @lowers("scatter_reduce")
 def scatter_reduce(x: Tensor, dim: int, indices: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Any:
     if not include_self:
+        # The places that are written start from something that changes no result.
         x = scatter(x, dim, indices, source if reduce in ("amax", "amin") else int(reduce == "prod"))
     if reduce != "mean":
         return scatter(x, dim, indices, source, reduce)
@@ -141,7 +142,8 @@ def _as_one_axis(x: Tensor, indices: dict[int, Tensor]) -> tuple[Tensor, int, Te
     """
     axes = list(indices)
     are_neighbours = axes[-1] - axes[0] == len(axes) - 1
-    order = sorted(range(x.ndim), key=lambda axis: not are_neighbours and axis not in indices)
+    others = [axis for axis in range(x.ndim) if axis not in indices]
+    order = list(range(x.ndim)) if are_neighbours else axes + others
     flat = indices[axes[0]].long()
     if len(axes) > 1:
         # Looking each index up checks it, and counts a negative one from the end.
@@ -161,17 +163,20 @@ def index(x: Tensor, indices: Indices) -> Tensor:
 
 @lowers("index_put", "_unsafe_index_put")
 def index_put(x: Tensor, indices: Indices, values: Tensor, accumulate: bool = False) -> Tensor:
-    values, given = as_type(values, x.dtype), [(axis, one) for axis, one in enumerate(indices) if one is not None]
+    values = as_type(values, x.dtype)
+    given = [(axis, one) for axis, one in enumerate(indices) if one is not None]
     axis, mask = given[0]
     if len(given) == 1 and _is_mask(mask) and not accumulate:
         rest = x.ndim - axis - mask.ndim
+        leading = max(values.ndim - rest, 0)
         # One value for all the chosen places needs no list of them, whose length only the run knows.
-        if all(map(is_one, values.shape[: max(values.ndim - rest, 0)])):
-            one = values.reshape(values.shape[max(values.ndim - rest, 0) :])
-            return shapes.expanded(one.where(mask.bool().reshape(*mask.shape, *[1] * rest), x), x.shape)
+        if all(map(is_one, values.shape[:leading])):
+            is_chosen = mask.bool().reshape(*mask.shape, *[1] * rest)
+            return shapes.expanded(values.reshape(values.shape[leading:]).where(is_chosen, x), x.shape)
     by_axis = _without_masks(x, indices)
     ordered, first, flat, order = _as_one_axis(x, by_axis)
-    merged, count = ordered.flatten(first, first + len(by_axis) - 1), math.prod(flat.shape)
+    merged = ordered.flatten(first, first + len(by_axis) - 1)
+    count = math.prod(flat.shape)
     values = _fitted(values, with_size(merged.shape, first, *flat.shape)).reshape(with_size(merged.shape, first, count))
     places = flat.reshape(count, *[1] * (merged.ndim - first - 1)).expand(values.shape)
     result = scatter(merged, first, places, values, "add" if accumulate else None)
@@ -237,30 +242,38 @@ def _number(index: Any) -> Any:
     return index.item() if is_number else index
 
 
+def _axes_taken(part: Any) -> int:
+    if part is None or part is ...:
+        return 0
+    return part.ndim if _is_mask(part) else 1
+
+
 def _narrowed(x: Tensor, key: Any) -> tuple[Tensor, Indices]:
     """The view that the numbers and slices of a key give, and the tensors that index that."""
     parts = [torch.tensor(part) if isinstance(part, list | tuple | range) else _number(part) for part in _parts(key)]
-    used = sum(part.ndim if _is_mask(part) else part is not None and part is not ... for part in parts)
+    used = sum(map(_axes_taken, parts))
     if used > x.ndim:
         raise IndexError(f"{used} indices are too many for {x.ndim} axes")
-    skipped, axis, x = x.ndim - used, 0, alias_of(x)
+    under_ellipsis = x.ndim - used
+    x = alias_of(x)
+    axis = 0
     indices: list[Tensor | None] = []
     for part in parts:
         if isinstance(part, bool | torch.SymBool) or _is_mask(part) and not part.ndim:
             raise Refusal("a single boolean as an index is not supported")
         if isinstance(part, torch.Tensor):
             indices.append(part)
-            axis += part.ndim if _is_mask(part) else 1
+            axis += _axes_taken(part)
             continue
         if part is None:
             x = shapes.unsqueeze(x, axis)
         elif isinstance(part, slice):
             bounds = [part.start, part.stop, 1 if part.step is None else part.step]
-            x = shapes.slice_of(x, axis, *(one.item() if isinstance(one, torch.Tensor) else one for one in bounds))
+            x = shapes.slice_of(x, axis, *map(sizes.number_in, bounds))
         elif part is not ...:
             x = shapes.select(x, axis, part if isinstance(part, torch.SymInt) else part.__index__())
             continue
-        passed = skipped if part is ... else 1
+        passed = under_ellipsis if part is ... else 1
         indices += [None] * passed
         axis += passed
     return x, indices if any(one is not None for one in indices) else []

@@ -39,17 +39,26 @@ def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -
 
 @lowers("einsum")
 def einsum(equation: str, operands: Sequence[Tensor], path: Any = None) -> Tensor:
+    terms, result = _spelled_out(equation, [x.ndim for x in operands])
+    lettered = [pair for term, x in zip(terms, operands, strict=True) for pair in zip(term, x.shape, strict=True)]
+    shape = [broadcast(*([size] for own, size in lettered if own == letter))[0] for letter in result]
+    return emit("Einsum", operands, operands[0].dtype, shape, equation=f"{','.join(terms)}->{result}")
+
+
+def _spelled_out(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
+    """The term of each operand and that of the result, with letters in place of "..."."""
     given, arrow, result = equation.replace(" ", "").partition("->")
     terms = given.split(",")
-    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
-    unnamed = [x.ndim - len(term) + 3 if "..." in term else 0 for term, x in zip(terms, operands, strict=True)]
-    dots = spare[: max(unnamed)]
-    terms = [term.replace("...", dots[len(dots) - count :]) for term, count in zip(terms, unnamed, strict=True)]
-    once = sorted(letter for letter in given if letter.isalpha() and given.count(letter) == 1)
-    result = result.replace("...", dots) if arrow else dots + "".join(once)
-    named = [pair for term, x in zip(terms, operands, strict=True) for pair in zip(term, x.shape, strict=True)]
-    shape = [broadcast(*([size] for own, size in named if own == letter))[0] for letter in result]
-    return emit("Einsum", operands, operands[0].dtype, shape, equation=f"{','.join(terms)}->{result}")
+    counts = [
+        rank - len(term.replace("...", "")) if "..." in term else 0 for term, rank in zip(terms, ranks, strict=True)
+    ]
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(counts)]
+    # As in broadcasting, an operand with fewer such axes has the last ones.
+    terms = [term.replace("...", spare[len(spare) - count :]) for term, count in zip(terms, counts, strict=True)]
+    if arrow:
+        return terms, result.replace("...", spare)
+    used_once = sorted(letter for letter in given if letter.isalpha() and given.count(letter) == 1)
+    return terms, spare + "".join(used_once)
 
 
 @lowers("tensordot")
@@ -96,7 +105,8 @@ def batch_norm(
     if measures:
         axes = [0, *range(2, x.ndim)]
         mean, variance = x.mean(axes), x.var(axes, correction=0)
-    weight, bias = torch.ones_like(mean) if weight is None else weight, torch.zeros_like(mean) if bias is None else bias
+    weight = torch.ones_like(mean) if weight is None else weight
+    bias = torch.zeros_like(mean) if bias is None else bias
     return emit("BatchNormalization", [x, weight, bias, mean, variance], x.dtype, x.shape, epsilon=float(eps))
 
 
@@ -150,7 +160,9 @@ def attention(
 def nll_loss(
     x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = 1, ignored: int = -100
 ) -> Tensor:
-    axis, is_counted = min(x.ndim - 1, 1), target != ignored
+    """`reduction` is 0 for none, 1 for the mean and 2 for the sum."""
+    axis = min(x.ndim - 1, 1)
+    is_counted = target != ignored
     target = target * is_counted
     weights = is_counted if weight is None else weight[target] * is_counted
     losses = (-x.gather(axis, target.unsqueeze(axis)).squeeze(axis) * weights).where(is_counted, 0)

@@ -30,7 +30,8 @@ def _layer(mode: str, x: Tensor, state: list[Tensor], passes: Sequence[Sequence[
         return weight.unflatten(0, [len(order), -1])[order].flatten(0, 1) if len(order) > 1 else weight
 
     matrices = [torch.stack([gates(weights[at]) for weights in passes]) for at in (0, 1)]
-    has_bias, has_projection = len(passes[0]) > 3, len(passes[0]) % 2
+    has_bias = len(passes[0]) in (4, 5)
+    has_projection = len(passes[0]) in (3, 5)
     bias = torch.stack([torch.cat([gates(own[2]), gates(own[3])]) for own in passes]) if has_bias else None
     inputs = [x, *matrices, bias, lengths, *state]
     if has_projection:
@@ -40,6 +41,7 @@ def _layer(mode: str, x: Tensor, state: list[Tensor], passes: Sequence[Sequence[
         attributes["linear_before_reset"] = 1
     elif mode == "RNN_RELU":
         attributes["activations"] = ["Relu"] * len(passes)
+    # ONNX's result is [time, directions, batch, size].
     steps = x.shape[0], len(passes), x.shape[1], state[0].shape[2]
     types = [(x.dtype, shape) for shape in (steps, *(part.shape for part in state))]
     y, *last = emit_several(op, inputs, types, **attributes)
@@ -48,7 +50,9 @@ def _layer(mode: str, x: Tensor, state: list[Tensor], passes: Sequence[Sequence[
 
 def _stack(mode: str, x: Tensor, state: Any, weights: Sequence[Tensor], layers: int, both: bool, lengths: Any) -> Any:
     """All layers, with time first. Gives the output, and then the parts of the last state."""
-    directions, parts, finals = 1 + both, list(state) if mode == "LSTM" else [state], []
+    directions = 2 if both else 1
+    parts = list(state) if mode == "LSTM" else [state]
+    finals = []
     each = len(weights) // (layers * directions)
     passes = [weights[first : first + each] for first in range(0, len(weights), each)]
     for first in range(0, len(passes), directions):
@@ -59,7 +63,7 @@ def _stack(mode: str, x: Tensor, state: Any, weights: Sequence[Tensor], layers: 
 
 
 def padded_layers(mode: str, x: Tensor, state: Any, weights: Sequence[Tensor], *options: Any) -> Any:
-    _, layers, _, _, both, batch_first = options
+    _has_biases, layers, _dropout, _is_training, both, batch_first = options
     y, *last = _stack(mode, x.transpose(0, 1) if batch_first else x, state, weights, layers, both, None)
     return y.transpose(0, 1) if batch_first else y, *last
 

@@ -9,13 +9,11 @@ from typing import Any
 import torch
 
 from .. import sizes
-from ..graph import Size, graph
+from ..graph import MAX_INT64, Size, graph
 from ..origin import Refusal
 from ..tensor import Tensor, View, alias_of, as_type, copy_of, emit, is_contiguous, value_of, view_of
 from .pointwise import common_type
 from .rules import RULES, axis_of, broadcast, is_one, lowers, with_size
-
-END = 2**63 - 1
 
 
 def numel(x: Tensor) -> Size:
@@ -104,7 +102,8 @@ def permute(x: Tensor, dims: Sequence[int]) -> Tensor:
     def read(base: Tensor) -> Tensor:
         return emit("Transpose", [base], x.dtype, [base.shape[axis] for axis in order], perm=order)
 
-    return view_of(x, View(read, lambda _, new: permute(new, list(map(order.index, sorted(order)))), False))
+    inverse = [order.index(axis) for axis in range(x.ndim)]
+    return view_of(x, View(read, lambda _, new: permute(new, inverse), keeps_order=False))
 
 
 @lowers("transpose", "swapaxes", "swapdims")
@@ -136,7 +135,7 @@ def select(x: Tensor, dim: int, index: Size) -> Tensor:
 
 def _clamped(bound: Size, size: Size) -> Size | None:
     if sizes.at_most(0, bound):
-        return size if sizes.same(bound, END) else sizes.least(bound, size)
+        return size if sizes.same(bound, MAX_INT64) else sizes.least(bound, size)
     return sizes.greatest(size + bound, 0) if sizes.at_most(bound, -1) else None
 
 
@@ -150,7 +149,9 @@ def slice_size(size: Size, start: Size, end: Size, step: Size) -> Size | None:
 
 @lowers("slice")
 def slice_of(x: Tensor, dim: int = 0, start: Size = None, end: Size = None, step: Size = 1) -> Tensor:
-    axis, start, end = axis_of(x, dim), 0 if start is None else start, END if end is None else end
+    axis = axis_of(x, dim)
+    start = 0 if start is None else start
+    end = MAX_INT64 if end is None else end
     if sizes.at_most(step, 0):
         raise ValueError("the step of a slice must be positive")
     size = slice_size(x.shape[axis], start, end, step)
@@ -172,7 +173,7 @@ def slice_of(x: Tensor, dim: int = 0, start: Size = None, end: Size = None, step
 
 @lowers("narrow")
 def narrow(x: Tensor, dim: int, start: Size, length: Size) -> Tensor:
-    axis, start = axis_of(x, dim), start.item() if isinstance(start, torch.Tensor) else start
+    axis, start = axis_of(x, dim), sizes.number_in(start)
     start = start + x.shape[axis] if sizes.at_most(start, -1) else start
     part = slice_of(x, axis, start, start + length)
     # The reshape fails when the run finds the axis too short.
@@ -270,6 +271,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if not parts:
         return as_type(tensors[0], dtype)
     axis = axis_of(parts[0], dim)
+    # On the other axes all parts have one size, of which a fixed one says the most.
     best = [min(own, key=lambda size: not isinstance(size, int)) for own in zip(*(x.shape for x in parts), strict=True)]
     joined = emit("Concat", parts, dtype, with_size(best, axis, sum(x.shape[axis] for x in parts)), axis=axis)
     if len(parts) == 2:
@@ -282,7 +284,7 @@ def tensor_split(x: Tensor, cuts: Any, dim: int = 0) -> list[Tensor]:
     if isinstance(cuts, int):
         size, longer = x.shape[dim] // cuts, x.shape[dim] % cuts
         cuts = [index * size + sizes.least(index, longer) for index in range(1, cuts)]
-    bounds = [0, *(cut.item() if isinstance(cut, torch.Tensor) else cut for cut in cuts), END]
+    bounds = [0, *map(sizes.number_in, cuts), MAX_INT64]
     return [slice_of(x, dim, start, end) for start, end in itertools.pairwise(bounds)]
 
 
@@ -298,16 +300,16 @@ def diff(x: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, ap
 @lowers("diag_embed")
 def diag_embed(x: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     columns = pad(x, [max(offset, 0), max(-offset, 0)])[..., None, :]
-    square = triangle(
-        columns.expand(with_size(columns.shape, x.ndim - 1, columns.shape[-1])), lambda own: own == offset
-    )
+    repeated = columns.expand(with_size(columns.shape, x.ndim - 1, columns.shape[-1]))
+    square = triangle(repeated, lambda own: own == offset)
     return square.movedim((-2, -1), (dim1, dim2))
 
 
 @lowers("meshgrid")
 def meshgrid(tensors: Sequence[Tensor], indexing: str = "ij") -> list[Tensor]:
     order = list(range(len(tensors)))
-    order[:2] = order[:2][::-1] if indexing == "xy" else order[:2]
+    if indexing == "xy":
+        order[:2] = reversed(order[:2])
     return broadcast_tensors([x.reshape([-1 if own == axis else 1 for own in order]) for axis, x in enumerate(tensors)])
 
 
@@ -315,7 +317,7 @@ def meshgrid(tensors: Sequence[Tensor], indexing: str = "ij") -> list[Tensor]:
 def flip(x: Tensor, dims: Sequence[int]) -> Tensor:
     if not dims or not x.ndim:
         return copy_of(x)
-    bounds = [[-1] * len(dims), [-END] * len(dims), list(dims), [-1] * len(dims)]
+    bounds = [[-1] * len(dims), [-MAX_INT64] * len(dims), list(dims), [-1] * len(dims)]
     return emit("Slice", [x, *map(graph().literal, bounds)], x.dtype, x.shape)
 
 
@@ -356,6 +358,7 @@ def pad(x: Tensor, amounts: Sequence[Size], mode: str = "constant", value: Any =
         for back, (first, last) in enumerate(zip(cuts[::2], cuts[1::2], strict=True), 1):
             x = slice_of(x, -back, first, x.shape[-back] - last)
         return x
+    # PyTorch gives a pair for each axis, from the last one back.
     unpadded = [0] * (x.ndim - len(amounts) // 2)
     before, after = unpadded + list(amounts[-2::-2]), unpadded + list(amounts[::-2])
     shape = [sum(parts) for parts in zip(before, x.shape, after, strict=True)]
@@ -364,14 +367,21 @@ def pad(x: Tensor, amounts: Sequence[Size], mode: str = "constant", value: Any =
 
 
 def triangle(x: Tensor, keeps: Callable[[Tensor], Tensor]) -> Tensor:
+    """Zeros but on the diagonals whose offset it `keeps`."""
     rows, columns = x.shape[-2:]
     return torch.where(keeps(torch.arange(columns) - torch.arange(rows)[:, None]), x, as_type(0, x.dtype))
 
 
+def type_asked_for(x: Tensor, *arguments: Any) -> torch.dtype:
+    """By the arguments of any overload of `to`, among which may be a type or a tensor."""
+    named = [getattr(argument, "dtype", argument) for argument in arguments]
+    return next((argument for argument in named if isinstance(argument, torch.dtype)), x.dtype)
+
+
 def _to(x: Tensor, *arguments: Any, dtype: torch.dtype | None = None, copy: bool = False, **_: Any) -> Tensor:
     """Every overload of `to`. Devices mean nothing here."""
-    named = [getattr(argument, "dtype", argument) for argument in (*arguments, dtype)]
-    wanted = next((argument for argument in named if isinstance(argument, torch.dtype)), x.dtype)
+    wanted = type_asked_for(x, *arguments, dtype)
+    # These are `non_blocking` and then `copy`.
     flags = [argument for argument in arguments if isinstance(argument, bool)]
     return as_type(x, wanted) if wanted != x.dtype or copy or any(flags[1:]) else x
 

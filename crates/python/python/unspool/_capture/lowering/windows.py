@@ -31,6 +31,12 @@ def _spans(kernel: Numbers, dilations: Numbers) -> list[int]:
     return [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
 
 
+def _windowed(op: str, inputs: Sequence[Any], shape: Sequence[Size], **attributes: Any) -> Tensor:
+    result = emit(op, inputs, inputs[0].dtype, shape, **attributes)
+    sizes.measure(value_of(result))
+    return result
+
+
 @lowers("conv1d", "conv2d", "conv3d")
 def conv(
     x: Tensor,
@@ -55,7 +61,7 @@ def conv(
         y = _conv_by_products(x, weight, spans, strides, dilations, pads, int(groups))
         return y if bias is None else y + bias[(..., *[None] * axes)]
     window = {"strides": strides, "dilations": dilations, "pads": pads, "group": int(groups)}
-    return emit("Conv", [x, weight, bias], x.dtype, shape, **window)
+    return _windowed("Conv", [x, weight, bias], shape, **window)
 
 
 def _conv_by_products(
@@ -95,16 +101,16 @@ def _pool(op: str, axes: int, x: Tensor, window: Sequence[Numbers], ceil_mode: b
     if x.ndim == axes + 1:
         return _pool(op, axes, x[None], window, ceil_mode, **attributes).squeeze(0)
     kernel, strides, pads, dilations = (_each(numbers or window[0], axes) for numbers in window)
-    counts = _window_counts(x, _spans(kernel, dilations), strides, pads * 2)
+    spans = _spans(kernel, dilations)
+    counts = _window_counts(x, spans, strides, pads * 2)
     if ceil_mode:
         # One more window may hang over the end, if it starts before the padding there.
-        reaching = _window_counts(
-            x, _spans(kernel, dilations), strides, pads + [p + s - 1 for p, s in zip(pads, strides)]
-        )
+        overhangs = [pad + stride - 1 for pad, stride in zip(pads, strides, strict=True)]
+        reaching = _window_counts(x, spans, strides, pads + overhangs)
         starting = _window_counts(x, [1] * axes, strides, pads + [0] * axes)
         counts = list(map(sizes.least, reaching, starting))
     attributes |= {"kernel_shape": kernel, "strides": strides, "pads": pads * 2, "dilations": dilations}
-    return emit(op, [x], x.dtype, [*x.shape[:2], *counts], ceil_mode=int(ceil_mode), **attributes)
+    return _windowed(op, [x], [*x.shape[:2], *counts], ceil_mode=int(ceil_mode), **attributes)
 
 
 def max_pool(
@@ -166,14 +172,20 @@ def adaptive_max(x: Tensor, counts: Sequence[Size]) -> tuple[Tensor, Tensor]:
     return x, places
 
 
+def _scaled(size: Size, scale: Any) -> Size:
+    """With a whole scale, the runtime can see that the result is a multiple."""
+    return size * int(scale) if scale == int(scale) else math.floor(size * scale)
+
+
 def resample(mode: str, x: Tensor, counts: Sequence[Size] | None, *options: Any) -> Tensor:
     """`interpolate`, one axis at a time."""
-    scales, aligns_corners = options[-1], mode == "linear" and options[0]
+    scales = options[-1]
+    aligns_corners = mode == "linear" and options[0]
     for axis in range(2, x.ndim):
         size, scale = x.shape[axis], scales[axis - 2] if scales else None
-        is_whole = scale is not None and scale == int(scale)
-        count = counts[axis - 2] if counts else size * int(scale or 1) if is_whole else math.floor(size * scale)
-        places, step = torch.arange(count), as_type(size, torch.float32) / count if scale is None else 1 / scale
+        count = counts[axis - 2] if counts else _scaled(size, scale)
+        places = torch.arange(count)
+        step = as_type(size, torch.float32) / count if scale is None else 1 / scale
         if mode != "linear":
             x = x.index_select(axis, ((places + 0.5 * (mode == "exact")) * step).long().clamp_max(size - 1))
             continue
