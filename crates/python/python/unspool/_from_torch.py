@@ -36,11 +36,11 @@ def from_torch(
     check_tolerance(tolerance)
     for dependency in "torch", "malt", "onnx":
         require(dependency, "from_torch", "unspool[torch]")
-    from ._capture import entry, signature
+    from ._capture import driver, signature
 
     if not callable(module):
         raise Error(f"expected a module or a function, found {type(module).__name__}")
     with checking_arguments("from_torch"):
         call = signature.Call(module, example, kwargs or {})
-        request = entry.Request(dict(dynamic_axes or {}), input_names, output_names, tolerance, sampling)
-    return entry.capture(module, call, request)
+        request = driver.Request(dict(dynamic_axes or {}), input_names, output_names, tolerance, sampling)
+    return driver.capture(module, call, request)

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from . import sizes
-from .functions import is_captured
 from .tensor import as_type
+from .torch_functions import is_captured
 
 
 def _on_numbers(function: Callable[..., Any], dynamic: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,12 +14,12 @@ import torch.utils.checkpoint
 from torch import nn
 from torch.nn.utils import rnn
 
-from . import arithmetic, control, entries, functions, heap, lists, overloads, prelude, rewrite, sizes
+from . import arithmetic, control, heap, lists, overloads, prelude, rewrite, sizes, torch_functions, uncertain_keys
 from .graph import graph, setting
 from .lowering import recurrent
 from .origin import Refusal, is_library, is_library_class
 from .overloads import holds_unknowns
-from .standins import Integers, Maybe, has_run, unwrapped
+from .proxies import Integers, Maybe, has_segment, unwrapped
 
 # `operators` fills this. It is a module, so that the search for places does not enter it.
 OPERATORS = types.ModuleType(rewrite.OPERATORS)
@@ -84,7 +84,7 @@ MOST_RECURSIONS = 4
 _running: ContextVar[tuple[tuple[types.CodeType, int], ...]] = ContextVar("running", default=())
 
 STAND_INS: dict[Any, Callable[..., Any]] = {
-    **functions.STAND_INS,
+    **torch_functions.STAND_INS,
     **overloads.FUNCTIONS,
     **arithmetic.FUNCTIONS,
     **{kind: functools.partial(_legacy_tensor, dtype) for kind, dtype in _TENSOR_CLASSES.items()},
@@ -107,12 +107,12 @@ def _stand_in(function: Any) -> Callable[..., Any] | None:
         return lambda **options: operator.setitem(owner, slice(None), call(sorted, [owner], options))
     if type(owner) is list and name in overloads.LIST_METHODS:
         return functools.partial(overloads.LIST_METHODS[name], owner)
-    if entries.has_uncertain_keys(owner) and name in entries.METHODS:
-        return functools.partial(entries.METHODS[name], owner)
+    if uncertain_keys.has_uncertain_keys(owner) and name in uncertain_keys.METHODS:
+        return functools.partial(uncertain_keys.METHODS[name], owner)
     if isinstance(owner, torch.Tensor) and name == "new":
         return functools.partial(_legacy_tensor, owner.dtype)
-    if isinstance(owner, torch.Tensor) and name in functions.METHODS:
-        return functools.partial(functions.METHODS[name], owner)
+    if isinstance(owner, torch.Tensor) and name in torch_functions.METHODS:
+        return functools.partial(torch_functions.METHODS[name], owner)
     return STAND_INS.get(function) if isinstance(function, Hashable) else None
 
 
@@ -146,9 +146,9 @@ def _from_prelude(function: Any, arguments: Any) -> Callable[..., Any] | None:
 def call(function: Any, arguments: Any = (), keywords: dict[str, Any] | None = None, *_: Any) -> Any:
     """Calls anything in the way that a capture needs."""
     keywords = keywords or {}
-    if has_run(arguments) and function is itertools.chain:
+    if has_segment(arguments) and function is itertools.chain:
         return call(itertools.chain.from_iterable, [list(arguments)])
-    if has_run(arguments) and function is not zip:
+    if has_segment(arguments) and function is not zip:
         raise Refusal("a list whose length only the run knows cannot be spread into arguments")
     if isinstance(function, torch.jit.ScriptFunction):
         # The Python function that it was compiled from.
@@ -190,11 +190,11 @@ def _call_opaque(function: Any, arguments: Any, keywords: dict[str, Any]) -> Any
     if function is map or function is functools.reduce:
         arguments = (functools.partial(_called, arguments[0]), *arguments[1:])
     if getattr(function, "__name__", "") in _LISTINGS:
-        for one in filter(entries.has_uncertain_keys, (getattr(function, "__self__", None), *arguments)):
-            entries.require_all(one)
+        for one in filter(uncertain_keys.has_uncertain_keys, (getattr(function, "__self__", None), *arguments)):
+            uncertain_keys.require_all(one)
     if stand_in := _stand_in(function):
         return stand_in(*arguments, **keywords)
-    if any(map(has_run, arguments)) and not _only_holds(function):
+    if any(map(has_segment, arguments)) and not _only_holds(function):
         raise Refusal(f"`{getattr(function, '__name__', function)}` cannot take a list whose length only the run knows")
     return _call_with_plain_flags(function, arguments, keywords)
 
@@ -299,7 +299,7 @@ def _call_python(function: types.FunctionType, arguments: Any, keywords: dict[st
         with _counting_recursions(function):
             return outcome(*arguments, **keywords)
     excuse = f"`{function.__qualname__}` runs as plain Python: {outcome}"
-    if any(map(has_run, (*arguments, *keywords.values()))):
+    if any(map(has_segment, (*arguments, *keywords.values()))):
         raise Refusal(f"a list whose length only the run knows cannot be passed, because {excuse}")
     try:
         return function(*arguments, **keywords)
@@ -311,7 +311,7 @@ def _call_python(function: types.FunctionType, arguments: Any, keywords: dict[st
 def _call_library(function: types.FunctionType, arguments: Any, keywords: dict[str, Any]) -> Any:
     """Rewriting takes time, so PyTorch's own Python is rewritten only once it has asked for what only the run knows."""
     given = (*arguments, *keywords.values())
-    if any(map(has_run, given)):
+    if any(map(has_segment, given)):
         failure = Refusal(f"`{function.__qualname__}` cannot take a list whose length only the run knows")
     else:
         start = heap.around(*filter(torch.is_tensor, given))

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 from . import heap, lists, sizes
-from .forms import Form, Optional, Record, conflict_in, describe, join, signature, walk
+from .forms import Form, Record, Sometimes, conflict_in, describe, join, signature, walk
 from .graph import Block, Size, Value, graph
-from .loops import Body, Carried, add_loop
+from .loop_nodes import Body, Carried, add_loop
 from .origin import Refusal
 from .packing import pack, slots, unpack
+from .proxies import Maybe, Proxy, Undefined, has_segment, is_sometimes_missing
 from .slots import Slot
-from .standins import Maybe, Proxy, Undefined, has_run, is_sometimes_missing
 
 # Each round makes some form more general, so this is reached only by a value that nests deeper on each trip.
 MAX_ROUNDS = 12
@@ -37,7 +37,7 @@ def truth(thing: Any) -> Any:
         thing.unwrapped()
     if isinstance(thing, torch.Tensor):
         thing = thing.bool().item()
-    elif has_run(thing):
+    elif has_segment(thing):
         thing = lists.length(thing) != 0
     elif isinstance(thing, torch.SymInt | torch.SymFloat):
         thing = thing != 0
@@ -279,7 +279,7 @@ class _Loop:
 def _first_trip_differs(form: Form) -> bool:
     """Whether the first trip adds keys to a dict, or leaves something in another form than it found."""
     dicts = [part for part in walk(form) if isinstance(part, Record) and isinstance(part.like, dict)]
-    gains_keys = any(isinstance(entry, Optional) for one in dicts for entry in one.parts.values())
+    gains_keys = any(isinstance(entry, Sometimes) for one in dicts for entry in one.parts.values())
     return gains_keys or conflict_in(form) is not None
 
 

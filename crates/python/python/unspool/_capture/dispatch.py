@@ -82,7 +82,7 @@ class Lowering(EagerMode):
             return self._lower_known(op, arguments, keywords, real)
 
     def _lower_known(self, op: Any, arguments: Arguments, keywords: Keywords, real: Any) -> Any:
-        """For an operator whose `real` result is known. Nodes are still preferred, since they keep the weights' names."""
+        """For an operator whose `real` result is known. Nodes are preferred, since they keep the weights' names."""
         try:
             result = self._lower(op, arguments, keywords)
         except (Refusal, RuntimeError):

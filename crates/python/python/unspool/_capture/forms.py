@@ -1,6 +1,6 @@
 """The form of a Python value: what about it is fixed, and which tensors and numbers it holds.
 
-Where paths meet, their values' forms are joined. `packing` then makes the values of the graph that tell the paths apart.
+Where paths meet, their values' forms are joined. `packing` then makes the graph's values that tell the paths apart.
 """
 
 import collections
@@ -16,7 +16,7 @@ import torch
 from . import complexes, sizes
 from .graph import Size, Value, graph
 from .origin import is_library_class
-from .standins import Maybe, NoReturnYet, Run, Undefined, Unusable
+from .proxies import Maybe, NoReturnYet, Segment, Undefined, Unusable
 from .tensor import Complex, value_of
 
 # The source of a form that stands for different objects on different paths.
@@ -67,7 +67,7 @@ class Growing(Form):
 
 
 @dataclass(frozen=True, eq=False)
-class Optional(Form):
+class Sometimes(Form):
     """That of a `Maybe`."""
 
     content: Form
@@ -83,8 +83,8 @@ class Conflict(Form):
 
 
 @dataclass(eq=False)
-class Stored(Run):
-    """A run that the graph holds, with one list for each value of its items' form."""
+class Stored(Segment):
+    """A segment that the graph holds, with one list for each value of its items' form."""
 
     form: Form
     columns: list[Value]
@@ -115,10 +115,10 @@ def describe(thing: Any, moment: int, depth: int = 0) -> Form:
         kind = thing.node.pytype if isinstance(thing, sizes.SYMBOLIC) else type(thing)
         return Number(thing, next(dtype for own, dtype in NUMBER_TYPES.items() if issubclass(kind, own)))
     if isinstance(thing, Maybe):
-        return Optional(thing, describe(thing.content, moment, depth), thing.absent, thing.is_present)
+        return Sometimes(thing, describe(thing.content, moment, depth), thing.absent, thing.is_present)
     if isinstance(thing, Unusable):
         return Conflict(thing, thing.reason)
-    if isinstance(thing, Run):
+    if isinstance(thing, Segment):
         return Growing(thing, None, _item_form(thing, moment), getattr(thing, "least", 0))
     if depth > MAX_DEPTH or isinstance(thing, torch.nn.Module):
         return Form(thing)
@@ -132,14 +132,14 @@ def _if_older(size: Size | None, moment: int) -> Size | None:
     return size if sizes.is_older(size, moment) else None
 
 
-def _item_form(run: Run, moment: int) -> Form:
-    if isinstance(run, Stored):
-        return loosened(run.form, moment)
+def _item_form(segment: Segment, moment: int) -> Form:
+    if isinstance(segment, Stored):
+        return loosened(segment.form, moment)
     with graph().aside():
         before = min(moment, sizes.mark())
         position = sizes.content(graph().new_value(torch.int64, ()), least=0)
-        with sizes.assuming_natural(run.count - 1 - position):
-            return loosened(describe(run.item(position), before))
+        with sizes.assuming_natural(segment.count - 1 - position):
+            return loosened(describe(segment.item(position), before))
 
 
 def loosened(form: Form, moment: int | None = None) -> Form:
@@ -148,25 +148,25 @@ def loosened(form: Form, moment: int | None = None) -> Form:
         case Array():
             shape = form.shape if moment is None else tuple(_if_older(size, moment) for size in form.shape)
             return Array(VARIES, form.dtype, shape)
-        case Record() if _has_runs(form):
+        case Record() if _has_segments(form):
             return loosened(growing(form.like, [form]), moment)
         case Record():
             return Record(VARIES, form.like, {key: loosened(part, moment) for key, part in form.parts.items()})
         case Growing():
             return replace(form, source=VARIES, item=loosened(form.item, moment))
-        case Optional():
-            return Optional(VARIES, loosened(form.content, moment), form.absent)
+        case Sometimes():
+            return Sometimes(VARIES, loosened(form.content, moment), form.absent)
         case Number() | Conflict():
             return replace(form, source=VARIES)
     return form
 
 
-def is_run(form: Form) -> bool:
-    return isinstance(form.source, Run)
+def is_segment(form: Form) -> bool:
+    return isinstance(form.source, Segment)
 
 
-def _has_runs(form: Form) -> bool:
-    return isinstance(form, Record) and any(map(is_run, form.parts.values()))
+def _has_segments(form: Form) -> bool:
+    return isinstance(form, Record) and any(map(is_segment, form.parts.values()))
 
 
 def _is_listed(form: Form) -> TypeGuard[Record | Growing]:
@@ -184,9 +184,9 @@ def _items_and_least(form: Record | Growing) -> tuple[list[Form], int]:
     """The forms of a list's items, and how many items it has at least."""
     if isinstance(form, Growing):
         return [form.item], form.least
-    runs = [part for part in form.parts.values() if isinstance(part, Growing) and is_run(part)]
-    singles = [loosened(part) for part in form.parts.values() if part not in runs]
-    return [run.item for run in runs] + singles, sum(run.least for run in runs) + len(singles)
+    segments = [part for part in form.parts.values() if isinstance(part, Growing) and is_segment(part)]
+    singles = [loosened(part) for part in form.parts.values() if part not in segments]
+    return [segment.item for segment in segments] + singles, sum(segment.least for segment in segments) + len(singles)
 
 
 def join(a: Form, b: Form) -> Form:
@@ -196,7 +196,7 @@ def join(a: Form, b: Form) -> Form:
     for own, other in (a, b), (b, a):
         if isinstance(own, Conflict) or isinstance(other.source, NoReturnYet):
             return loosened(own)
-    if any(isinstance(form, Optional) or _is_absent(form) for form in (a, b)):
+    if any(isinstance(form, Sometimes) or _is_absent(form) for form in (a, b)):
         return _join_optional(a, b)
     match a, b:
         case Number(), Number():
@@ -228,13 +228,13 @@ def _is_absent(form: Form) -> bool:
 
 
 def _join_optional(a: Form, b: Form) -> Form:
-    contents = [form.content if isinstance(form, Optional) else form for form in (a, b) if not _is_absent(form)]
+    contents = [form.content if isinstance(form, Sometimes) else form for form in (a, b) if not _is_absent(form)]
     if not contents:
         return Form(None)
-    absents = [form.absent if isinstance(form, Optional) else form.source for form in (a, b)]
+    absents = [form.absent if isinstance(form, Sometimes) else form.source for form in (a, b)]
     absent = None if any(one is None for one in absents) else Undefined()
     content = functools.reduce(join, map(loosened, contents))
-    return content if isinstance(content, Conflict) else Optional(VARIES, content, absent)
+    return content if isinstance(content, Conflict) else Sometimes(VARIES, content, absent)
 
 
 def _join_records(a: Record, b: Record) -> Form | None:
@@ -242,7 +242,7 @@ def _join_records(a: Record, b: Record) -> Form | None:
     keys = list(a.parts | b.parts)
     pairs = [(a.parts.get(key, Form(Undefined())), b.parts.get(key, Form(Undefined()))) for key in keys]
     if isinstance(a.like, list | tuple | collections.deque):
-        differ = any((is_run(x) or is_run(y)) and x.source is not y.source for x, y in pairs)
+        differ = any((is_segment(x) or is_segment(y)) and x.source is not y.source for x, y in pairs)
         if differ or len(a.parts) != len(b.parts):
             return None
     return Record(VARIES, a.like, {key: join(*pair) for key, pair in zip(keys, pairs, strict=True)})
@@ -269,7 +269,7 @@ def walk(form: Form) -> Iterable[Form]:
                 yield from walk(part)
         case Growing():
             yield from walk(form.item)
-        case Optional():
+        case Sometimes():
             yield from walk(form.content)
 
 
@@ -290,7 +290,7 @@ def signature(form: Form) -> Any:
             return {key: signature(part) for key, part in form.parts.items()}
         case Growing():
             return [signature(form.item), form.least]
-        case Optional():
+        case Sometimes():
             return [signature(form.content)]
     return None
 

@@ -1,7 +1,7 @@
 """Finds what a piece of code changes, by copying all that it can reach before it runs.
 
-malt makes each variable that a branch or a loop assigns a closure's cell. So variables, lists, dicts, attributes and the
-content of tensors are all just places, which can be compared, put back and overwritten.
+malt makes each variable that a branch or a loop assigns a closure's cell. So variables, lists, dicts, attributes and
+the content of tensors are all just places, which can be compared, put back and overwritten.
 """
 
 import collections
@@ -17,7 +17,7 @@ import torch
 from .forms import attributes
 from .graph import Storage, graph
 from .origin import Refusal
-from .standins import Maybe, Run, Undefined, Unusable
+from .proxies import Maybe, Segment, Undefined, Unusable
 from .tensor import Complex, Traced, value_of
 
 Place = types.CellType | list[Any] | collections.deque[Any] | dict[Any, Any] | set[Any] | Storage
@@ -93,7 +93,7 @@ def _neighbours(thing: Any) -> Iterable[Any]:
             return [thing.func, thing.args, thing.keywords]
         case Maybe():
             return [thing.content]
-        case Run():
+        case Segment():
             return [thing.item]
         case torch.nn.Module():
             return [vars(thing)]

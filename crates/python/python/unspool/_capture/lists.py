@@ -1,4 +1,4 @@
-"""Python's operations on lists and tuples that hold a `Run`, or with a position that only the run knows."""
+"""Python's operations on lists and tuples that hold a `Segment`, or with a position that only the run knows."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,37 +6,37 @@ from typing import Any
 import torch
 
 from . import sizes
-from .forms import Array, Conflict, Growing, Number, Optional, Record, Stored, describe, growing
+from .forms import Array, Conflict, Growing, Number, Record, Sometimes, Stored, describe, growing
 from .graph import Size
 from .lowering.factories import steps_between
 from .lowering.rules import axis_of
 from .origin import Refusal
 from .packing import rows_of, slots, stacked, store, unpack
-from .standins import Run, has_run, unwrapped
+from .proxies import Segment, has_segment, unwrapped
 from .tensor import Complex, Tensor
 
 
 def lazy(count: Size, item: Callable[[Size], Any]) -> list[Any]:
     """The list of `item(0)`, `item(1)` and so on."""
     count = sizes.plain(count)
-    return list(map(item, range(count))) if isinstance(count, int) else [Run(sizes.greatest(count, 0), item)]
+    return list(map(item, range(count))) if isinstance(count, int) else [Segment(sizes.greatest(count, 0), item)]
 
 
 def length(items: Any) -> Size:
     if isinstance(items, torch.Tensor) and items.ndim:
         return items.shape[0]
-    return sum(item.count if isinstance(item, Run) else 1 for item in items) if has_run(items) else len(items)
+    return sum(item.count if isinstance(item, Segment) else 1 for item in items) if has_segment(items) else len(items)
 
 
 def is_dynamic(items: Any) -> bool:
     """Whether only the run knows how many items something has."""
     if isinstance(items, torch.Tensor):
         return bool(items.ndim) and not isinstance(items.shape[0], int)
-    return has_run(items)
+    return has_segment(items)
 
 
 def stored(items: Sequence[Any]) -> Stored:
-    """All of a list as one run in the graph."""
+    """All of a list as one segment in the graph."""
     described = describe(list(items), sizes.mark())
     assert isinstance(described, Record)
     form = growing([], [described])
@@ -46,14 +46,14 @@ def stored(items: Sequence[Any]) -> Stored:
     return store(form, list(described.parts.values()))
 
 
-def as_run(items: Any) -> Run:
+def as_segment(items: Any) -> Segment:
     """Anything that can be iterated over, with its items by position."""
     if isinstance(items, torch.Tensor):
-        return Run(items.shape[0], items.__getitem__)
+        return Segment(items.shape[0], items.__getitem__)
     if isinstance(items, range):
-        return Run(len(items), lambda at: items.start + at * items.step)
+        return Segment(len(items), lambda at: items.start + at * items.step)
     items = list(items)
-    return items[0] if len(items) == 1 and has_run(items) else stored(items)
+    return items[0] if len(items) == 1 and has_segment(items) else stored(items)
 
 
 def require_in_range(index: Size, count: Size) -> None:
@@ -66,27 +66,27 @@ def from_start(index: Size, count: Size) -> Size:
 
 
 def item_at(items: Sequence[Any], index: Size) -> Any:
-    if isinstance(index, int) and _comes_before_any_run(items, index):
+    if isinstance(index, int) and _comes_before_any_segment(items, index):
         found = items[index]
-        if not isinstance(found, Run):
+        if not isinstance(found, Segment):
             return found
-        # If the run may be empty, the item may be one that stands before it.
+        # If the segment may be empty, the item may be one that stands before it.
         if index < 0 and isinstance(found, Stored) and (found.least or len(items) == -index):
             sizes.require(found.count > 0, "the list is empty")
             return unpack(found.form, iter(found.last), is_item=True)
-    run = as_run(items)
+    segment = as_segment(items)
     # The graph's own lists check an index, and take a negative one.
-    is_checked = isinstance(run, Stored) and bool(run.columns)
-    if is_checked or (sizes.at_most(0, index) and sizes.at_most(index + 1, run.count)):
-        return run.item(index)
-    require_in_range(index, run.count)
-    return run.item(from_start(index, run.count))
+    is_checked = isinstance(segment, Stored) and bool(segment.columns)
+    if is_checked or (sizes.at_most(0, index) and sizes.at_most(index + 1, segment.count)):
+        return segment.item(index)
+    require_in_range(index, segment.count)
+    return segment.item(from_start(index, segment.count))
 
 
-def _comes_before_any_run(items: Sequence[Any], index: int) -> bool:
+def _comes_before_any_segment(items: Sequence[Any], index: int) -> bool:
     """Whether only single items lie between an index and the end that it counts from."""
     passed = items[:index] if index >= 0 else items[len(items) + index + 1 :]
-    return -len(items) <= index < len(items) and not has_run(passed)
+    return -len(items) <= index < len(items) and not has_segment(passed)
 
 
 def sliced(items: Sequence[Any], part: slice) -> Any:
@@ -94,58 +94,58 @@ def sliced(items: Sequence[Any], part: slice) -> Any:
     step = 1 if step is None else int(step)
     if (start, stop) == (None, None) and step == 1:
         return items[:]
-    run = as_run(items)
-    low, high = (0, run.count) if step > 0 else (-1, run.count - 1)
+    segment = as_segment(items)
+    low, high = (0, segment.count) if step > 0 else (-1, segment.count - 1)
 
     def clamped(bound: Size, default: Size) -> Size:
         if bound is None:
             return default
-        bound = bound + run.count * sizes.as_number(sizes.decided(bound < 0))
+        bound = bound + segment.count * sizes.as_number(sizes.decided(bound < 0))
         return sizes.least(sizes.greatest(bound, low), high)
 
     first = clamped(start, low if step > 0 else high)
     last = clamped(stop, high if step > 0 else low)
     make: Any = type(items)
     count = sizes.plain(sizes.greatest(steps_between(first, last, step), 0))
-    if isinstance(run, Stored) and abs(step) == 1 and not isinstance(count, int):
-        rows = rows_of(run, first if step > 0 else first - count + 1, count, is_reversed=step < 0)
+    if isinstance(segment, Stored) and abs(step) == 1 and not isinstance(count, int):
+        rows = rows_of(segment, first if step > 0 else first - count + 1, count, is_reversed=step < 0)
         if rows is not None:
             return make([rows])
-    return make(lazy(count, lambda at: run.item(first + at * step)))
+    return make(lazy(count, lambda at: segment.item(first + at * step)))
 
 
 def join(items: Sequence[Any], dim: int, is_new: bool) -> Tensor:
     """`torch.stack` or `torch.cat`."""
-    # What stands around one run is joined to its result, so that the run is not copied item by item.
-    only = _only_run_of_tensors(items)
-    run = only or stored(items)
-    if isinstance(run.form, Optional):
-        return join([Run(run.count, lambda at: unwrapped(run.item(at)))], dim, is_new)
-    is_complex = isinstance(run.form, Record) and run.form.like is Complex
-    if not is_complex and not isinstance(run.form, Array):
+    # What stands around one segment is joined to its result, so that it is not copied item by item.
+    only = _only_segment_of_tensors(items)
+    segment = only or stored(items)
+    if isinstance(segment.form, Sometimes):
+        return join([Segment(segment.count, lambda at: unwrapped(segment.item(at)))], dim, is_new)
+    is_complex = isinstance(segment.form, Record) and segment.form.like is Complex
+    if not is_complex and not isinstance(segment.form, Array):
         raise Refusal("expected a list of tensors")
-    own = slots(run.form)
+    own = slots(segment.form)
     axis = axis_of(torch.empty([1] * len(own[0].shape)), dim, is_new)
-    parts = [slot.joined(column, axis, is_new) for slot, column in zip(own, run.columns, strict=True)]
-    if not run.least:
-        sizes.require(parts[0].shape[axis] > 0 if is_new else run.count > 0, "an empty list cannot be joined")
+    parts = [slot.joined(column, axis, is_new) for slot, column in zip(own, segment.columns, strict=True)]
+    if not segment.least:
+        sizes.require(parts[0].shape[axis] > 0 if is_new else segment.count > 0, "an empty list cannot be joined")
     whole = Complex(*parts) if is_complex else parts[0]
     if only is None or len(items) == 1:
         return whole
 
     def piece(item: Any) -> Tensor:
-        if item is run:
+        if item is segment:
             return whole
         return item.unsqueeze(dim) if is_new else item
 
     return torch.cat(list(map(piece, items)), dim)
 
 
-def _only_run_of_tensors(items: Sequence[Any]) -> Stored | None:
-    """A list's run, if it has just one, which the graph holds and which cannot be empty."""
-    match [item for item in items if isinstance(item, Run)]:
-        case [Stored(form=Array()) as run] if run.least:
-            return run
+def _only_segment_of_tensors(items: Sequence[Any]) -> Stored | None:
+    """A list's segment, if it has just one, which the graph holds and which cannot be empty."""
+    match [item for item in items if isinstance(item, Segment)]:
+        case [Stored(form=Array()) as segment] if segment.least:
+            return segment
     return None
 
 
@@ -156,20 +156,20 @@ def to_tensor(data: Any) -> Tensor:
         return data
     if not isinstance(data, list | tuple):
         return torch.full([], data)
-    if not has_run(data):
+    if not has_segment(data):
         return torch.stack([_as_element(item) for item in data]) if data else torch.zeros(0)
-    run = as_run(data)
-    if isinstance(run, Stored) and isinstance(run.form, Number):
-        return stacked(run)[0]
-    return stacked(stored(lazy(run.count, lambda at: _as_element(run.item(at)))))[0]
+    segment = as_segment(data)
+    if isinstance(segment, Stored) and isinstance(segment.form, Number):
+        return stacked(segment)[0]
+    return stacked(stored(lazy(segment.count, lambda at: _as_element(segment.item(at)))))[0]
 
 
 def stack_any(items: Sequence[Any]) -> Tensor:
     """A list of tensors or numbers, which may be empty, as one tensor."""
-    run = stored(items)
-    if not isinstance(run.form, Array | Number):
+    segment = stored(items)
+    if not isinstance(segment.form, Array | Number):
         raise Refusal("a list whose length only the run knows can be an output only if it holds tensors or numbers")
-    return stacked(run)[0]
+    return stacked(segment)[0]
 
 
 def _as_element(item: Any) -> Tensor:

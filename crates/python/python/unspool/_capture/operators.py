@@ -10,7 +10,7 @@ from . import arithmetic, control, overloads, statements
 from .calls import OPERATORS, call, users_method
 from .control import Unlike
 from .origin import Refusal
-from .standins import NoReturnYet, Undefined, Unusable, has_run, is_sometimes_missing
+from .proxies import NoReturnYet, Undefined, Unusable, has_segment, is_sometimes_missing
 
 _MIRRORED = {"__lt__": "__gt__", "__le__": "__ge__", "__gt__": "__lt__", "__ge__": "__le__"}
 
@@ -73,7 +73,7 @@ class _Target:
     def __delitem__(self, key: Any) -> None:
         if type(self.container) is list and not isinstance(key, slice):
             overloads.pop(self.container, key)
-        elif has_run(self.container):
+        elif has_segment(self.container):
             raise Refusal("a slice cannot be deleted from a list whose length only the run knows")
         else:
             del self.container[key]

@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
-from . import entries, heap, lists, sizes
+from . import heap, lists, sizes, uncertain_keys
 from .control import Thunk, branch, negation, raising, truth
 from .forms import Array, Number
-from .functions import is_captured
 from .graph import graph
 from .lowering.factories import start_end_and_step, steps_between
 from .origin import Refusal
-from .standins import Maybe, Proxy, Run, has_run, unwrapped
+from .proxies import Maybe, Proxy, Segment, has_segment, unwrapped
 from .statements import IS_TRYING, for_each
 from .tensor import Traced
+from .torch_functions import is_captured
 
 _NOTHING = object()
 
@@ -63,7 +63,7 @@ def equal(a: Any, b: Any) -> Any:
         if isinstance(own, Maybe):
             return is_none(own) if other is None else own.is_present & truth(equal(own.content, other))
     if isinstance(a, tuple | list) and isinstance(b, tuple | list) and (is_captured(a) or is_captured(b)):
-        if has_run(a) or has_run(b):
+        if has_segment(a) or has_segment(b):
             return both(lambda: lists.length(a) == lists.length(b), lambda: _all(_map(equal, a, b)))
         return len(a) == len(b) and _all(map(equal, a, b))
     return a == b
@@ -79,7 +79,7 @@ def contains(element: Any, items: Any) -> Any:
         return (items == element).any().item()
     if is_captured(element) or is_captured(items):
         return _any(_map(lambda item: item is element or equal(element, item), items))
-    return entries.has_key(items, element) if isinstance(items, dict) else element in items
+    return uncertain_keys.has_key(items, element) if isinstance(items, dict) else element in items
 
 
 @dataclass
@@ -94,13 +94,13 @@ def get_item(container: Any, key: Any) -> Any:
     container = unwrapped(container) if isinstance(container, Proxy) else container
     key = unwrapped(key)
     if isinstance(container, torch.Tensor):
-        return container[lists.to_tensor(key) if has_run(key) else key]
+        return container[lists.to_tensor(key) if has_segment(key) else key]
     key = sizes.plain(key.item()) if isinstance(key, Traced) else key
     if isinstance(container, collections.defaultdict) and container.default_factory and key in container:
-        return entries.set_default(container, key, container.default_factory())
+        return uncertain_keys.set_default(container, key, container.default_factory())
     bounds = [key.start, key.stop] if isinstance(key, slice) else [key]
     is_indexed = isinstance(container, list | tuple | torch.nn.ModuleList | torch.nn.ParameterList)
-    if not (is_indexed and (is_captured(bounds) or has_run(container))):
+    if not (is_indexed and (is_captured(bounds) or has_segment(container))):
         # In a branch of a loop, this may be a list that only later trips have filled.
         if is_indexed and isinstance(key, int) and not -len(container) <= key < len(container):
             raise raising(IndexError("the index is out of range for the list"))
@@ -108,7 +108,7 @@ def get_item(container: Any, key: Any) -> Any:
     items = container if isinstance(container, list | tuple) else list(container)
     if isinstance(key, slice):
         return lists.sliced(items, key)
-    if has_run(items) or not any(map(callable, items)):
+    if has_segment(items) or not any(map(callable, items)):
         return lists.item_at(items, key)
     if IS_TRYING.get():
         raise Refusal("a loop over modules is better unrolled")
@@ -117,18 +117,18 @@ def get_item(container: Any, key: Any) -> Any:
 
 def set_item(container: Any, key: Any, item: Any) -> None:
     key = unwrapped(key)
-    if not isinstance(container, list) or not (has_run(container) or is_captured(key)):
+    if not isinstance(container, list) or not (has_segment(container) or is_captured(key)):
         container[key] = item
         return
     if isinstance(key, slice) and (key.start, key.stop, key.step) == (None, None, None):
         container[:] = _list(item)
         return
-    if isinstance(key, slice) or (IS_TRYING.get() and not has_run(container)):
+    if isinstance(key, slice) or (IS_TRYING.get() and not has_segment(container)):
         raise Refusal("this assignment needs a list of known length, and a known position")
     index, count = sizes.as_number(key), lists.length(container)
     lists.require_in_range(index, count)
     index = lists.from_start(index, count)
-    if has_run(container):
+    if has_segment(container):
         container[:] = [*lists.sliced(container, slice(index)), item, *lists.sliced(container, slice(index + 1, None))]
     else:
         container[:] = [_chosen(index == at, item, old) for at, old in enumerate(container)]
@@ -157,13 +157,13 @@ def repeated(items: Any, times: Any) -> Any:
 
 def _transposed(rows: Any) -> Any:
     """`zip(*rows)`."""
-    run = lists.stored(rows)
-    width = len(getattr(run.form, "parts", ()))
+    segment = lists.stored(rows)
+    width = len(getattr(segment.form, "parts", ()))
     if not width:
         raise Refusal("`zip(*rows)` needs rows of one known length")
 
     def column(position: int) -> tuple[Any, ...]:
-        return tuple(lists.lazy(run.count, lambda at: run.item(at)[position]))
+        return tuple(lists.lazy(segment.count, lambda at: segment.item(at)[position]))
 
     return list(map(column, range(width)))
 
@@ -182,27 +182,27 @@ def _groupby(iterable: Any, key: Any = None) -> Any:
 
 
 def _zip(*all_items: Any, strict: bool = False) -> Any:
-    if has_run(all_items):
+    if has_segment(all_items):
         return _transposed(all_items)
     if not any(map(lists.is_dynamic, all_items)):
         return zip(*all_items, strict=strict)
-    runs = list(map(lists.as_run, all_items))
+    segments = list(map(lists.as_segment, all_items))
     if strict:
-        for run in runs:
-            sizes.require(run.count == runs[0].count, "the arguments of `zip` differ in length")
-    count = functools.reduce(sizes.least, (run.count for run in runs))
-    return lists.lazy(count, lambda at: tuple(run.item(at) for run in runs))
+        for segment in segments:
+            sizes.require(segment.count == segments[0].count, "the arguments of `zip` differ in length")
+    count = functools.reduce(sizes.least, (segment.count for segment in segments))
+    return lists.lazy(count, lambda at: tuple(segment.item(at) for segment in segments))
 
 
 def _enumerate(iterable: Any, start: Any = 0) -> Any:
     if not lists.is_dynamic(iterable):
         return zip((start + at for at in itertools.count()), iterable, strict=False)
-    run = lists.as_run(iterable)
-    return lists.lazy(run.count, lambda at: (start + at, run.item(at)))
+    segment = lists.as_segment(iterable)
+    return lists.lazy(segment.count, lambda at: (start + at, segment.item(at)))
 
 
 def _list(items: Any = ()) -> list[Any]:
-    return [lists.as_run(items)] if isinstance(items, torch.Tensor) and lists.is_dynamic(items) else list(items)
+    return [lists.as_segment(items)] if isinstance(items, torch.Tensor) and lists.is_dynamic(items) else list(items)
 
 
 def _reversed(items: Any) -> Any:
@@ -220,7 +220,7 @@ def collect(fill: Callable[[Callable[[Any], None]], Any]) -> list[Any]:
 
 def generate(items: list[Any]) -> Iterator[Any] | list[Any]:
     """A generator expression, from all of its items."""
-    return items if has_run(items) else iter(items)
+    return items if has_segment(items) else iter(items)
 
 
 def _map(function: Callable[..., Any], *all_items: Any) -> Any:
@@ -286,7 +286,7 @@ def extreme(beats: Callable[[Any, Any], Any], which: Any, *arguments: Any, key: 
 
 def holds_unknowns(thing: Any) -> bool:
     """Whether anything that only the run knows can be reached from it, through objects too."""
-    return any(isinstance(one, (torch.Tensor, Run, Proxy, *sizes.SYMBOLIC)) for one in heap.reachable([thing]))
+    return any(isinstance(one, (torch.Tensor, Segment, Proxy, *sizes.SYMBOLIC)) for one in heap.reachable([thing]))
 
 
 def sorted_by(order_of: Callable[..., Any], iterable: Any, *, key: Any = None, reverse: bool = False) -> list[Any]:
@@ -299,7 +299,7 @@ def sorted_by(order_of: Callable[..., Any], iterable: Any, *, key: Any = None, r
 
     if not holds_unknowns(keys):
         return in_python()
-    if not has_run(keys):
+    if not has_segment(keys):
         # Keys may hold tensors and still be told apart by plain parts, as the items of a dict of tensors are.
         with contextlib.suppress(sizes.Undecided), graph().aside():
             return in_python()
@@ -307,8 +307,8 @@ def sorted_by(order_of: Callable[..., Any], iterable: Any, *, key: Any = None, r
         order = lists.to_tensor(keys).argsort(descending=reverse, stable=True)
     else:
         order = order_of(keys, reverse)
-    run = lists.stored(items)
-    return lists.lazy(run.count, lambda at: run.item(order[at].item()))
+    segment = lists.stored(items)
+    return lists.lazy(segment.count, lambda at: segment.item(order[at].item()))
 
 
 def _isinstance(thing: Any, kinds: Any) -> bool:
@@ -317,20 +317,20 @@ def _isinstance(thing: Any, kinds: Any) -> bool:
 
 def pop(items: list[Any], index: Any = -1) -> Any:
     index = sizes.plain(sizes.as_number(index))
-    if not has_run(items) and isinstance(index, int):
+    if not has_segment(items) and isinstance(index, int):
         return items.pop(index)
     item = lists.item_at(items, index)
     if isinstance(index, int) and index in (0, -1):
         items[:] = lists.sliced(items, slice(-1) if index else slice(1, None))
         return item
-    count, run = lists.length(items), lists.as_run(items)
+    count, segment = lists.length(items), lists.as_segment(items)
     index = lists.from_start(index, count)
-    items[:] = lists.lazy(count - 1, lambda at: run.item(at + sizes.as_number(at >= index)))
+    items[:] = lists.lazy(count - 1, lambda at: segment.item(at + sizes.as_number(at >= index)))
     return item
 
 
 def _insert(items: list[Any], index: Any, item: Any) -> None:
-    if sizes.same(index, 0) or not (has_run(items) or is_captured(index)):
+    if sizes.same(index, 0) or not (has_segment(items) or is_captured(index)):
         items.insert(index, item)
     else:
         items[:] = [*get_item(items, slice(index)), item, *get_item(items, slice(index, None))]
@@ -347,7 +347,7 @@ def _next(items: Any, *default: Any) -> Any:
     return branch(items, lambda: pop(items, 0), lambda: default[0]) if default else pop(items, 0)
 
 
-# The methods of a list that are wrong as they are, if it holds a run or only the run knows the position.
+# The methods of a list that are wrong as they are, if it holds a segment or only the run knows the position.
 LIST_METHODS: dict[str, Callable[..., Any]] = {"pop": pop, "insert": _insert, "reverse": _reverse}
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
@@ -368,5 +368,5 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     bool: _bool,
     divmod: _divmod,
     isinstance: _isinstance,
-    **entries.FUNCTIONS,
+    **uncertain_keys.FUNCTIONS,
 }

@@ -14,19 +14,19 @@ from .forms import (
     Form,
     Growing,
     Number,
-    Optional,
     Record,
+    Sometimes,
     Stored,
     describe,
-    is_run,
+    is_segment,
     rebuilt,
     signature,
 )
 from .graph import Size, Value, graph
-from .loops import Body, Carried, add_loop
+from .loop_nodes import Body, Carried, add_loop
 from .lowering.shapes import expanded
+from .proxies import Maybe, Segment, Undefined, Unusable
 from .slots import Slot
-from .standins import Maybe, Run, Undefined, Unusable
 from .tensor import Tensor, Traced, as_type, value_of
 
 
@@ -41,7 +41,7 @@ def slots(form: Form, is_item: bool = False) -> list[Slot]:
             return [Slot(form.dtype, form.shape)]
         case Record():
             return [slot for part in form.parts.values() for slot in slots(part, is_item)]
-        case Optional():
+        case Sometimes():
             return [Slot(torch.bool, tells_from_none=form.absent is None), *slots(form.content, is_item)]
         case Growing() if is_item:
             return [
@@ -59,8 +59,8 @@ def pack(form: Form, given: Form, is_item: bool = False) -> list[Value]:
     """The values for `given`, which `form` covers."""
     if form.source is not VARIES or isinstance(form, Conflict):
         return []
-    if isinstance(form, Optional):
-        if isinstance(given, Optional):
+    if isinstance(form, Sometimes):
+        if isinstance(given, Sometimes):
             return [sizes.scalar(given.is_present, torch.bool), *pack(form.content, given.content, is_item)]
         is_present = type(given) is not Form
         return [sizes.scalar(is_present, torch.bool), *pack(form.content, given, is_item)]
@@ -78,9 +78,9 @@ def pack(form: Form, given: Form, is_item: bool = False) -> list[Value]:
             parts = [(part, given.parts.get(key, Form(None))) for key, part in form.parts.items()]
             return [value for part, own in parts for value in pack(part, own, is_item)]
         case Growing(), Record():
-            run = store(form, list(given.parts.values()))
-            lists = map(value_of, stacked(run)) if is_item else [*run.columns, *run.last]
-            return [sizes.scalar(run.count), *lists]
+            segment = store(form, list(given.parts.values()))
+            lists = map(value_of, stacked(segment)) if is_item else [*segment.columns, *segment.last]
+            return [sizes.scalar(segment.count), *lists]
     raise AssertionError(f"{form} does not cover {given}")
 
 
@@ -95,13 +95,13 @@ def unpack(form: Form, values: Iterator[Value], is_item: bool = False) -> Any:
             return Traced(next(values))
         case Record():
             return rebuilt(form.like, {key: unpack(part, values, is_item) for key, part in form.parts.items()})
-        case Optional():
+        case Sometimes():
             return Maybe(sizes.content(next(values)), unpack(form.content, values, is_item), form.absent)
         case Growing():
             count, own = sizes.content(next(values), form.least), slots(form.item, is_item=True)
             columns = [next(values) for _ in own]
             if is_item:
-                return type(form.like)([Run(count, lambda at: _row(form.item, columns, at))])
+                return type(form.like)([Segment(count, lambda at: _row(form.item, columns, at))])
             return type(form.like)([_stored(form, count, columns, [next(values) for _ in own])])
         case Conflict():
             return Unusable(form.reason)
@@ -121,7 +121,7 @@ def _stored(form: Growing, count: Size, columns: list[Value], last: list[Value])
 
 
 def store(form: Growing, parts: Sequence[Form]) -> Stored:
-    """One run in the graph for a list's parts, which are items and other runs."""
+    """One segment in the graph for a list's parts, which are items and other segments."""
     own = slots(form.item, is_item=True)
     start = _reusable_part(form, parts)
     if start is None:
@@ -131,7 +131,7 @@ def store(form: Growing, parts: Sequence[Form]) -> Stored:
         count, columns, last = _after_items(form.item, parts[:start], parts[start].source)
         parts = parts[start + 1 :]
     for part in parts:
-        if is_run(part):
+        if is_segment(part):
             columns, last = _extended(form.item, columns, last, part.source)
             count = count + part.source.count
         else:
@@ -142,23 +142,23 @@ def store(form: Growing, parts: Sequence[Form]) -> Stored:
 
 
 def _reusable_part(form: Growing, parts: Sequence[Form]) -> int | None:
-    """The position of the first run, if its columns can be added to as they are, rather than copied."""
+    """The position of the first segment, if its columns can be added to as they are, rather than copied."""
     for position, part in enumerate(parts):
-        if is_run(part):
+        if is_segment(part):
             is_alike = isinstance(part.source, Stored) and signature(part.source.form) == signature(form.item)
             return position if is_alike else None
     return None
 
 
-def _after_items(form: Form, items: Sequence[Form], run: Stored) -> tuple[Size, list[Value], list[Value]]:
-    """The count, the columns and the last item of a run that has got these items in front."""
+def _after_items(form: Form, items: Sequence[Form], segment: Stored) -> tuple[Size, list[Value], list[Value]]:
+    """The count, the columns and the last item of a segment that has got these items in front."""
     own = slots(form, is_item=True)
-    columns, last = run.columns, run.last
+    columns, last = segment.columns, segment.last
     for item in reversed(items):
         columns = _inserted(own, columns, pack(form, item, is_item=True), is_first=True)
-    if items and not run.least:
-        last = _last_after_inserting(own, columns, run.count, last, pack(form, items[-1], is_item=True))
-    return run.count + len(items), columns, last
+    if items and not segment.least:
+        last = _last_after_inserting(own, columns, segment.count, last, pack(form, items[-1], is_item=True))
+    return segment.count + len(items), columns, last
 
 
 def _last_after_inserting(
@@ -174,14 +174,14 @@ def _last_after_inserting(
     return list(map(choose, own, columns, last, row))
 
 
-def rows_of(run: Stored, start: Size, count: Size, is_reversed: bool) -> Stored | None:
-    """Some neighbouring items as a run, with no loop, if the lists are tensors."""
-    own = slots(run.form, is_item=True)
+def rows_of(segment: Stored, start: Size, count: Size, is_reversed: bool) -> Stored | None:
+    """Some neighbouring items as a segment, with no loop, if the lists are tensors."""
+    own = slots(segment.form, is_item=True)
     if not own or not all(slot.is_steady for slot in own):
         return None
-    parts = [Traced(column)[start : start + count] for column in run.columns]
+    parts = [Traced(column)[start : start + count] for column in segment.columns]
     columns = [value_of(part.flip(0) if is_reversed else part) for part in parts]
-    form = Growing(VARIES, [], run.form, int(sizes.at_most(1, count)))
+    form = Growing(VARIES, [], segment.form, int(sizes.at_most(1, count)))
     return _stored(form, count, columns, list(map(Slot.last_item, own, columns)))
 
 
@@ -191,29 +191,29 @@ def _inserted(
     return [slot.inserted(column, value, is_first) for slot, column, value in zip(own, columns, row, strict=True)]
 
 
-def _extended(form: Form, columns: list[Value], last: list[Value], run: Run) -> tuple[list[Value], list[Value]]:
-    """Appends a run's items in a loop."""
+def _extended(form: Form, columns: list[Value], last: list[Value], segment: Segment) -> tuple[list[Value], list[Value]]:
+    """Appends a segment's items in a loop."""
     own = slots(form, is_item=True)
     types = [replace(slot, is_list=True) for slot in own] + own
     moment = sizes.mark()
     with graph().aside() as block:
         trip, *before = (slot.new_value() for slot in (Slot(torch.int64), *types))
         position = sizes.content(trip, least=0)
-        with sizes.assuming_natural(run.count - 1 - position):
-            row = pack(form, describe(run.item(position), sizes.mark()), is_item=True)
+        with sizes.assuming_natural(segment.count - 1 - position):
+            row = pack(form, describe(segment.item(position), sizes.mark()), is_item=True)
         after = [*_inserted(own, before[: len(own)], row), *row]
     carried = list(map(Carried, types, columns + last, before, after))
-    outputs = add_loop(run.count, True, Body(block, moment, trip, carried))
+    outputs = add_loop(segment.count, True, Body(block, moment, trip, carried))
     return outputs[: len(own)], outputs[len(own) :]
 
 
-def stacked(run: Stored) -> list[Tensor]:
-    """Each column of a run that may be empty, stacked."""
+def stacked(segment: Stored) -> list[Tensor]:
+    """Each column of a segment that may be empty, stacked."""
 
     def stack(slot: Slot, column: Value, last: Value) -> Tensor:
-        if slot.is_steady or run.least:
+        if slot.is_steady or segment.least:
             return slot.joined(column, 0, True)
         # An empty sequence cannot be joined, so it gets one more item for the while.
         return slot.joined(slot.inserted(column, last), 0, True)[:-1]
 
-    return list(map(stack, slots(run.form, is_item=True), run.columns, run.last))
+    return list(map(stack, slots(segment.form, is_item=True), segment.columns, segment.last))

@@ -112,6 +112,6 @@ def rewritten(function: types.FunctionType, operators: Any) -> types.FunctionTyp
     return result
 
 
-def is_prepared_for_runs(frame: types.FrameType) -> bool:
+def is_prepared_for_segments(frame: types.FrameType) -> bool:
     """Whether a frame is of rewritten code, or of the capture's own."""
     return OPERATORS in frame.f_code.co_freevars or frame.f_globals.get("__package__") == __package__

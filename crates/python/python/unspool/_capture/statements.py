@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from . import entries, heap, lists
+from . import heap, lists, uncertain_keys
 from .control import Thunk, branch, loop, passes
 from .graph import Block, Size, graph, setting
 from .origin import PastLimit
-from .standins import Run, unwrapped
+from .proxies import Segment, unwrapped
 
 # A loop of more trips than this becomes a node if it can, although Python could run it.
 MOST_UNROLLED = 16
@@ -30,31 +30,31 @@ _END: Any = object()
 def for_each(items: Any, body: Callable[[Any], Any], test: Thunk | None = None) -> None:
     """`for item in items`. With `break` or `return` in it, `test` says whether it goes on."""
     items = unwrapped(items)
-    if entries.has_uncertain_keys(items):
-        entries.require_all(items)
+    if uncertain_keys.has_uncertain_keys(items):
+        uncertain_keys.require_all(items)
     if isinstance(items, range | torch.Tensor):
-        run = lists.as_run(items)
-        _counted(run.count, test, lambda trip: body(run.item(trip)))
+        segment = lists.as_segment(items)
+        _counted(segment.count, test, lambda trip: body(segment.item(trip)))
     else:
         _each_item(items, test, body)
 
 
 def _each_item(items: Iterable[Any], test: Thunk | None, body: Callable[[Any], Any]) -> None:
-    """Unrolls, with a node for each run among the items."""
+    """Unrolls, with a node for each segment among the items."""
     unrolling = _Unrolling(len(items) if isinstance(items, Sized) else None, may_end_early=test is not None)
     remaining = iter(items)
     # The test comes first, so that a loop that has ended takes no more from an iterator.
     while (goes_on := passes(test)) is not False and (item := next(remaining, _END)) is not _END:
-        if isinstance(item, Run):
-            _each_of_run(item, test, body)
+        if isinstance(item, Segment):
+            _each_of_segment(item, test, body)
         elif goes_on is not True and isinstance(items, itertools.count):
             return _count_on(item, next(items) - item, test, body)
         else:
             unrolling.add_trip(goes_on, functools.partial(body, item))
 
 
-def _each_of_run(run: Run, test: Thunk | None, body: Callable[[Any], Any]) -> None:
-    loop(run.count, test, lambda trip: body(run.item(trip)))
+def _each_of_segment(segment: Segment, test: Thunk | None, body: Callable[[Any], Any]) -> None:
+    loop(segment.count, test, lambda trip: body(segment.item(trip)))
 
 
 def _count_on(first: Any, step: Any, test: Thunk | None, body: Callable[[Any], Any]) -> None:

@@ -13,12 +13,12 @@ from torch import nn
 
 from . import calls, graph, heap, lists, operators, sizes  # noqa: F401 (`operators` fills a table)
 from .dispatch import Lowering
-from .functions import StandIns
 from .origin import Refusal
+from .proxies import has_segment, unwrapped
 from .sampling import Noise
 from .signature import Call, parts_of
-from .standins import has_run, unwrapped
 from .tensor import Traced, as_type, value_of
+from .torch_functions import StandIns
 
 # For each input, the label of each dynamic axis.
 Labels = Mapping[str, Mapping[int, str]]
@@ -83,7 +83,7 @@ def evaluating(modules: list[nn.Module]) -> Iterator[heap.Snapshot]:
 def outputs_of(result: Any, name: str = "output") -> dict[str, Any]:
     """The tensors and numbers in a result, by name. A list whose length only the run knows is stacked."""
     result = unwrapped(result) if not isinstance(result, list | tuple) else result
-    if has_run(result):
+    if has_segment(result):
         return {name: lists.stack_any(result)}
     if isinstance(result, (torch.Tensor, *sizes.NUMBERS)):
         return {name: result}

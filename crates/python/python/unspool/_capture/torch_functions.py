@@ -15,8 +15,8 @@ from . import complexes, lists, sizes
 from .graph import Size, graph, untraced
 from .lowering import factories, indexing, shapes, windows
 from .origin import Refusal
-from .rewrite import is_prepared_for_runs
-from .standins import NO_NUMPY, Integers, Proxy, Run, has_run, unwrapped
+from .proxies import NO_NUMPY, Integers, Proxy, Segment, has_segment, unwrapped
+from .rewrite import is_prepared_for_segments
 from .tensor import Complex, Tensor, Traced, alias_of, as_type, value_of
 
 RESHAPING = "squeeze", "unsqueeze", "transpose", "t"
@@ -32,7 +32,7 @@ def is_captured(data: Any) -> bool:
     """Whether nested lists hold anything but plain numbers."""
     if isinstance(data, list | tuple):
         return any(map(is_captured, data))
-    return isinstance(data, (torch.Tensor, Run, Proxy, *sizes.SYMBOLIC))
+    return isinstance(data, (torch.Tensor, Segment, Proxy, *sizes.SYMBOLIC))
 
 
 def _tensor(data: Any, dtype: torch.dtype | None = None, *_: Any, **__: Any) -> Tensor:
@@ -51,7 +51,7 @@ def _as_tensor(data: Any, dtype: torch.dtype | None = None, *_: Any, **__: Any) 
 def _joining(function: Callable[..., Tensor], is_new: bool) -> Callable[..., Tensor]:
     def join(tensors: Sequence[Any], dim: int = 0, *, axis: int | None = None, **options: Any) -> Tensor:
         dim = dim if axis is None else axis
-        return lists.join(tensors, dim, is_new) if has_run(tensors) else function(tensors, dim, **options)
+        return lists.join(tensors, dim, is_new) if has_segment(tensors) else function(tensors, dim, **options)
 
     return join
 
@@ -63,15 +63,15 @@ def _unbind(input: Tensor, dim: int = 0) -> tuple[Any, ...]:
 def _iterate(x: Tensor) -> Iterator[Any]:
     if not x.ndim:
         raise TypeError("iteration over a 0-d tensor")
-    # Code that has not been rewritten would take the run for one item.
-    if lists.is_dynamic(x) and not is_prepared_for_runs(sys._getframe(1)):
+    # Code that has not been rewritten would take the segment for one item.
+    if lists.is_dynamic(x) and not is_prepared_for_segments(sys._getframe(1)):
         raise sizes.Undecided("it iterates over an axis whose size only the run knows")
     return iter(_unbind(x))
 
 
 def _split(x: Tensor, split_size: Any = None, dim: int = 0, split_size_or_sections: Any = None) -> tuple[Any, ...]:
     size = as_numbers(split_size_or_sections if split_size is None else split_size)
-    if has_run(size):
+    if has_segment(size):
         parts = lists.to_tensor(size)
         starts = parts.cumsum(0) - parts
         return tuple(lists.lazy(parts.shape[0], lambda at: x.narrow(dim, starts[at].item(), parts[at].item())))
@@ -218,8 +218,8 @@ Traced.__iter__ = _iterate
 
 
 def _each(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    run = lists.as_run(items) if has_run(items) else None
-    return lists.lazy(run.count, lambda at: function(run.item(at))) if run else list(map(function, items))
+    segment = lists.as_segment(items) if has_segment(items) else None
+    return lists.lazy(segment.count, lambda at: function(segment.item(at))) if segment else list(map(function, items))
 
 
 class StandIns(TorchFunctionMode):

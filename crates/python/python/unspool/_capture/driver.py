@@ -1,4 +1,4 @@
-"""`from_torch`, once PyTorch has been imported."""
+"""`from_torch`, once PyTorch has been imported: traces the call, and has the result checked."""
 
 import inspect
 import threading

@@ -16,7 +16,7 @@ _OTHER_METHODS = "lt le gt ge neg invert abs getitem setitem".split()
 
 
 @dataclass(eq=False)
-class Run:
+class Segment:
     """Any number of a list's items. It stands in a real list, so that `append`, `+` and the like need no help."""
 
     count: Size
@@ -29,8 +29,8 @@ class Run:
     __hash__ = object.__hash__
 
 
-def has_run(items: Any) -> bool:
-    return isinstance(items, list | tuple) and any(isinstance(item, Run) for item in items)
+def has_segment(items: Any) -> bool:
+    return isinstance(items, list | tuple) and any(isinstance(item, Segment) for item in items)
 
 
 class Undefined:
@@ -99,7 +99,7 @@ class Unusable(Proxy):
 
 @dataclass(eq=False)
 class Integers(Proxy):
-    """What `numpy()` gives for a tensor of integers, since much code takes its lengths that way to `pack_padded_sequence`."""
+    """What `numpy()` gives for a tensor of integers, since much code takes lengths so to `pack_padded_sequence`."""
 
     tensor: Any
 

@@ -4,7 +4,7 @@ from typing import Any, TypeGuard
 
 from . import sizes
 from .control import branch
-from .standins import is_sometimes_missing
+from .proxies import is_sometimes_missing
 
 
 def has_uncertain_keys(thing: Any) -> TypeGuard[dict[Any, Any]]:
