@@ -37,13 +37,21 @@ def to_array(name: str, value: Any) -> Array:
 def _as_numpy(value: Any) -> Array:
     if _arrow.is_array(value):
         return _arrow.to_array(value)
-    check_size(value)
     if _is_torch_tensor(value):
-        is_bfloat16 = value.dtype == sys.modules["torch"].bfloat16
-        return (value.float() if is_bfloat16 else value).numpy(force=True)
+        return _from_torch(value)
     if np.ma.is_masked(value):
         raise Error("it has masked elements")
+    if not isinstance(value, np.ndarray):
+        check_size(value)
     return np.asarray(value)
+
+
+def _from_torch(tensor: Any) -> Array:
+    """A view if it can be one, which is measured later. NumPy has no bfloat16."""
+    is_bfloat16 = tensor.dtype == sys.modules["torch"].bfloat16
+    if is_bfloat16 or not tensor.is_cpu:
+        check_size(tensor)
+    return (tensor.float() if is_bfloat16 else tensor).numpy(force=True)
 
 
 def _is_torch_tensor(value: Any) -> bool:
