@@ -1,6 +1,6 @@
 """The form of a Python value: what about it is fixed, and which tensors and numbers it holds.
 
-Where paths meet, their values' forms are joined. `packing` then makes the values of the graph that tell the paths apart.
+Where paths meet, their values' forms are joined. `packing` then makes the graph's values that tell the paths apart.
 """
 
 import collections
@@ -9,19 +9,20 @@ import functools
 import types
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
 from . import complexes, sizes
 from .graph import Size, Value, graph
 from .origin import is_library_class
-from .standins import Maybe, NoReturnYet, Run, Undefined, Unusable
+from .proxies import Maybe, NoReturnYet, Segment, Undefined, Unusable
 from .tensor import Complex, value_of
 
 # The source of a form that stands for different objects on different paths.
 VARIES = object()
 NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float32}
+# Containers that lie deeper are taken as they are, which also ends the walk of one that contains itself.
 MAX_DEPTH = 12
 
 
@@ -34,11 +35,15 @@ class Form:
 
 @dataclass(frozen=True, eq=False)
 class Number(Form):
+    """A Python or a symbolic one."""
+
     dtype: torch.dtype
 
 
 @dataclass(frozen=True, eq=False)
 class Array(Form):
+    """A tensor. A size that differs between paths is `None`."""
+
     dtype: torch.dtype
     shape: tuple[Size | None, ...]
     value: Value | None = None
@@ -62,7 +67,9 @@ class Growing(Form):
 
 
 @dataclass(frozen=True, eq=False)
-class Optional(Form):
+class Sometimes(Form):
+    """That of a `Maybe`."""
+
     content: Form
     absent: Undefined | None
     is_present: Any = None
@@ -70,12 +77,14 @@ class Optional(Form):
 
 @dataclass(frozen=True, eq=False)
 class Conflict(Form):
+    """What no one form covers."""
+
     reason: str
 
 
 @dataclass(eq=False)
-class Stored(Run):
-    """A run that the graph holds, with one list for each value of its items' form."""
+class Stored(Segment):
+    """A segment that the graph holds, with one list for each value of its items' form."""
 
     form: Form
     columns: list[Value]
@@ -106,10 +115,10 @@ def describe(thing: Any, moment: int, depth: int = 0) -> Form:
         kind = thing.node.pytype if isinstance(thing, sizes.SYMBOLIC) else type(thing)
         return Number(thing, next(dtype for own, dtype in NUMBER_TYPES.items() if issubclass(kind, own)))
     if isinstance(thing, Maybe):
-        return Optional(thing, describe(thing.content, moment, depth), thing.absent, thing.is_present)
+        return Sometimes(thing, describe(thing.content, moment, depth), thing.absent, thing.is_present)
     if isinstance(thing, Unusable):
         return Conflict(thing, thing.reason)
-    if isinstance(thing, Run):
+    if isinstance(thing, Segment):
         return Growing(thing, None, _item_form(thing, moment), getattr(thing, "least", 0))
     if depth > MAX_DEPTH or isinstance(thing, torch.nn.Module):
         return Form(thing)
@@ -123,56 +132,61 @@ def _if_older(size: Size | None, moment: int) -> Size | None:
     return size if sizes.is_older(size, moment) else None
 
 
-def _item_form(run: Run, moment: int) -> Form:
-    if isinstance(run, Stored):
-        return loosened(run.form, moment)
+def _item_form(segment: Segment, moment: int) -> Form:
+    if isinstance(segment, Stored):
+        return loosened(segment.form, moment)
     with graph().aside():
         before = min(moment, sizes.mark())
         position = sizes.content(graph().new_value(torch.int64, ()), least=0)
-        with sizes.assuming_natural(run.count - 1 - position):
-            return loosened(describe(run.item(position), before))
+        with sizes.assuming_natural(segment.count - 1 - position):
+            return loosened(describe(segment.item(position), before))
 
 
 def loosened(form: Form, moment: int | None = None) -> Form:
     """The form of anything like this, rather than of these very tensors, numbers and containers."""
     match form:
         case Array():
-            return Array(VARIES, form.dtype, tuple(x if moment is None else _if_older(x, moment) for x in form.shape))
-        case Record() if _has_runs(form):
+            shape = form.shape if moment is None else tuple(_if_older(size, moment) for size in form.shape)
+            return Array(VARIES, form.dtype, shape)
+        case Record() if _has_segments(form):
             return loosened(growing(form.like, [form]), moment)
         case Record():
             return Record(VARIES, form.like, {key: loosened(part, moment) for key, part in form.parts.items()})
         case Growing():
             return replace(form, source=VARIES, item=loosened(form.item, moment))
-        case Optional():
-            return Optional(VARIES, loosened(form.content, moment), form.absent)
+        case Sometimes():
+            return Sometimes(VARIES, loosened(form.content, moment), form.absent)
         case Number() | Conflict():
             return replace(form, source=VARIES)
     return form
 
 
-def is_run(form: Form) -> bool:
-    return isinstance(form.source, Run)
+def is_segment(form: Form) -> bool:
+    return isinstance(form.source, Segment)
 
 
-def _has_runs(form: Form) -> bool:
-    return isinstance(form, Record) and any(map(is_run, form.parts.values()))
+def _has_segments(form: Form) -> bool:
+    return isinstance(form, Record) and any(map(is_segment, form.parts.values()))
 
 
-def _is_listed(form: Form) -> bool:
+def _is_listed(form: Form) -> TypeGuard[Record | Growing]:
     return isinstance(form, Record | Growing) and type(form.like) in (list, tuple)
 
 
-def growing(like: Any, lists: Iterable[Form]) -> Form:
+def growing(like: Any, lists: Iterable[Record | Growing]) -> Form:
     """The form that covers these lists, whatever their lengths."""
-    items, least = [], []
-    for form in lists:
-        parts = list(form.parts.values()) if isinstance(form, Record) else [form]
-        runs = [part for part in parts if isinstance(part, Growing) and (is_run(part) or part is form)]
-        items += [run.item for run in runs] + [loosened(part) for part in parts if part not in runs]
-        least.append(sum(run.least for run in runs) + len(parts) - len(runs))
-    item = functools.reduce(join, items)
-    return next(conflicts(item), None) or Growing(VARIES, like, item, min(least))
+    contents = list(map(_items_and_least, lists))
+    item = functools.reduce(join, (item for items, _ in contents for item in items))
+    return conflict_in(item) or Growing(VARIES, like, item, min(least for _, least in contents))
+
+
+def _items_and_least(form: Record | Growing) -> tuple[list[Form], int]:
+    """The forms of a list's items, and how many items it has at least."""
+    if isinstance(form, Growing):
+        return [form.item], form.least
+    segments = [part for part in form.parts.values() if isinstance(part, Growing) and is_segment(part)]
+    singles = [loosened(part) for part in form.parts.values() if part not in segments]
+    return [segment.item for segment in segments] + singles, sum(segment.least for segment in segments) + len(singles)
 
 
 def join(a: Form, b: Form) -> Form:
@@ -182,7 +196,7 @@ def join(a: Form, b: Form) -> Form:
     for own, other in (a, b), (b, a):
         if isinstance(own, Conflict) or isinstance(other.source, NoReturnYet):
             return loosened(own)
-    if any(isinstance(form, Optional) or _is_absent(form) for form in (a, b)):
+    if any(isinstance(form, Sometimes) or _is_absent(form) for form in (a, b)):
         return _join_optional(a, b)
     match a, b:
         case Number(), Number():
@@ -198,7 +212,7 @@ def join(a: Form, b: Form) -> Form:
         case Record(), Record() if type(a.like) is type(b.like) and (record := _join_records(a, b)):
             return record
     if _is_listed(a) and _is_listed(b):
-        return growing(getattr(a, "like"), [a, b])  # noqa: B009
+        return growing(a.like, [a, b])
     return Conflict(VARIES, f"it is {_named(a)} on one path or trip, and {_named(b)} on another")
 
 
@@ -206,7 +220,7 @@ def _is_same(a: Any, b: Any) -> bool:
     if isinstance(a, Undefined) and type(a) is type(b):
         return True
     is_plain = isinstance(a, (*sizes.NUMBERS, str)) and type(a) is type(b)
-    return a is not VARIES and (a is b or is_plain and sizes.same(a, b))
+    return a is not VARIES and (a is b or (is_plain and sizes.same(a, b)))
 
 
 def _is_absent(form: Form) -> bool:
@@ -214,13 +228,13 @@ def _is_absent(form: Form) -> bool:
 
 
 def _join_optional(a: Form, b: Form) -> Form:
-    contents = [form.content if isinstance(form, Optional) else form for form in (a, b) if not _is_absent(form)]
+    contents = [form.content if isinstance(form, Sometimes) else form for form in (a, b) if not _is_absent(form)]
     if not contents:
         return Form(None)
-    absents = [form.absent if isinstance(form, Optional) else form.source for form in (a, b)]
+    absents = [form.absent if isinstance(form, Sometimes) else form.source for form in (a, b)]
     absent = None if any(one is None for one in absents) else Undefined()
     content = functools.reduce(join, map(loosened, contents))
-    return content if isinstance(content, Conflict) else Optional(VARIES, content, absent)
+    return content if isinstance(content, Conflict) else Sometimes(VARIES, content, absent)
 
 
 def _join_records(a: Record, b: Record) -> Form | None:
@@ -228,7 +242,7 @@ def _join_records(a: Record, b: Record) -> Form | None:
     keys = list(a.parts | b.parts)
     pairs = [(a.parts.get(key, Form(Undefined())), b.parts.get(key, Form(Undefined()))) for key in keys]
     if isinstance(a.like, list | tuple | collections.deque):
-        differ = any((is_run(x) or is_run(y)) and x.source is not y.source for x, y in pairs)
+        differ = any((is_segment(x) or is_segment(y)) and x.source is not y.source for x, y in pairs)
         if differ or len(a.parts) != len(b.parts):
             return None
     return Record(VARIES, a.like, {key: join(*pair) for key, pair in zip(keys, pairs, strict=True)})
@@ -239,20 +253,28 @@ def _named(form: Form) -> str:
         return f"a tensor of rank {len(form.shape)}"
     if isinstance(form, Record):
         return f"a {type(form.like).__name__} of {len(form.parts)}"
-    return "a number" if isinstance(form, Number) else "a list" if isinstance(form, Growing) else repr(form.source)[:40]
+    if isinstance(form, Growing):
+        return "a list"
+    return "a number" if isinstance(form, Number) else repr(form.source)[:40]
 
 
 def walk(form: Form) -> Iterable[Form]:
     """A form and all its parts that vary."""
-    if form.source is VARIES:
-        yield form
-        parts = getattr(form, "parts", {}).values()
-        for part in (*parts, *(getattr(form, name) for name in ("item", "content") if hasattr(form, name))):
-            yield from walk(part)
+    if form.source is not VARIES:
+        return
+    yield form
+    match form:
+        case Record():
+            for part in form.parts.values():
+                yield from walk(part)
+        case Growing():
+            yield from walk(form.item)
+        case Sometimes():
+            yield from walk(form.content)
 
 
-def conflicts(form: Form) -> Any:
-    return (part for part in walk(form) if isinstance(part, Conflict))
+def conflict_in(form: Form) -> Conflict | None:
+    return next((part for part in walk(form) if isinstance(part, Conflict)), None)
 
 
 def signature(form: Form) -> Any:
@@ -268,7 +290,7 @@ def signature(form: Form) -> Any:
             return {key: signature(part) for key, part in form.parts.items()}
         case Growing():
             return [signature(form.item), form.least]
-        case Optional():
+        case Sometimes():
             return [signature(form.content)]
     return None
 

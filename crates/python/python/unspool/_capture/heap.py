@@ -1,7 +1,7 @@
 """Finds what a piece of code changes, by copying all that it can reach before it runs.
 
-malt makes each variable that a branch or a loop assigns a closure's cell. So variables, lists, dicts, attributes and the
-content of tensors are all just places, which can be compared, put back and overwritten.
+malt makes each variable that a branch or a loop assigns a closure's cell. So variables, lists, dicts, attributes and
+the content of tensors are all just places, which can be compared, put back and overwritten.
 """
 
 import collections
@@ -17,7 +17,7 @@ import torch
 from .forms import attributes
 from .graph import Storage, graph
 from .origin import Refusal
-from .standins import Maybe, Run, Undefined, Unusable
+from .proxies import Maybe, Segment, Undefined, Unusable
 from .tensor import Complex, Traced, value_of
 
 Place = types.CellType | list[Any] | collections.deque[Any] | dict[Any, Any] | set[Any] | Storage
@@ -41,17 +41,22 @@ def _put(place: Place, content: Any) -> None:
         place.cell_contents = content
     elif isinstance(place, Storage):
         place.value = content
+    elif isinstance(place, dict | set):
+        place.clear()
+        place.update(content)
     else:
         place.clear()
-        (place.update if isinstance(place, dict | set) else place.extend)(content)
+        place.extend(content)
 
 
 def _is_unchanged(place: Place, before: Any) -> bool:
     now = _copy(place)
     if isinstance(place, types.CellType | Storage):
         return now is before
-    pairs = zip(now.values(), before.values(), strict=False) if isinstance(place, dict) else ()
-    return len(now) == len(before) and all(map(operator.is_, now, before)) and all(a is b for a, b in pairs)
+    # By identity, since comparing tensors or symbolic numbers would add nodes.
+    if len(now) != len(before) or not all(map(operator.is_, now, before)):
+        return False
+    return not isinstance(place, dict) or all(map(operator.is_, now.values(), before.values()))
 
 
 def read(place: Place) -> Any:
@@ -88,7 +93,7 @@ def _neighbours(thing: Any) -> Iterable[Any]:
             return [thing.func, thing.args, thing.keywords]
         case Maybe():
             return [thing.content]
-        case Run():
+        case Segment():
             return [thing.item]
         case torch.nn.Module():
             return [vars(thing)]
@@ -96,7 +101,9 @@ def _neighbours(thing: Any) -> Iterable[Any]:
 
 
 def reachable(roots: Iterable[Any]) -> Iterator[Any]:
-    seen, waiting = {}, list(roots)
+    # It keeps the objects, so that no other gets one's id.
+    seen: dict[int, Any] = {}
+    waiting = list(roots)
     while waiting:
         thing = waiting.pop()
         if thing is not None and not isinstance(thing, int | float | str) and id(thing) not in seen:

@@ -14,19 +14,19 @@ from .forms import (
     Form,
     Growing,
     Number,
-    Optional,
     Record,
+    Sometimes,
     Stored,
     describe,
-    is_run,
+    is_segment,
     rebuilt,
     signature,
 )
 from .graph import Size, Value, graph
-from .loops import Body, Carried, add_loop
+from .loop_nodes import Body, Carried, add_loop
 from .lowering.shapes import expanded
+from .proxies import Maybe, Segment, Undefined, Unusable
 from .slots import Slot
-from .standins import Maybe, Run, Undefined, Unusable
 from .tensor import Tensor, Traced, as_type, value_of
 
 
@@ -41,12 +41,16 @@ def slots(form: Form, is_item: bool = False) -> list[Slot]:
             return [Slot(form.dtype, form.shape)]
         case Record():
             return [slot for part in form.parts.values() for slot in slots(part, is_item)]
-        case Optional():
-            return [Slot(torch.bool), *slots(form.content, is_item)]
+        case Sometimes():
+            return [Slot(torch.bool, tells_from_none=form.absent is None), *slots(form.content, is_item)]
         case Growing() if is_item:
-            return [Slot(torch.int64), *(Slot(slot.dtype, (None, *slot.shape)) for slot in slots(form.item, True))]
+            return [
+                Slot(torch.int64),
+                *(Slot(slot.dtype, (None, *slot.shape)) for slot in slots(form.item, is_item=True)),
+            ]
         case Growing():
-            own = slots(form.item, True)
+            # Its length, its columns, and its last item.
+            own = slots(form.item, is_item=True)
             return [Slot(torch.int64), *(replace(slot, is_list=True) for slot in own), *own]
     return []
 
@@ -55,10 +59,11 @@ def pack(form: Form, given: Form, is_item: bool = False) -> list[Value]:
     """The values for `given`, which `form` covers."""
     if form.source is not VARIES or isinstance(form, Conflict):
         return []
-    if isinstance(form, Optional):
-        if isinstance(given, Optional):
+    if isinstance(form, Sometimes):
+        if isinstance(given, Sometimes):
             return [sizes.scalar(given.is_present, torch.bool), *pack(form.content, given.content, is_item)]
-        return [sizes.scalar(type(given) is not Form, torch.bool), *pack(form.content, given, is_item)]
+        is_present = type(given) is not Form
+        return [sizes.scalar(is_present, torch.bool), *pack(form.content, given, is_item)]
     if given.source is None or isinstance(given.source, Undefined):
         return [slot.placeholder() for slot in slots(form, is_item)]
     match form, given:
@@ -73,9 +78,9 @@ def pack(form: Form, given: Form, is_item: bool = False) -> list[Value]:
             parts = [(part, given.parts.get(key, Form(None))) for key, part in form.parts.items()]
             return [value for part, own in parts for value in pack(part, own, is_item)]
         case Growing(), Record():
-            run = store(form, list(given.parts.values()))
-            lists = map(value_of, stacked(run)) if is_item else [*run.columns, *run.last]
-            return [sizes.scalar(run.count), *lists]
+            segment = store(form, list(given.parts.values()))
+            lists = map(value_of, stacked(segment)) if is_item else [*segment.columns, *segment.last]
+            return [sizes.scalar(segment.count), *lists]
     raise AssertionError(f"{form} does not cover {given}")
 
 
@@ -90,13 +95,13 @@ def unpack(form: Form, values: Iterator[Value], is_item: bool = False) -> Any:
             return Traced(next(values))
         case Record():
             return rebuilt(form.like, {key: unpack(part, values, is_item) for key, part in form.parts.items()})
-        case Optional():
+        case Sometimes():
             return Maybe(sizes.content(next(values)), unpack(form.content, values, is_item), form.absent)
         case Growing():
-            count, own = sizes.content(next(values), form.least), slots(form.item, True)
+            count, own = sizes.content(next(values), form.least), slots(form.item, is_item=True)
             columns = [next(values) for _ in own]
             if is_item:
-                return type(form.like)([Run(count, lambda at: _row(form.item, columns, at))])
+                return type(form.like)([Segment(count, lambda at: _row(form.item, columns, at))])
             return type(form.like)([_stored(form, count, columns, [next(values) for _ in own])])
         case Conflict():
             return Unusable(form.reason)
@@ -104,39 +109,56 @@ def unpack(form: Form, values: Iterator[Value], is_item: bool = False) -> Any:
 
 
 def _row(form: Form, stacks: Sequence[Value], position: Size) -> Any:
-    return unpack(form, (value_of(Traced(stack)[position]) for stack in stacks), True)
+    return unpack(form, (value_of(Traced(stack)[position]) for stack in stacks), is_item=True)
 
 
 def _stored(form: Growing, count: Size, columns: list[Value], last: list[Value]) -> Stored:
     def item(position: Size) -> Any:
-        pairs = zip(slots(form.item, True), columns, strict=True)
-        return unpack(form.item, (slot.item(column, position) for slot, column in pairs), True)
+        pairs = zip(slots(form.item, is_item=True), columns, strict=True)
+        return unpack(form.item, (slot.item(column, position) for slot, column in pairs), is_item=True)
 
     return Stored(count, item, form.item, columns, last, form.least)
 
 
 def store(form: Growing, parts: Sequence[Form]) -> Stored:
-    """One run in the graph for a list's parts, which are items and other runs."""
-    own = slots(form.item, True)
-    is_reusable = [isinstance(x.source, Stored) and signature(x.source.form) == signature(form.item) for x in parts]
-    start = is_reusable.index(True) if any(is_reusable) else -1
-    if start >= 0 and not any(map(is_run, parts[:start])):
-        count, columns, last = (getattr(parts[start].source, name) for name in ("count", "columns", "last"))
-        for part in reversed(parts[:start]):
-            columns = _inserted(own, columns, pack(form.item, part, True), is_first=True)
-        if start and not parts[start].source.least:
-            last = _last_after_inserting(own, columns, count, last, pack(form.item, parts[start - 1], True))
-        count, parts = count + start, parts[start + 1 :]
-    else:
+    """One segment in the graph for a list's parts, which are items and other segments."""
+    own = slots(form.item, is_item=True)
+    start = _reusable_part(form, parts)
+    if start is None:
         count, last = 0, [slot.placeholder() for slot in own]
         columns = [replace(slot, is_list=True).placeholder() for slot in own]
+    else:
+        count, columns, last = _after_items(form.item, parts[:start], parts[start].source)
+        parts = parts[start + 1 :]
     for part in parts:
-        if is_run(part):
-            count, (columns, last) = count + part.source.count, _extended(form.item, columns, last, part.source)
+        if is_segment(part):
+            columns, last = _extended(form.item, columns, last, part.source)
+            count = count + part.source.count
         else:
-            last = pack(form.item, part, True)
-            count, columns = count + 1, _inserted(own, columns, last)
+            last = pack(form.item, part, is_item=True)
+            columns = _inserted(own, columns, last)
+            count = count + 1
     return _stored(form, count, columns, last)
+
+
+def _reusable_part(form: Growing, parts: Sequence[Form]) -> int | None:
+    """The position of the first segment, if its columns can be added to as they are, rather than copied."""
+    for position, part in enumerate(parts):
+        if is_segment(part):
+            is_alike = isinstance(part.source, Stored) and signature(part.source.form) == signature(form.item)
+            return position if is_alike else None
+    return None
+
+
+def _after_items(form: Form, items: Sequence[Form], segment: Stored) -> tuple[Size, list[Value], list[Value]]:
+    """The count, the columns and the last item of a segment that has got these items in front."""
+    own = slots(form, is_item=True)
+    columns, last = segment.columns, segment.last
+    for item in reversed(items):
+        columns = _inserted(own, columns, pack(form, item, is_item=True), is_first=True)
+    if items and not segment.least:
+        last = _last_after_inserting(own, columns, segment.count, last, pack(form, items[-1], is_item=True))
+    return segment.count + len(items), columns, last
 
 
 def _last_after_inserting(
@@ -152,14 +174,14 @@ def _last_after_inserting(
     return list(map(choose, own, columns, last, row))
 
 
-def rows_of(run: Stored, start: Size, count: Size, is_reversed: bool) -> Stored | None:
-    """Some neighbouring items as a run, with no loop, if the lists are tensors."""
-    own = slots(run.form, True)
+def rows_of(segment: Stored, start: Size, count: Size, is_reversed: bool) -> Stored | None:
+    """Some neighbouring items as a segment, with no loop, if the lists are tensors."""
+    own = slots(segment.form, is_item=True)
     if not own or not all(slot.is_steady for slot in own):
         return None
-    parts = [Traced(column)[start : start + count] for column in run.columns]
+    parts = [Traced(column)[start : start + count] for column in segment.columns]
     columns = [value_of(part.flip(0) if is_reversed else part) for part in parts]
-    form = Growing(VARIES, [], run.form, int(sizes.at_most(1, count)))
+    form = Growing(VARIES, [], segment.form, int(sizes.at_most(1, count)))
     return _stored(form, count, columns, list(map(Slot.last_item, own, columns)))
 
 
@@ -169,30 +191,29 @@ def _inserted(
     return [slot.inserted(column, value, is_first) for slot, column, value in zip(own, columns, row, strict=True)]
 
 
-def _extended(form: Form, columns: list[Value], last: list[Value], run: Run) -> tuple[list[Value], list[Value]]:
-    """Appends a run's items in a loop."""
-    own = slots(form, True)
+def _extended(form: Form, columns: list[Value], last: list[Value], segment: Segment) -> tuple[list[Value], list[Value]]:
+    """Appends a segment's items in a loop."""
+    own = slots(form, is_item=True)
     types = [replace(slot, is_list=True) for slot in own] + own
     moment = sizes.mark()
     with graph().aside() as block:
         trip, *before = (slot.new_value() for slot in (Slot(torch.int64), *types))
         position = sizes.content(trip, least=0)
-        with sizes.assuming_natural(run.count - 1 - position):
-            row = pack(form, describe(run.item(position), sizes.mark()), True)
+        with sizes.assuming_natural(segment.count - 1 - position):
+            row = pack(form, describe(segment.item(position), sizes.mark()), is_item=True)
         after = [*_inserted(own, before[: len(own)], row), *row]
-    outputs = add_loop(
-        run.count, True, Body(block, moment, trip, list(map(Carried, types, columns + last, before, after)))
-    )
+    carried = list(map(Carried, types, columns + last, before, after))
+    outputs = add_loop(segment.count, True, Body(block, moment, trip, carried))
     return outputs[: len(own)], outputs[len(own) :]
 
 
-def stacked(run: Stored) -> list[Tensor]:
-    """Each column of a run that may be empty, stacked."""
+def stacked(segment: Stored) -> list[Tensor]:
+    """Each column of a segment that may be empty, stacked."""
 
     def stack(slot: Slot, column: Value, last: Value) -> Tensor:
-        if slot.is_steady or run.least:
+        if slot.is_steady or segment.least:
             return slot.joined(column, 0, True)
         # An empty sequence cannot be joined, so it gets one more item for the while.
         return slot.joined(slot.inserted(column, last), 0, True)[:-1]
 
-    return list(map(stack, slots(run.form, True), run.columns, run.last))
+    return list(map(stack, slots(segment.form, is_item=True), segment.columns, segment.last))

@@ -15,8 +15,8 @@ from . import complexes, lists, sizes
 from .graph import Size, graph, untraced
 from .lowering import factories, indexing, shapes, windows
 from .origin import Refusal
-from .rewrite import is_prepared_for_runs
-from .standins import NO_NUMPY, Integers, Proxy, Run, has_run, unwrapped
+from .proxies import NO_NUMPY, Integers, Proxy, Segment, has_segment, unwrapped
+from .rewrite import is_prepared_for_segments
 from .tensor import Complex, Tensor, Traced, alias_of, as_type, value_of
 
 RESHAPING = "squeeze", "unsqueeze", "transpose", "t"
@@ -32,7 +32,7 @@ def is_captured(data: Any) -> bool:
     """Whether nested lists hold anything but plain numbers."""
     if isinstance(data, list | tuple):
         return any(map(is_captured, data))
-    return isinstance(data, (torch.Tensor, Run, Proxy, *sizes.SYMBOLIC))
+    return isinstance(data, (torch.Tensor, Segment, Proxy, *sizes.SYMBOLIC))
 
 
 def _tensor(data: Any, dtype: torch.dtype | None = None, *_: Any, **__: Any) -> Tensor:
@@ -51,7 +51,7 @@ def _as_tensor(data: Any, dtype: torch.dtype | None = None, *_: Any, **__: Any) 
 def _joining(function: Callable[..., Tensor], is_new: bool) -> Callable[..., Tensor]:
     def join(tensors: Sequence[Any], dim: int = 0, *, axis: int | None = None, **options: Any) -> Tensor:
         dim = dim if axis is None else axis
-        return lists.join(tensors, dim, is_new) if has_run(tensors) else function(tensors, dim, **options)
+        return lists.join(tensors, dim, is_new) if has_segment(tensors) else function(tensors, dim, **options)
 
     return join
 
@@ -63,15 +63,15 @@ def _unbind(input: Tensor, dim: int = 0) -> tuple[Any, ...]:
 def _iterate(x: Tensor) -> Iterator[Any]:
     if not x.ndim:
         raise TypeError("iteration over a 0-d tensor")
-    # Code that has not been rewritten would take the run for one item.
-    if lists.is_dynamic(x) and not is_prepared_for_runs(sys._getframe(1)):
+    # Code that has not been rewritten would take the segment for one item.
+    if lists.is_dynamic(x) and not is_prepared_for_segments(sys._getframe(1)):
         raise sizes.Undecided("it iterates over an axis whose size only the run knows")
     return iter(_unbind(x))
 
 
 def _split(x: Tensor, split_size: Any = None, dim: int = 0, split_size_or_sections: Any = None) -> tuple[Any, ...]:
     size = as_numbers(split_size_or_sections if split_size is None else split_size)
-    if has_run(size):
+    if has_segment(size):
         parts = lists.to_tensor(size)
         starts = parts.cumsum(0) - parts
         return tuple(lists.lazy(parts.shape[0], lambda at: x.narrow(dim, starts[at].item(), parts[at].item())))
@@ -138,8 +138,9 @@ def _get_item(x: Tensor, key: Any) -> Tensor:
 
 
 def _set_item(x: Tensor, key: Any, values: Any) -> None:
-    pairs = zip(complexes.parts(x), complexes.parts(values), strict=True) if complexes.is_complex(x) else [(x, values)]
-    for part, own in pairs:
+    if not complexes.is_complex(x):
+        return indexing.set_item(x, key, values)
+    for part, own in zip(complexes.parts(x), complexes.parts(values), strict=True):
         indexing.set_item(part, key, own)
 
 
@@ -149,6 +150,12 @@ def _instance_norm(input: Tensor, running_mean: Any = None, running_var: Any = N
     return torch.instance_norm(input, weight, bias, running_mean, running_var, measures, 0, eps, False)
 
 
+def _has_pooling_options(
+    padding: Any = 0, *others: Any, dilation: Any = 1, ceil_mode: Any = False, return_indices: Any = False, **_: Any
+) -> bool:
+    return bool(padding or others or dilation != 1 or ceil_mode or return_indices)
+
+
 def _pooling(function: Callable[..., Tensor], reduce: Callable[..., Tensor], axes: int) -> Callable[..., Tensor]:
     def pool(input: Tensor, kernel_size: Any, stride: Any = None, *rest: Any, **options: Any) -> Tensor:
         kernel, strides = (list(one) if isinstance(one, Sequence) else [one] * axes for one in (kernel_size, stride))
@@ -156,8 +163,7 @@ def _pooling(function: Callable[..., Tensor], reduce: Callable[..., Tensor], axe
             return function(input, kernel_size, stride or kernel_size, *rest, **options)
         is_whole = all(map(sizes.same, kernel, input.shape[-axes:]))
         is_side_by_side = stride is None or all(map(sizes.same, kernel, strides))
-        asks_more = any(rest[:1]) or any(options.get(name) for name in ("padding", "ceil_mode", "return_indices"))
-        if rest[1:] or asks_more or options.get("dilation", 1) != 1 or not (is_whole or is_side_by_side):
+        if _has_pooling_options(*rest, **options) or not (is_whole or is_side_by_side):
             raise Refusal("pooling by a size that only the run knows takes no other stride, and no other option")
         return windows.pool_by_size(reduce, axes, input, kernel)
 
@@ -212,11 +218,13 @@ Traced.__iter__ = _iterate
 
 
 def _each(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    run = lists.as_run(items) if has_run(items) else None
-    return lists.lazy(run.count, lambda at: function(run.item(at))) if run else list(map(function, items))
+    segment = lists.as_segment(items) if has_segment(items) else None
+    return lists.lazy(segment.count, lambda at: function(segment.item(at))) if segment else list(map(function, items))
 
 
 class StandIns(TorchFunctionMode):
+    """Has the stand-ins used also by code that has not been rewritten."""
+
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords = keywords or {}
         if function in STAND_INS:
@@ -225,6 +233,7 @@ class StandIns(TorchFunctionMode):
             return function(*arguments, **keywords)
         except (sizes.Undecided, TypeError) as failure:
             # A tensor may stand for a size, as in `torch.zeros(lengths.max())`, which PyTorch asks for its value.
+            # A first argument that has axes is the operand itself.
             first = 1 if arguments and isinstance(arguments[0], torch.Tensor) and arguments[0].ndim else 0
             numbers = {name: as_numbers(argument) for name, argument in keywords.items()}
             try:
