@@ -8,7 +8,7 @@ use unspool::{
     arrays,
 };
 
-use crate::support::{Tolerance, devices, gpu, path};
+use crate::support::{Tolerance, assert_refused, devices, gpu, path};
 
 /// The expected results are ONNX Runtime's, whose float32 errors add to ours through a deep model.
 const WHOLE_MODELS: Tolerance = Tolerance {
@@ -141,7 +141,10 @@ fn operator_tests() -> Vec<PathBuf> {
 fn onnx_operator_tests_pass_on_the_gpu() {
     let mut cases = operator_tests();
     // A GPU computes float64 in float32, in which this input is -1.
-    cases.retain(|case| !case.ends_with("log1p_near_negative_one_float64"));
+    let is_at_pole = |case: &PathBuf| case.ends_with("log1p_near_negative_one_float64");
+    let at_pole = cases.remove(cases.iter().position(is_at_pole).unwrap());
+    let outcome = mismatch(&at_pole, Tolerance::ONNX, &on(gpu()));
+    assert_refused(outcome, &["float64", "use the CPU"]);
     check(
         &format!("operator tests on {}", gpu()),
         &cases,

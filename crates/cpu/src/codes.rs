@@ -26,6 +26,8 @@ pub(crate) struct Codes {
     pub quad_count: usize,
     pub zero_points: Vec<i32>,
     pub scales: Vec<f32>,
+    /// For each column, the sum of `code - zero point`.
+    pub totals: Vec<i32>,
 }
 
 impl Codes {
@@ -39,6 +41,7 @@ impl Codes {
             quad_count,
             zero_points: vec![0; columns],
             scales: vec![0.0; columns],
+            totals: vec![0; columns],
         })
     }
 
@@ -61,10 +64,13 @@ impl Codes {
             self.scales[place] = source.scales().at(position(view.offset));
             let strip = place / width * width * self.quad_count;
             let quads = &mut self.quads[self.start + strip + place % width..];
+            let mut total = 0_i32;
             for (step, &first) in first_column.iter().enumerate() {
-                quads[step / QUAD * width][place_in_quad(step % QUAD)] =
-                    source.codes()[position(first)];
+                let code = source.codes()[position(first)];
+                quads[step / QUAD * width][place_in_quad(step % QUAD)] = code;
+                total = total.wrapping_add(i32::from(code) - self.zero_points[place]);
             }
+            self.totals[place] = total;
         }
     }
 }

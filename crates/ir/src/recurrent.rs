@@ -102,6 +102,9 @@ pub struct Recurrent {
     /// Whether the sequences follow each other along time, in a batch axis of size 1. The lengths
     /// then say how many there are. Only a graph that is prepared for running has this.
     pub joined: bool,
+    /// Whether a product with quantised weights may round its rows to 8 bits, as the model's own
+    /// runtime does.
+    pub may_round_to_bytes: bool,
     /// Which of the optional operands the node has, in the order of [`RecurrentOperands`].
     pub present: [bool; 6],
     /// More than 1 makes this a stack of one-way layers of the same size, each of which reads the `y` of
@@ -173,6 +176,7 @@ impl Recurrent {
             clip: None,
             batch_first: false,
             joined: false,
+            may_round_to_bytes: false,
             present: [false; 6],
             layers: 1,
         }

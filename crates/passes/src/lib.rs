@@ -6,6 +6,7 @@
 //! | [`simplify`], [`remove_dead`] | the graph is smaller |
 //! | [`hoist`], then [`narrow_loops`], then [`multiply_steps_in_blocks`] | loops do less on each trip; for running only |
 //! | [`use_narrow_weights`] | quantised weights stay one byte each; for running only |
+//! | [`guard_poles`] | a float64 sum that float32 would cancel at a pole is an error; for a GPU |
 //! | [`stack_layers`] | one-way layers that feed each other are one node; the last pass for a GPU |
 //! | [`projections_to_loops`] | ONNX can express every recurrent layer |
 //! | [`batch`] | a program for one example takes a padded batch |
@@ -25,6 +26,7 @@ mod lists;
 mod narrow;
 mod nesting;
 mod packing;
+mod poles;
 mod projection;
 mod ragged;
 mod scan;
@@ -42,6 +44,7 @@ pub use hoist::hoist;
 pub use lists::lower_lists;
 pub use narrow::{Thrift, narrow_loops};
 pub use packing::{cancel_packs, sink_packs};
+pub use poles::guard_poles;
 pub use projection::projections_to_loops;
 pub use ragged::{Footprint, Padding, one_example, packs_to_rows};
 pub use scan::{Accepts, Refusal, Verdict, collect_buffers, compile_loops};

@@ -156,7 +156,7 @@ pub(crate) fn with_scans(graph: Graph, processor: Processor) -> Result<(Graph, V
 /// Ends [`for_running`] with the nodes that only one kind of device takes, and no pass.
 pub(crate) fn for_device(graph: Graph, processor: Processor) -> Result<Graph> {
     match processor {
-        Processor::Gpu => passes::stack_layers(graph),
+        Processor::Gpu => passes::stack_layers(passes::guard_poles(graph)?),
         Processor::Cpu | Processor::Reference => Ok(graph),
     }
 }

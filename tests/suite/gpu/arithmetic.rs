@@ -2,10 +2,10 @@
 
 use fastrand::Rng;
 use unspool::wgpu::util::DeviceExt;
-use unspool::{DType, Model, wgpu};
+use unspool::{DType, Device, Model, Tensor, Var, wgpu};
 use unspool_shaders::{Expression, Kernel};
 
-use crate::support::{floats, gpu, named, run};
+use crate::support::{assert_close, assert_refused, floats, gpu, named, run};
 
 fn any_normal(rng: &mut Rng) -> f32 {
     let mut all = std::iter::repeat_with(|| f32::from_bits(rng.u32(..)));
@@ -165,5 +165,23 @@ fn sine_and_cosine_are_accurate_for_every_finite_angle() {
                 "{name}({angle:e}) is {expected:e}, not {got:e}"
             );
         }
+    }
+}
+
+#[test]
+fn a_float64_difference_that_float32_would_cancel_at_a_pole_is_refused() {
+    let functions: [fn(Var) -> Var; 2] = [|x| (x - 1).log(), |x| x / (1 - x)];
+    for function in functions {
+        let model = Model::build(|g| g.output("y", function(g.input("x", DType::F64, ["n"]))));
+        let model = model.unwrap();
+        let near = named([("x", Tensor::from([2.0, 1.0 + 1e-12]))]);
+        assert_refused(run(&model, &gpu(), &near), &["float64", "use the CPU"]);
+        let on_cpu = run(&model, &Device::cpu(), &near).unwrap();
+        assert!(on_cpu["y"].to_vec::<f64>().iter().all(|y| y.is_finite()));
+
+        // At the pole itself, infinity is right.
+        let others = named([("x", Tensor::from([2.0, 1.0, 1.5]))]);
+        let expected = run(&model, &Device::reference(), &others).unwrap();
+        assert_close(&run(&model, &gpu(), &others).unwrap(), &expected, "the GPU");
     }
 }

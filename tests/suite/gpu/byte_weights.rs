@@ -15,8 +15,24 @@ const ROUNDED_ROWS: Tolerance = Tolerance {
     ..Tolerance::DEFAULT
 };
 
-/// An embedding, a bidirectional LSTM with peepholes and a head, as `quantize_dynamic` leaves them.
-fn tagger(features: usize, units: usize, words: usize) -> Model {
+/// The layer as `quantize_dynamic` leaves it.
+const DYNAMIC_LAYER: &str = "y0,y1 = com.microsoft.DynamicQuantizeLSTM\
+    (x,w,r,bias,,,,peepholes,w_scale,w_zero,r_scale,r_zero) direction=bidirectional";
+
+/// The same weights in a layer whose activations are floats.
+const PLAIN_LAYER: &str = "w_real = DequantizeLinear(w,w_scale,w_zero) axis=0
+    w_rows = Transpose(w_real) perm=[0,2,1]
+    r_whole = Cast(r) to=1
+    r_zeros = Cast(r_zero) to=1
+    r_middles = Unsqueeze(r_zeros,middle)
+    r_centred = Sub(r_whole,r_middles)
+    r_scales = Unsqueeze(r_scale,middle)
+    r_real = Mul(r_centred,r_scales)
+    r_rows = Transpose(r_real) perm=[0,2,1]
+    y0,y1 = LSTM(x,w_rows,r_rows,bias,,,,peepholes) direction=bidirectional";
+
+/// An embedding, a bidirectional LSTM with peepholes and a head.
+fn tagger(layer: &str, features: usize, units: usize, words: usize) -> Model {
     let rng = &mut Rng::with_seed(0);
     let constants = [
         ("table", bytes(rng, DType::U8, &[words, features])),
@@ -34,14 +50,16 @@ fn tagger(features: usize, units: usize, words: usize) -> Model {
         ("bias", random(rng, &[2, 8 * units])),
         ("peepholes", random(rng, &[2, 3 * units])),
         ("head", bytes(rng, DType::I8, &[features, 37])),
+        ("middle", Tensor::from([1_i64])),
     ];
-    let nodes = "
-        rows = Gather(table,tokens)
+    let nodes = format!(
+        "rows = Gather(table,tokens)
         x = DequantizeLinear(rows,scale,zero)
-        y0,y1 = com.microsoft.DynamicQuantizeLSTM(x,w,r,bias,,,,peepholes,w_scale,w_zero,r_scale,r_zero) direction=bidirectional
+        {layer}
         sums = MatMulInteger(rows,head,zero)
-        y2 = Cast(sums) to=1";
-    load(&Case::new(17, "tokens:int64[time,batch]", nodes, &constants).file).unwrap()
+        y2 = Cast(sums) to=1"
+    );
+    load(&Case::new(17, "tokens:int64[time,batch]", &nodes, &constants).file).unwrap()
 }
 
 fn tokens(time: usize, batch: usize) -> NamedTensors {
@@ -53,13 +71,31 @@ fn tokens(time: usize, batch: usize) -> NamedTensors {
 
 #[test]
 fn a_quantised_tagger_is_right_under_each_tuning_and_for_any_count_of_rows() {
-    let model = tagger(43, 21, 30);
+    let model = tagger(PLAIN_LAYER, 43, 21, 30);
     check_variants(&model, &tokens(3, 5), "the tagger");
     for inputs in [1, 2, 3, 8, 110].map(|batch| tokens(2, batch)) {
         let [got, expected] =
             [Device::cpu(), Device::reference()].map(|it| run(&model, &it, &inputs).unwrap());
         ROUNDED_ROWS.assert(&got, &expected, "the CPU");
         assert_eq!(got["y2"], expected["y2"], "sums of integers are exact");
+    }
+}
+
+#[test]
+fn a_dynamically_quantised_sequence_gets_the_same_result_in_any_batch() {
+    let model = tagger(DYNAMIC_LAYER, 43, 21, 30);
+    let states = |tokens: Tensor| {
+        let outputs = run(&model, &Device::cpu(), &named([("tokens", tokens)])).unwrap();
+        outputs["y1"].to_vec::<f32>()
+    };
+    let word = |time: usize, sequence: usize| ((7 * time + sequence) % 30) as i64;
+    let batch_of = |count: usize| {
+        let words = (0..3 * count).map(|at| word(at / count, at % count));
+        Tensor::new([3, count], words.collect()).unwrap()
+    };
+    let alone = states(batch_of(1));
+    for count in [2, 3, 8, 110] {
+        assert_eq!(states(batch_of(count))[..21], alone[..21], "in {count}");
     }
 }
 
@@ -89,7 +125,7 @@ fn a_row_that_is_not_finite_spoils_no_other() {
 fn a_gpu_is_sent_one_byte_for_each_weight() {
     let (features, units, words) = (256, 256, 2000);
     let weights = (words + 37) * features + 2 * (features + units) * 4 * units;
-    let mut session = Session::new(&tagger(features, units, words), &gpu()).unwrap();
+    let mut session = Session::new(&tagger(DYNAMIC_LAYER, features, units, words), &gpu()).unwrap();
     session.run(tokens(1, 1)).unwrap();
     let bytes_each = session.counters().uploaded_bytes as f64 / weights as f64;
     assert!((1.0..1.1).contains(&bytes_each), "{bytes_each}");

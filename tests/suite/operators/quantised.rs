@@ -1,11 +1,13 @@
 //! What ONNX Runtime's `quantize_dynamic` and `quantize_static` write.
 
 use fastrand::Rng;
-use unspool::{DType, Tensor};
+use unspool::{DType, Device, ExportOptions, NamedTensors, Tensor};
 
 use super::{Case, integers};
 use crate::support::onnx::load;
-use crate::support::{Tolerance, check_everywhere, floats, named, random};
+use crate::support::{
+    assert_close, check_everywhere, check_export, floats, gpu, named, random, run,
+};
 
 /// Of seven bits, so that ONNX Runtime's products do not saturate on processors without VNNI.
 fn weights(rng: &mut Rng, shape: &[usize]) -> Tensor {
@@ -134,32 +136,42 @@ pub fn lstm(nodes: &str) -> Case {
     Case::new(17, "x:float32[n,2,5]", &nodes, &constants)
 }
 
+/// The same layer, with floats for its input and state.
+const PLAIN_LSTM: &str = "w_real = DequantizeLinear(w,w_scale,w_zero) axis=0
+    r_whole = Cast(r) to=1
+    r_scales = Unsqueeze(r_scale,middle)
+    r_real = Mul(r_whole,r_scales)
+    w_rows = Transpose(w_real) perm=[0,2,1]
+    r_rows = Transpose(r_real) perm=[0,2,1]
+    y0,y1,y2 = LSTM(x,w_rows,r_rows,bias)";
+
 #[test]
-fn a_quantised_lstm_is_the_lstm_of_its_weights() {
+fn an_lstm_of_dequantised_weights_matches_onnx_runtime() {
+    lstm(PLAIN_LSTM).check();
+}
+
+#[test]
+fn a_quantised_lstm_is_as_near_the_lstm_of_its_weights_as_onnx_runtimes() {
     let case = lstm(LSTM);
-    let nodes = "w_real = DequantizeLinear(w,w_scale,w_zero) axis=0
-         r_whole = Cast(r) to=1
-         r_scales = Unsqueeze(r_scale,middle)
-         r_real = Mul(r_whole,r_scales)
-         w_rows = Transpose(w_real) perm=[0,2,1]
-         r_rows = Transpose(r_real) perm=[0,2,1]
-         y0,y1,y2 = LSTM(x,w_rows,r_rows,bias)";
-    let mut plain = lstm(nodes).in_onnx_runtime();
-    let mut rounding = case.in_onnx_runtime();
-    case.check_against(|inputs| {
-        let expected = plain.run(inputs.iter()).unwrap();
-        // ONNX Runtime also rounds the input and the state to one part in 255.
-        let rounded = Tolerance {
-            absolute: 0.01,
-            ..Tolerance::DEFAULT
-        };
-        rounded.assert(
-            &rounding.run(inputs.iter()).unwrap(),
-            &expected,
-            "ONNX Runtime",
-        );
-        expected
-    });
+    let inputs = named([("x", random(&mut Rng::with_seed(0), &[200, 2, 5]))]);
+    let exact = lstm(PLAIN_LSTM)
+        .in_onnx_runtime()
+        .run(inputs.iter())
+        .unwrap();
+    let squared_error = |outputs: NamedTensors| {
+        let [got, exact] = [&outputs, &exact].map(|it| it["y0"].to_vec::<f64>());
+        assert_eq!(got.len(), exact.len());
+        let errors = got.iter().zip(exact).map(|(got, exact)| got - exact);
+        errors.map(|error| error * error).sum::<f64>()
+    };
+    let theirs = squared_error(case.in_onnx_runtime().run(inputs.iter()).unwrap());
+
+    // Only the CPU may round the input and the state.
+    let model = load(&case.file).unwrap();
+    let ours = squared_error(run(&model, &Device::cpu(), &inputs).unwrap());
+    assert!(ours <= theirs, "{ours} is more than {theirs}");
+    assert_close(&run(&model, &gpu(), &inputs).unwrap(), &exact, "the GPU");
+    check_export(&model, &ExportOptions::new(), &inputs, &exact);
 }
 
 #[test]

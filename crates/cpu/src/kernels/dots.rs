@@ -1,9 +1,11 @@
-//! The innermost loop of the integer product: sums of 16-bit numbers times bytes.
+//! The innermost loop of the integer product: sums of 16-bit or 8-bit numbers times bytes.
 
 use crate::codes::{QUAD, Quad, place_in_quad};
 
 /// The part of a row that meets one quad.
 pub(super) type Steps = [i16; QUAD];
+/// The same in 8 bits, and in the order of a quad.
+pub(super) type ByteSteps = [i8; QUAD];
 /// For each of `R` rows and `S` strips, the sum for each of its `W` columns.
 pub(super) type Totals<const R: usize, const S: usize, const W: usize> = [[[i32; W]; S]; R];
 
@@ -30,13 +32,41 @@ pub(super) fn dots<const R: usize, const S: usize, const W: usize>(
             return x86::with_avx2(rows, strips);
         }
     }
-    portable(rows, strips)
+    portable(rows, strips, place_in_quad)
 }
 
+/// Whether [`byte_dots`] is faster than [`dots`] on this machine.
+pub(super) fn has_byte_dots() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return crate::widths::strip_width() == 16 && is_x86_feature_detected!("avx512vnni");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
+/// [`dots`] for rows of bytes.
 #[inline(always)]
-fn portable<const R: usize, const S: usize, const W: usize>(
-    rows: [&[Steps]; R],
+pub(super) fn byte_dots<const R: usize, const S: usize, const W: usize>(
+    rows: [&[ByteSteps]; R],
     strips: [&[[Quad; W]]; S],
+) -> Totals<R, S, W> {
+    #[cfg(target_arch = "x86_64")]
+    #[expect(
+        unsafe_code,
+        reason = "the compiler does not find the instruction that multiplies and adds four bytes"
+    )]
+    if W == 16 && is_x86_feature_detected!("avx512vnni") {
+        // SAFETY: the function is safe apart from needing the instructions that have just been found.
+        return unsafe { x86::bytes_with_vnni(rows, strips) };
+    }
+    portable(rows, strips, |place| place)
+}
+
+/// `place` says which byte of a quad meets each step.
+#[inline(always)]
+fn portable<T: Copy + Into<i32>, const R: usize, const S: usize, const W: usize>(
+    rows: [&[[T; QUAD]]; R],
+    strips: [&[[Quad; W]]; S],
+    place: impl Fn(usize) -> usize,
 ) -> Totals<R, S, W> {
     let mut totals = [[[0_i32; W]; S]; R];
     for s in 0..S {
@@ -44,7 +74,7 @@ fn portable<const R: usize, const S: usize, const W: usize>(
             for r in 0..R {
                 for (step, &x) in rows[r][at].iter().enumerate() {
                     for (total, quad) in totals[r][s].iter_mut().zip(quads) {
-                        let product = i32::from(x) * i32::from(quad[place_in_quad(step)]);
+                        let product = x.into() * i32::from(quad[place(step)]);
                         *total = total.wrapping_add(product);
                     }
                 }
@@ -58,7 +88,7 @@ fn portable<const R: usize, const S: usize, const W: usize>(
 mod x86 {
     use std::arch::x86_64::*;
 
-    use super::{Quad, Steps, Totals};
+    use super::{ByteSteps, Quad, Steps, Totals};
 
     #[inline]
     #[target_feature(enable = "avx512f")]
@@ -76,6 +106,47 @@ mod x86 {
         ])
     }
 
+    #[target_feature(enable = "avx512vnni")]
+    pub fn bytes_with_vnni<const R: usize, const S: usize, const W: usize>(
+        mut rows: [&[ByteSteps]; R],
+        mut strips: [&[[Quad; W]]; S],
+    ) -> Totals<R, S, W> {
+        let count = equalise(&mut rows, &mut strips);
+        let mut sums = [[_mm512_setzero_si512(); S]; R];
+        for at in 0..count {
+            let mut weights = [_mm512_setzero_si512(); S];
+            for s in 0..S {
+                weights[s] = load_512(strips[s][at]);
+            }
+            for r in 0..R {
+                let steps = _mm512_set1_epi32(bytemuck::cast(rows[r][at]));
+                for s in 0..S {
+                    sums[r][s] = _mm512_dpbusd_epi32(sums[r][s], weights[s], steps);
+                }
+            }
+        }
+        let mut totals = [[[0; W]; S]; R];
+        for r in 0..R {
+            for s in 0..S {
+                totals[r][s] = store_512(sums[r][s]);
+            }
+        }
+        totals
+    }
+
+    /// Cuts all to one length, which it gives, so that one bounds check serves them all.
+    #[inline(always)]
+    fn equalise<A, B>(rows: &mut [&[A]], strips: &mut [&[B]]) -> usize {
+        let count = strips[0].len();
+        for row in rows {
+            *row = &row[..count];
+        }
+        for strip in strips {
+            *strip = &strip[..count];
+        }
+        count
+    }
+
     /// Defines [`dots`](super::dots) for strips that are one vector wide.
     macro_rules! dots_with {
         (
@@ -87,14 +158,7 @@ mod x86 {
                 mut rows: [&[Steps]; R],
                 mut strips: [&[[Quad; W]]; S],
             ) -> Totals<R, S, W> {
-                // Slices of one length let one bounds check serve them all.
-                let count = strips[0].len();
-                for r in 0..R {
-                    rows[r] = &rows[r][..count];
-                }
-                for s in 0..S {
-                    strips[s] = &strips[s][..count];
-                }
+                let count = equalise(&mut rows, &mut strips);
                 let low_bytes = $splat(0x00ff_00ff);
                 let mut sums = [[$splat(0); S]; R];
                 for at in 0..count {
@@ -153,7 +217,11 @@ fn every_form_gives_the_same_sums() {
         let strips = [(); 2].map(|()| Vec::from_iter((0..64).map(&mut quads)));
         let rows = rows.each_ref().map(Vec::as_slice);
         let strips = strips.each_ref().map(Vec::as_slice);
-        assert_eq!(dots(rows, strips), portable(rows, strips));
+        assert_eq!(dots(rows, strips), portable(rows, strips, place_in_quad));
+
+        let bytes = rows.map(|row| Vec::from_iter(row.iter().map(|it| it.map(|x| x as i8))));
+        let bytes = bytes.each_ref().map(Vec::as_slice);
+        assert_eq!(byte_dots(bytes, strips), portable(bytes, strips, |at| at));
     }
     check::<8>();
     check::<16>();

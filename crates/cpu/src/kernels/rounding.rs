@@ -1,11 +1,11 @@
-//! Brings the rows of a product's left operand into the 16 bits that quantised weights are multiplied by.
+//! Brings the rows of a product's left operand into the whole numbers that quantised weights are multiplied by.
 
 use std::cell::Cell;
 use std::ops::Range;
 
 use rten_simd::{Isa, SimdOp};
 
-use super::integers::{IntegerBlock, Rounded};
+use super::integers::{ByteRows, IntegerBlock, WideRows};
 use crate::codes::Codes;
 use crate::panels::Panels;
 use crate::widths::{panel_width, strip_width};
@@ -13,6 +13,8 @@ use crate::widths::{panel_width, strip_width};
 /// How much of each row counts.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Precision {
+    /// One part in 255 of its range where that is faster, and otherwise as `Rounded`.
+    Byte,
     /// One part in 2^15 of its largest element.
     Rounded,
     /// One part in 2^30. That takes twice as long, unless the rounding loses nothing.
@@ -21,9 +23,11 @@ pub(super) enum Precision {
 
 #[derive(Default)]
 struct Memory {
-    rounded: Rounded,
+    /// All the rows, or none if the next two hold them.
+    bytes: ByteRows,
+    rounded: WideRows,
     /// What `rounded` lacks, if that is wanted and is anything.
-    rest: Rounded,
+    rest: WideRows,
     row: Vec<f32>,
 }
 
@@ -38,26 +42,49 @@ struct Rounder<'a, Rows> {
     memory: &'a mut Memory,
 }
 
-impl<'a, Rows: Iterator<Item: ExactSizeIterator<Item = &'a [f32]>> + Clone> SimdOp
-    for Rounder<'_, Rows>
-{
-    type Output = ();
+/// A row in one piece, which is `scratch` if it has several.
+#[inline(always)]
+fn joined<'s, 'a: 's>(
+    mut segments: impl ExactSizeIterator<Item = &'a [f32]>,
+    scratch: &'s mut Vec<f32>,
+) -> &'s [f32] {
+    if segments.len() == 1 {
+        return segments.next().unwrap_or_default();
+    }
+    scratch.clear();
+    segments.for_each(|segment| scratch.extend_from_slice(segment));
+    scratch
+}
 
+impl<'a, Rows: Iterator<Item: ExactSizeIterator<Item = &'a [f32]>> + Clone> Rounder<'_, Rows> {
+    /// Gives whether bytes are precise enough, as they are for what a quantiser has rounded.
     #[inline(always)]
-    fn eval<I: Isa>(self, _: I) {
-        let Memory { rounded, rest, row } = self.memory;
-        rounded.clear();
-        rest.clear();
-        for mut segments in self.rows.clone() {
-            if segments.len() == 1 {
-                rounded.push(segments.next().unwrap_or_default());
-            } else {
-                row.clear();
-                segments.for_each(|segment| row.extend_from_slice(segment));
-                rounded.push(row);
+    fn try_bytes(&mut self) -> bool {
+        let Memory { bytes, row, .. } = self.memory;
+        for segments in self.rows.clone() {
+            let row = joined(segments, row);
+            if !ByteRows::suit(row.len()) {
+                return false;
+            }
+            if self.precision == Precision::Byte {
+                bytes.push_rounded(row);
+            } else if !bytes.push_whole(row) {
+                bytes.clear();
+                return false;
             }
         }
-        if self.precision == Precision::Rounded || !rounded.is_inexact {
+        true
+    }
+
+    #[inline(always)]
+    fn widely(self) {
+        let Memory {
+            rounded, rest, row, ..
+        } = self.memory;
+        for segments in self.rows.clone() {
+            rounded.push(joined(segments, row));
+        }
+        if self.precision != Precision::Full || !rounded.is_inexact {
             return;
         }
         for (number, segments) in self.rows.enumerate() {
@@ -65,6 +92,22 @@ impl<'a, Rows: Iterator<Item: ExactSizeIterator<Item = &'a [f32]>> + Clone> Simd
             segments.for_each(|segment| row.extend_from_slice(segment));
             rounded.subtract_from(number, row);
             rest.push(row);
+        }
+    }
+}
+
+impl<'a, Rows: Iterator<Item: ExactSizeIterator<Item = &'a [f32]>> + Clone> SimdOp
+    for Rounder<'_, Rows>
+{
+    type Output = ();
+
+    #[inline(always)]
+    fn eval<I: Isa>(mut self, _: I) {
+        self.memory.bytes.clear();
+        self.memory.rounded.clear();
+        self.memory.rest.clear();
+        if !self.try_bytes() {
+            self.widely();
         }
     }
 }
@@ -104,21 +147,28 @@ impl IntegerRows {
         stride: usize,
     ) {
         let strips_per_panel = panel_width() / strip_width();
-        let parts = [
-            (&self.0.rounded, Some(weights.biases())),
-            (&self.0.rest, None),
-        ];
-        for (left, biases) in parts.into_iter().filter(|(left, _)| !left.is_empty()) {
-            IntegerBlock {
-                left,
-                codes,
-                biases,
-                columns: weights.columns,
-                strips: panels.start * strips_per_panel..panels.end * strips_per_panel,
-                sums,
-                stride,
-            }
-            .dispatch();
+        let strips = panels.start * strips_per_panel..panels.end * strips_per_panel;
+        let Memory {
+            bytes,
+            rounded,
+            rest,
+            ..
+        } = &self.0;
+        let mut block = IntegerBlock {
+            codes,
+            biases: Some(weights.biases()),
+            columns: weights.columns,
+            strips,
+            sums,
+            stride,
+        };
+        if cfg!(target_arch = "x86_64") && !bytes.is_empty() {
+            return block.multiply(bytes);
+        }
+        block.multiply(rounded);
+        if !rest.is_empty() {
+            block.biases = None;
+            block.multiply(rest);
         }
     }
 }

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
+use unspool_ir::Recurrent;
 
 use super::rounding::{IntegerRows, Precision};
 use crate::panels::Panels;
@@ -82,11 +83,12 @@ impl<'a> Left<'a> {
     }
 
     /// For a recurrent layer, whose rows are rounded once if `weights` are quantised.
-    pub fn rounded_for(self, weights: &'a Panels) -> Factors<'a> {
-        let integers = weights
-            .codes
-            .is_some()
-            .then(|| self.as_integers(Precision::Rounded));
+    pub fn rounded_for(self, layer: &Recurrent, weights: &'a Panels) -> Factors<'a> {
+        let precision = match layer.may_round_to_bytes {
+            true => Precision::Byte,
+            false => Precision::Rounded,
+        };
+        let integers = weights.codes.as_ref().map(|_| self.as_integers(precision));
         Factors {
             left: self,
             weights,

@@ -271,8 +271,8 @@ pub(super) fn dynamic_matmul<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     matmul_to_float(&call.with_inputs([a, b, scale, b_scale, zero_point, b_zero_point, bias]))
 }
 
-/// ONNX Runtime's `DynamicQuantizeLSTM`. It leaves open how the input and the state are rounded,
-/// and here they are not rounded to 8 bits, so a sequence's result depends on no other's.
+/// ONNX Runtime's `DynamicQuantizeLSTM`. It leaves open how the input and the state are rounded.
+/// Here a device rounds each row alone or not at all, so a sequence's result depends on no other's.
 pub(super) fn dynamic_lstm<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let mut inputs = Vec::from_iter((0..8).map(|input| call.optional(input)));
     for (input, scale) in [(1, 8), (2, 10)] {

@@ -20,6 +20,7 @@ pub(super) fn layer<'g>(call: &Call<'_, 'g>, cell: Cell) -> Outputs<'g> {
     };
     let mut layer = Recurrent::new(cell, direction);
     layer.batch_first = call.flag("layout", false);
+    layer.may_round_to_bytes = call.node.op_type == "DynamicQuantizeLSTM";
     layer.clip = call.optional_float("clip").map(Real);
     if let Some(mut activations) = activations(call)?.filter(|activations| !activations.is_empty())
     {

@@ -6,6 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use unspool_ir::Op;
 
 use super::arguments::ModelFile;
 use super::made_up::GivenOrMadeUp;
@@ -13,7 +14,7 @@ use super::terminal::note;
 use super::{FAILURE, SUCCESS};
 use crate::{
     DType, Device, Error, ErrorKind, ExportOptions, Model, NamedTensors, OnnxRuntime, Port,
-    Session, Tensor, arrays,
+    Session, Tensor, arrays, pipelines,
 };
 
 const NO_TELEMETRY: &str = "ORT_DISABLE_TELEMETRY";
@@ -24,7 +25,8 @@ pub struct Arguments {
     model: ModelFile,
     #[command(flatten)]
     inputs: GivenOrMadeUp,
-    /// The largest difference that passes; relative for values beyond 1 [default: 1e-4, or 4e-3 for float16]
+    /// The largest difference that passes; relative for values beyond 1 [default: 1e-4; 4e-3 for float16;
+    /// 2e-2 with DynamicQuantizeLSTM]
     #[arg(long)]
     tolerance: Option<f64>,
 }
@@ -191,6 +193,17 @@ fn compare(
     Ok(passed)
 }
 
+fn usual_tolerance(model: &Model, output: &Port) -> f64 {
+    let may_round = |op: &Op| matches!(op, Op::Recurrent(layer) if layer.may_round_to_bytes);
+    if pipelines::has(&model.0.source, may_round) {
+        2e-2
+    } else if output.dtype == DType::F16 {
+        4e-3
+    } else {
+        1e-4
+    }
+}
+
 /// Prints the largest difference of each output for each pair of columns, and says whether all pass.
 fn table(
     out: &mut impl Write,
@@ -214,7 +227,7 @@ fn table(
     writeln!(out)?;
     let mut passed = true;
     for port in model.outputs() {
-        let tolerance = tolerance.unwrap_or(if port.dtype == DType::F16 { 4e-3 } else { 1e-4 });
+        let tolerance = tolerance.unwrap_or_else(|| usual_tolerance(model, port));
         write!(out, "{:width$}", port.name.escape_debug().to_string())?;
         for (heading, expected, found) in &pairs {
             // A test need not give every output.

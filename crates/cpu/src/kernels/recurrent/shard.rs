@@ -182,8 +182,11 @@ impl<'a, 't> Shard<'a, 't> {
         let panels = blocks.start * gates..blocks.end * gates;
         let stride = panels.len() * panel_width();
         let left = Left::dense(elements(x), self.starts, x.shape()[2]);
-        left.rounded_for(self.weights.input)
-            .multiply_panels(panels, self.input_sums, stride);
+        left.rounded_for(layer, self.weights.input).multiply_panels(
+            panels,
+            self.input_sums,
+            stride,
+        );
     }
 
     /// Multiplies the live rows by `weights` and applies a stage, a few blocks at a time.
@@ -199,7 +202,8 @@ impl<'a, 't> Shard<'a, 't> {
         self.starts.clear();
         self.starts
             .extend((0..live).map(|rank| rank * self.h_stride));
-        let left = Left::dense(operand, self.starts, weights.depth).rounded_for(weights);
+        let left = Left::dense(operand, self.starts, weights.depth);
+        let left = left.rounded_for(self.inputs.layer, weights);
 
         let own = &self.task.blocks;
         // A power of two, so that the product of one row or two can take several panels at once.
