@@ -4,7 +4,7 @@ use numpy::ndarray::{Array, IxDyn};
 use numpy::{PyArray, PyArrayDyn, PyArrayMethods, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use unspool::for_bindings::into_elements;
+use unspool::for_bindings::{check_size, into_elements};
 use unspool::{DType, NamedTensors, Result, Tensor, f16};
 
 use crate::errors::{invalid, to_python};
@@ -15,6 +15,9 @@ fn read_as<T: numpy::Element + unspool::Element>(value: &Bound<PyAny>) -> Option
         .cast_exact::<PyArrayDyn<T>>()
         .ok()
         .filter(|array| array.is_c_contiguous())?;
+    if let Err(error) = check_size(T::DTYPE, array.shape()) {
+        return Some(Err(error));
+    }
     Some(Tensor::new(array.shape(), array.to_vec().ok()?))
 }
 

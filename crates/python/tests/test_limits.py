@@ -45,6 +45,7 @@ def arrow_list(inner):
 INPUTS = {
     "broadcast": (lambda: np.broadcast_to(np.float32(0), (MILLION, MILLION)), TOO_LARGE),
     "bytes that widen": (lambda: np.broadcast_to(np.int8(0), (2**28 + 1, 2)), TOO_LARGE),
+    "dense bytes that widen": (lambda: np.zeros((2**28 + 1, 2), np.uint8), "a uint8 tensor of shape .* is too large"),
     "expanded": (lambda: torch.zeros(1).expand(MILLION, MILLION), TOO_LARGE),
     "expanded bfloat16": (lambda: torch.zeros(1, dtype=torch.bfloat16).expand(MILLION, MILLION), TOO_LARGE),
     "shared rows": (lambda: [[0.0] * MILLION] * MILLION, TOO_LARGE),

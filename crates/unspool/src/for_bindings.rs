@@ -2,7 +2,8 @@
 
 use std::sync::{Arc, OnceLock};
 
-use unspool_ir::{Error, Result, Storage, Stored, Tensor};
+use unspool_ir::limits::{MAX_TENSOR_BYTES, checked_len};
+use unspool_ir::{DType, Error, Result, Storage, Stored, Tensor};
 use unspool_runtime::block_on;
 
 use crate::ragged::List;
@@ -55,6 +56,11 @@ pub fn metadata(model: &Model) -> [Vec<(String, String)>; 2] {
 /// The label of the axis along which a model takes its examples, if it has one.
 pub fn batch_label(model: &Model) -> Option<&str> {
     model.0.batch_label.as_deref()
+}
+
+/// Refuses a tensor that is past a limit, before its elements are copied.
+pub fn check_size(dtype: DType, shape: &[usize]) -> Result<()> {
+    checked_len(dtype, shape, MAX_TENSOR_BYTES).map(drop)
 }
 
 /// The elements of a tensor that holds them as `T`, with no copy unless something else shares them.

@@ -12,7 +12,7 @@ export interface Port {
   readonly name: string;
   readonly dtype: DType;
   /** For each axis its size, its label, or `null`. It is `null` itself if even the rank is open. */
-  readonly shape: readonly (number | string | null)[] | null;
+  readonly axes: readonly (number | string | null)[] | null;
   readonly optional: boolean;
   /** The axes on which the examples of a batch can differ in size. */
   readonly raggedAxes: readonly number[];

@@ -44,7 +44,7 @@ export interface Recipe {
 
 /** Each axis's size, or the name under which a recipe has it. */
 export function axesOf(port: Port): (number | string)[] {
-  return (port.shape ?? []).map((axis, index) => axis ?? `${port.name}, axis ${index}`);
+  return (port.axes ?? []).map((axis, index) => axis ?? `${port.name}, axis ${index}`);
 }
 
 export function isMadeUp(port: Port): boolean {
@@ -54,7 +54,7 @@ export function isMadeUp(port: Port): boolean {
 export function defaultRecipe(ports: readonly Port[]): Recipe {
   const recipe: Recipe = { sizes: new Map(), scalars: new Map() };
   for (const port of ports.filter(isMadeUp)) {
-    if (port.shape?.length === 0) recipe.scalars.set(port.name, 1);
+    if (port.axes?.length === 0) recipe.scalars.set(port.name, 1);
     for (const axis of axesOf(port)) {
       if (typeof axis === "string") recipe.sizes.set(axis, /batch/i.test(axis) ? 4 : 32);
     }
@@ -63,7 +63,7 @@ export function defaultRecipe(ports: readonly Port[]): Recipe {
 }
 
 function shapeOf(port: Port, { sizes }: Recipe): number[] {
-  if (port.shape === null) throw new Error(`input '${port.name}' has no declared rank, so drop an array for it`);
+  if (port.axes === null) throw new Error(`input '${port.name}' has no declared rank, so drop an array for it`);
   return axesOf(port).map((axis) => (typeof axis === "number" ? axis : (sizes.get(axis) ?? 1)));
 }
 

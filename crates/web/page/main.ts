@@ -41,7 +41,7 @@ function forgetModel(): void {
 
 function batchingChoices({ inputs, isBatched }: Summary): (Node | string)[] {
   if (isBatched) return [element("p", { class: "note" }, "This model takes a batch already.")];
-  const labels = inputs.flatMap((port) => port.shape ?? []).filter((axis) => typeof axis === "string");
+  const labels = inputs.flatMap((port) => port.axes ?? []).filter((axis) => typeof axis === "string");
   const names = inputs.length > 1 ? inputs.map((port) => port.name) : [];
   return [
     element("p", { class: "note" }, "This model is for one example. The export runs many at once."),

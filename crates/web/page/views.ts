@@ -6,12 +6,15 @@ import { TOLERANCE } from "./arrays.ts";
 import { type Child, chart, element, table } from "./dom.ts";
 import type { Comparison, Summary } from "./protocol.ts";
 
-export function typeOf({ dtype, shape }: Pick<Port, "dtype" | "shape">): string {
+export function typeOf({ dtype, shape }: { dtype: Port["dtype"]; shape: Port["axes"] }): string {
   return `${dtype}[${shape?.map((axis) => axis ?? "?").join(", ") ?? "…"}]`;
 }
 
 export function summaryView(name: string, { inputs, outputs, parameters, operators }: Summary): Child[] {
-  const port = (own: Port): Child[] => [own.name, typeOf(own) + (own.optional ? ", optional" : "")];
+  const port = (own: Port): Child[] => {
+    const type = typeOf({ dtype: own.dtype, shape: own.axes });
+    return [own.name, own.optional ? `${type}, optional` : type];
+  };
   const folded = (title: string, headings: string[], rows: Child[][]): Child =>
     element("details", {}, element("summary", {}, title), table("", headings, rows));
   const total = parameters.reduce((sum, { shape }) => sum + count(shape), 0);

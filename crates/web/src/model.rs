@@ -18,11 +18,11 @@ use crate::errors::{Result, parse_options};
 pub fn describe(ports: &[Port]) -> Value {
     let axis = |axis: &Axis| axis.size().map_or(json!(axis.label()), Value::from);
     let one = |port: &Port| {
-        let shape = port.axes.as_ref();
+        let axes = port.axes.as_ref();
         json!({
             "name": port.name,
             "dtype": port.dtype.to_string(),
-            "shape": shape.map(|axes| Value::from_iter(axes.iter().map(axis))),
+            "axes": axes.map(|axes| Value::from_iter(axes.iter().map(axis))),
             "optional": port.optional,
             "raggedAxes": port.ragged_axes,
             "lengthsOf": port.lengths_of,

@@ -88,7 +88,8 @@ fn portable<T: Copy + Into<i32>, const R: usize, const S: usize, const W: usize>
 mod x86 {
     use std::arch::x86_64::*;
 
-    use super::{ByteSteps, Quad, Steps, Totals};
+    use crate::codes::Quad;
+    use crate::kernels::dots::{ByteSteps, Steps, Totals};
 
     #[inline]
     #[target_feature(enable = "avx512f")]

@@ -99,7 +99,6 @@ impl Tuning {
     }
 
     /// Whether a team should make a step's products itself, and so need no dispatch for each step.
-
     pub(crate) fn multiplies_in_team(
         &self,
         live: usize,

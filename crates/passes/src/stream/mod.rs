@@ -72,7 +72,7 @@ enum Role<'g> {
 fn refusal(node: &Node, reason: impl std::fmt::Display) -> Error {
     error!(
         Unsupported,
-        "{node} cannot be streamed: {reason}. To carry what it needs, name it with StreamOptions::state"
+        "{node} cannot be streamed: {reason}. To carry what it needs, name it with the option `state`"
     )
 }
 
@@ -112,7 +112,7 @@ impl<'g> Streamer<'g> {
                     *time.get_or_insert(&shape[axis]) == &shape[axis]
                         && matches!(streamer.role(param), Role::Steady),
                     Unsupported,
-                    "several axes could be time; name the state with StreamOptions::state"
+                    "several axes could be time; name the state with the option `state`"
                 );
                 if streamer.clocks.is_empty() {
                     streamer.clocks.push(Clock::of_inputs(data.size(axis)));

@@ -11,6 +11,7 @@ use unspool_ir::internal::DeviceInternals;
 
 use super::arguments::{ModelFile, Running};
 use super::made_up::GivenOrMadeUp;
+use super::terminal::note;
 use crate::{Counters, Device, KernelTime, Model, NamedTensors, Session};
 
 #[derive(Args)]
@@ -210,7 +211,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<()> {
         device.is_gpu() || !arguments.tune,
         "only the GPU path has kernels to tune; add --device gpu"
     );
-    let inputs = arguments.inputs.get(&model)?;
+    let inputs = arguments.inputs.get(&model, &mut note)?;
     let mut report = Report {
         timing: Timing::new(arguments, &model, &device, &inputs)?,
         device,

@@ -135,38 +135,41 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result<u8> {
     };
     let cases = match path.is_dir() && arguments.inputs.given.files.is_empty() {
         true => test_cases(path, &model)?,
-        false => vec![Case::of(arguments.inputs.get(&model)?)],
+        false => vec![Case::of(arguments.inputs.get(&model, &mut note)?)],
     };
-    let passed = compare(out, &model, cases, arguments.tolerance)?;
+    let passed = compare(out, &mut note, &model, cases, arguments.tolerance)?;
     writeln!(out, "{}", if passed { "ok" } else { "FAILED" })?;
     Ok(if passed { SUCCESS } else { FAILURE })
 }
 
-/// Whether a model passes on these inputs, or on made-up ones, and the table that shows it.
+/// Whether a model passes on these inputs, or on made-up ones, and the notes and table that show it.
 pub fn report(
     model: &Model,
     inputs: Option<NamedTensors>,
     tolerance: Option<f64>,
 ) -> crate::Result<(bool, String)> {
     let mut table = Vec::new();
+    let mut notes = String::new();
+    let note = &mut |line: String| notes.extend([&line, "\n"]);
     let passed = inputs
-        .map_or_else(|| GivenOrMadeUp::default().get(model), Ok)
-        .and_then(|inputs| compare(&mut table, model, vec![Case::of(inputs)], tolerance));
+        .map_or_else(|| GivenOrMadeUp::default().get(model, note), Ok)
+        .and_then(|inputs| compare(&mut table, note, model, vec![Case::of(inputs)], tolerance));
     // The library's own errors keep their kind.
     let passed = passed.map_err(|error| {
         let invalid = |other| Error::new(ErrorKind::Invalid, format!("{other:#}"));
         error.downcast().unwrap_or_else(invalid)
     })?;
-    Ok((passed, String::from_utf8_lossy(&table).into()))
+    Ok((passed, notes + &String::from_utf8_lossy(&table)))
 }
 
 fn compare(
     out: &mut impl Write,
+    note: &mut impl FnMut(String),
     model: &Model,
     cases: Vec<Case>,
     tolerance: Option<f64>,
 ) -> Result<bool> {
-    let gpu = Device::gpu().inspect(|gpu| note(format_args!("device: {gpu}")));
+    let gpu = Device::gpu().inspect(|gpu| note(format!("device: {gpu}")));
 
     let mut passed = true;
     for case in cases {
@@ -175,12 +178,12 @@ fn compare(
         let mut columns = Vec::from_iter(case.expected.map(|expected| ("expected", expected)));
         match &gpu {
             Ok(gpu) => columns.push(("GPU", on(gpu)?)),
-            Err(error) => note(format_args!("the GPU column is missing: {error}")),
+            Err(error) => note(format!("the GPU column is missing: {error}")),
         }
         match in_onnxruntime(model, &case.inputs, &cpu) {
             Ok(outputs) => columns.push(("ONNX Runtime", outputs)),
             Err(error) => {
-                note(format_args!("the ONNX Runtime column is missing: {error}"));
+                note(format!("the ONNX Runtime column is missing: {error}"));
                 passed &= error.kind() == ErrorKind::Unsupported;
             }
         }

@@ -7,7 +7,7 @@ use unspool_ir::allocate;
 use unspool_ir::limits::{MAX_TENSOR_BYTES, checked_len};
 
 use super::arguments::{Inputs, sized};
-use super::terminal::note;
+
 use crate::{Axis, DType, Model, NamedTensors, Port, Tensor};
 
 const BATCH: usize = 4;
@@ -60,7 +60,8 @@ fn measured_label<'a>(port: &'a Port, labels: &[&'a str]) -> Option<&'a str> {
 }
 
 impl GivenOrMadeUp {
-    pub fn get(&self, model: &Model) -> Result<NamedTensors> {
+    /// Tells `note` of each input that it makes up.
+    pub fn get(&self, model: &Model, note: &mut impl FnMut(String)) -> Result<NamedTensors> {
         if !self.given.files.is_empty() {
             return self.given.read();
         }
@@ -73,11 +74,20 @@ impl GivenOrMadeUp {
             );
         }
         let mut rng = Rng::with_seed(0);
-        ports
+        let wanted = ports
             .iter()
-            .filter(|port| !port.optional || port.name == "lengths")
-            .map(|port| Ok((&port.name, self.make_up(port, &labels, &mut rng)?)))
-            .collect()
+            .filter(|port| !port.optional || port.name == "lengths");
+        let entries = wanted.map(|port| {
+            let tensor = self.make_up(port, &labels, &mut rng)?;
+            let name = port.name.escape_debug();
+            note(format!(
+                "made up {name}: {}{:?}",
+                port.dtype,
+                tensor.shape()
+            ));
+            Ok((&port.name, tensor))
+        });
+        entries.collect()
     }
 
     fn size(&self, label: &str) -> usize {
@@ -106,7 +116,7 @@ impl GivenOrMadeUp {
             let longest = measured_label(port, labels).map(|label| self.size(label));
             integers(rng, &shape, longest)?
         };
-        note(format_args!("made up {name}: {}{shape:?}", port.dtype));
+
         Ok(tensor.cast(port.dtype))
     }
 }

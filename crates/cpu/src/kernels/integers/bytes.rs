@@ -5,7 +5,7 @@
 use rten_simd::Isa;
 use rten_simd::ops::{BitOps, NumOps, ToFloat};
 
-use super::{IntegerLeft, ROUNDER};
+use super::left::{IntegerLeft, ROUNDER};
 use crate::codes::{Codes, QUAD};
 use crate::kernels::dots::{ByteSteps, Totals, byte_dots, has_byte_dots};
 

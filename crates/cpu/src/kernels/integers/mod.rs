@@ -4,6 +4,7 @@
 //! says. So a row's result depends on no other row. No sum saturates.
 
 mod bytes;
+mod left;
 mod wide;
 
 use std::ops::Range;
@@ -13,25 +14,8 @@ use rten_simd::{Isa, Simd, SimdOp};
 
 use crate::codes::Codes;
 pub(super) use bytes::ByteRows;
+use left::IntegerLeft;
 pub(super) use wide::WideRows;
-
-/// Adding this leaves a small float's nearest whole number in its low bits.
-const ROUNDER: f32 = 12_582_912.0;
-
-/// Rows of whole numbers.
-pub(super) trait IntegerLeft {
-    /// For each row, what 1 stands for. NaN if the row is not finite.
-    fn units(&self) -> &[f32];
-
-    /// The products of `R` rows with `S` strips of `W` columns, whose zero points are taken off.
-    fn sums<I: Isa, const R: usize, const S: usize, const W: usize>(
-        &self,
-        isa: I,
-        codes: &Codes,
-        row: usize,
-        strip: usize,
-    ) -> [[I::F32; S]; R];
-}
 
 /// Some strips of the weights, and where their products go.
 pub(super) struct IntegerBlock<'a> {
@@ -72,10 +56,6 @@ impl<L: IntegerLeft> SimdOp for Product<'_, '_, L> {
     }
 }
 
-#[expect(
-    clippy::needless_range_loop,
-    reason = "closures would not inherit the instruction set"
-)]
 impl<L: IntegerLeft> Product<'_, '_, L> {
     /// For strips of `W` columns. A tile has `S` of them, or `MANY` if it has only one row, so that
     /// enough sums are in flight.

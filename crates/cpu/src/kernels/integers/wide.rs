@@ -6,7 +6,7 @@
 use rten_simd::Isa;
 use rten_simd::ops::{BitOps, NumOps, ToFloat};
 
-use super::{IntegerLeft, ROUNDER};
+use super::left::{IntegerLeft, ROUNDER};
 use crate::codes::{Codes, QUAD};
 use crate::kernels::dots::{Steps, Totals, dots};
 
@@ -16,7 +16,6 @@ const QUADS_PER_SUM: usize = 64;
 #[derive(Default)]
 pub(in crate::kernels) struct WideRows {
     steps: Vec<Steps>,
-
     units: Vec<f32>,
     /// For each row, the sum of each stretch of [`QUADS_PER_SUM`].
     totals: Vec<i32>,

@@ -148,6 +148,9 @@ impl Planner<'_> {
     }
 
     fn emit(&mut self, kind: Kind, result: &Access, operands: &[Access]) {
+        if result.layout.count() == 0 {
+            return;
+        }
         self.plan.instructions.push(Instruction {
             kind,
             walk: Walk::new(result, operands),
