@@ -29,8 +29,9 @@ impl Peer {
     fn start(name: &str) -> Result<(Self, String)> {
         // PyTorch is too large to install for a benchmark, so it comes from a Python that has it.
         let own_python = std::env::var_os("TORCH_PYTHON").filter(|_| name.starts_with("torch"));
+        let has_own_python = own_python.is_some();
         let mut command = Command::new(own_python.as_deref().unwrap_or("python3".as_ref()));
-        if name.starts_with("torch") {
+        if has_own_python {
             command.env_remove("PYTHONPATH");
         }
         command

@@ -67,9 +67,7 @@ pub use named::NamedTensors;
 #[cfg(feature = "onnxruntime")]
 pub use onnxruntime::OnnxRuntime;
 pub use options::{Canceller, Counters, KernelTime, SessionOptions};
-
 pub use session::Session;
-
 pub use streams::{Stream, StreamOptions, Streams};
 pub use unspool_ir::{
     Axis, Builder, DType, Element, Error, ErrorKind, Operand, PadMode, Result, Signature, State,

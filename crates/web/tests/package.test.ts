@@ -62,6 +62,11 @@ test("the examples of the docs have the right types, and print what they say", a
   assert.deepEqual(printed, promised);
 });
 
+test("it exports the released names, which later releases keep", async () => {
+  const names = await page.evaluate(`import("${INSTALLED}").then(Object.keys)`);
+  assert.deepEqual(names, ["Session", "Streams", "UnspoolError", "findDevice", "init", "load", "readArrays"]);
+});
+
 test("it runs on the GPU in a worker", async () => {
   const script = `import { load, Session } from "${INSTALLED}";
     const session = await Session.create(await load("/data/lstm.safetensors"));
