@@ -21,9 +21,9 @@ pub fn check() -> Result<()> {
         let options = "--workspace --all-targets -- --deny warnings";
         let mut clippy = cross::cargo("clippy", target)?;
         // A dependency assembles one file, which only linking would need.
-        for tool in ["CC", "AR"] {
-            clippy.env(format!("{tool}_{target}"), "true");
-        }
+        clippy
+            .env(format!("CC_{target}"), "true")
+            .env(format!("AR_{target}"), absolute("xtask/empty-archive.sh")?);
         run(clippy.args(options.split(' ')))?;
     }
     Ok(())
