@@ -72,10 +72,24 @@ impl<'a, 'g> Call<'a, 'g> {
         Ok(x)
     }
 
-    /// The one element of an optional integer input, as int64.
+    pub fn optional_of_rank(&self, index: usize, rank: usize) -> Result<Option<Var<'g>>> {
+        self.optional(index)
+            .map(|_| self.of_rank(index, rank))
+            .transpose()
+    }
+
+    /// The one element of an optional input.
+    pub fn optional_scalar(&self, index: usize) -> Result<Option<Var<'g>>> {
+        self.optional(index).map(|x| self.scalar(x)).transpose()
+    }
+
+    /// The one element of an input, as int64.
+    pub fn index(&self, index: usize) -> Result<Var<'g>> {
+        self.scalar(self.input(index)?.cast(DType::I64))
+    }
+
     pub fn optional_index(&self, index: usize) -> Result<Option<Var<'g>>> {
-        let scalar = |x: Var<'g>| self.scalar(x.cast(DType::I64));
-        self.optional(index).map(scalar).transpose()
+        self.optional(index).map(|_| self.index(index)).transpose()
     }
 
     pub fn inputs_from(&self, first: usize) -> Result<Vec<Var<'g>>> {
@@ -139,18 +153,25 @@ impl<'a, 'g> Call<'a, 'g> {
 
     /// A list of integers that older opsets give as an attribute and newer ones as an input.
     pub fn list(&self, attribute: &str, input: usize) -> Result<Option<Vec<Var<'g>>>> {
-        match self.ints(attribute) {
-            Some(numbers) => Ok(Some(
-                numbers
-                    .iter()
-                    .map(|&number| self.draft.int(number))
-                    .collect(),
-            )),
-            None => self
-                .optional(input)
-                .map(|vector| self.scalars(vector))
-                .transpose(),
+        if let Some(numbers) = self.ints(attribute) {
+            return Ok(Some(self.constants(numbers)));
         }
+        self.optional(input)
+            .map(|vector| self.scalars(vector))
+            .transpose()
+    }
+
+    /// Each number as an int64 scalar.
+    pub fn constants(&self, numbers: &[i64]) -> Vec<Var<'g>> {
+        numbers
+            .iter()
+            .map(|&number| self.draft.int(number))
+            .collect()
+    }
+
+    /// The axes from 0 up to `count`, as scalars.
+    pub fn first_axes(&self, count: usize) -> Vec<Var<'g>> {
+        (0..count as i64).map(|axis| self.draft.int(axis)).collect()
     }
 
     /// The number that a scalar is, whatever the inputs' sizes are.
@@ -241,6 +262,10 @@ impl<'a, 'g> Call<'a, 'g> {
             }
         }
     }
+}
+
+pub(crate) fn resolve_axes(axes: &[i64], rank: usize) -> Result<Vec<usize>> {
+    axes.iter().map(|&axis| resolve_axis(axis, rank)).collect()
 }
 
 pub(crate) fn resolve_axis(axis: i64, rank: usize) -> Result<usize> {

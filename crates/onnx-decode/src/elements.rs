@@ -132,25 +132,22 @@ impl<'g> Elements<'g> {
                 elements.reduce(|a, b| self.apply(Op::Binary(reduction.binary()), &[a, b]))
             }
             op if op.is_elementwise() => {
-                let operands = inputs
-                    .iter()
-                    .map(|&operand| from(operand, layout(operand)?.broadcast(&shape)));
-                let operands: Vec<_> = operands.collect::<Option<_>>()?;
-                let is_same = operands
-                    .iter()
-                    .zip(&inputs)
-                    .all(|(new, old)| new.value_id() == old.value_id())
-                    && operands
-                        .iter()
-                        .any(|&operand| self.draft.as_constant(operand).is_none());
-                Some(if is_same {
-                    tensor
-                } else {
-                    self.apply(op.clone(), &operands)
-                })
+                let element_of = |&operand| from(operand, layout(operand)?.broadcast(&shape));
+                let operands: Vec<_> = inputs.iter().map(element_of).collect::<Option<_>>()?;
+                if self.would_only_repeat(&operands, &inputs) {
+                    return Some(tensor);
+                }
+                Some(self.apply(op.clone(), &operands))
             }
             _ => None,
         }
+    }
+
+    /// Whether an operator on `operands` is the one that is there already, on `inputs`, and cannot be folded.
+    fn would_only_repeat(&self, operands: &[Var<'g>], inputs: &[Var<'g>]) -> bool {
+        let is_same = |(new, old): (&Var<'g>, &Var<'g>)| new.value_id() == old.value_id();
+        let is_constant = |&operand: &Var<'g>| self.draft.as_constant(operand).is_some();
+        operands.iter().zip(inputs).all(is_same) && !operands.iter().all(is_constant)
     }
 
     /// The size that `scalar` is a cast of. Keras computes its shapes in int32, which any size fits.
@@ -168,22 +165,19 @@ impl<'g> Elements<'g> {
             .map_while(|&operand| Some(self.draft.as_constant(operand)?.tensor))
             .collect();
         if let (Op::Select, Some(condition)) = (&op, constants.first()) {
-            return operands[if condition.single_integer() == Some(1) {
-                1
-            } else {
-                2
-            }];
+            let holds = condition.single_integer() == Some(1);
+            return if holds { operands[1] } else { operands[2] };
         }
         if op == Op::Cast(DType::I64)
             && let Some(size) = self.size_in_int32(operands[0])
         {
             return size;
         }
-        let folded = (constants.len() == operands.len())
-            .then(|| evaluate(&op, &constants.iter().collect::<Vec<_>>()).ok());
-        folded.flatten().map_or_else(
-            || self.draft.apply(op, operands),
-            |results| self.draft.constant(results[0].clone()),
-        )
+        if constants.len() == operands.len()
+            && let Ok(results) = evaluate(&op, &Vec::from_iter(&constants))
+        {
+            return self.draft.constant(results[0].clone());
+        }
+        self.draft.apply(op, operands)
     }
 }

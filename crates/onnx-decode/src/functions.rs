@@ -7,7 +7,7 @@ use unspool_ir::limits::MAX_DEPTH;
 use unspool_ir::{Result, bail, ensure};
 use unspool_onnx_proto::{Attribute, FunctionProto, GraphProto, NodeProto};
 
-use crate::nodes::{blocks, describe, is_standard, label, operator_name};
+use crate::nodes::{blocks, blocks_mut, describe, is_standard, label, operator_name};
 use crate::ops;
 
 /// Calls within calls.
@@ -162,11 +162,7 @@ impl Inliner<'_> {
                 blocks: depth.blocks + 1,
                 ..depth
             };
-            for block in node
-                .attribute
-                .iter_mut()
-                .filter_map(|it| it.graph.as_deref_mut())
-            {
+            for block in blocks_mut(&mut node) {
                 self.graph(block, inside)?;
             }
             nodes.push(node);

@@ -5,8 +5,8 @@ use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use unspool_ir::{
-    Axis, Constant, DType, Draft, Graph, Input, Labels, Op, Origin, Output, Result, Type, Unary,
-    ValueId, Var, bail, ensure, error, verify,
+    Axis, Constant, DType, Draft, Graph, Input, Labels, Op, Origin, Output, Result, Tensor, Type,
+    Unary, ValueId, Var, bail, ensure, error, verify,
 };
 use unspool_onnx_proto::{GraphProto, NodeProto, TensorProto, ValueInfo};
 
@@ -60,6 +60,16 @@ fn as_declared<'g>(value: Var<'g>, info: &ValueInfo) -> Var<'g> {
     }
 }
 
+fn fixed_axes(tensor: &Tensor) -> Vec<Axis> {
+    tensor.shape().iter().copied().map(Axis::Fixed).collect()
+}
+
+fn is_of_type(tensor: &Tensor, dtype: DType, axes: &[Axis]) -> bool {
+    let shape = tensor.shape();
+    let fits = |(axis, &size): (&Axis, &usize)| axis.size().is_none_or(|own| own == size);
+    tensor.dtype() == dtype && shape.len() == axes.len() && axes.iter().zip(shape).all(fits)
+}
+
 pub(crate) struct Importer<'g> {
     pub draft: &'g Draft,
     pub source: &'g Source<'g>,
@@ -76,14 +86,12 @@ pub(crate) struct Importer<'g> {
 
 impl<'g> Importer<'g> {
     pub fn new(draft: &'g Draft, source: &'g Source<'g>) -> Self {
-        let mut layer_inputs = HashSet::new();
-        layer_inputs::find(source.graph, &mut layer_inputs);
         Self {
             draft,
             source,
             elements: Elements::new(draft),
             whole_floats: RefCell::default(),
-            layer_inputs,
+            layer_inputs: layer_inputs::find(source.graph),
             float_reads: OnceCell::new(),
             scopes: RefCell::default(),
             tensors: RefCell::default(),
@@ -170,31 +178,14 @@ impl<'g> Importer<'g> {
             bail!(Unsupported, "only tensors can be inputs")
         };
         let dtype = tensors::dtype(declared.elem_type.into())?;
-        let own_axes = || {
-            Some(
-                default
-                    .as_ref()?
-                    .shape()
-                    .iter()
-                    .map(|&size| Axis::Fixed(size))
-                    .collect(),
-            )
-        };
         let given_axes = || Some(vec![Axis::Any; *self.source.ranks.get(info.name.as_str())?]);
-        let Some(axes) = tensors::declared_axes(info)
-            .or_else(own_axes)
+        let axes = tensors::declared_axes(info)
+            .or_else(|| default.as_ref().map(fixed_axes))
             .or_else(given_axes)
-        else {
-            bail!(Invalid, "its rank is not known")
-        };
+            .ok_or_else(|| error!(Invalid, "its rank is not known"))?;
         if let Some(default) = &default {
-            let sizes_fit = axes
-                .iter()
-                .zip(default.shape())
-                .all(|(axis, &size)| axis.size().is_none_or(|own| own == size));
-            let fits = default.dtype() == dtype && default.shape().len() == axes.len() && sizes_fit;
             ensure!(
-                fits,
+                is_of_type(default, dtype, &axes),
                 Damaged,
                 "its initializer, {}{:?}, is not of its declared type",
                 default.dtype(),
@@ -263,25 +254,33 @@ impl<'g> Importer<'g> {
                 .iter()
                 .map(|name| (!name.is_empty()).then(|| self.value(name)))
                 .collect();
-            let unranked = node.input.iter().zip(&inputs).find_map(|(name, value)| {
-                match self.draft.ty((*value)?) {
-                    Type::Unranked(_, ranks) => Some((name.as_str(), ranks)),
-                    _ => None,
-                }
-            });
-            match unranked.filter(|_| !RANK_BLIND.contains(&node.op_type.as_str())) {
-                Some((name, ranks)) => {
-                    return self.for_each_rank(name, ranks, &nodes[index..], outputs);
-                }
-                None => self
-                    .node(node, inputs)
-                    .unwrap_or_else(|error| _ = self.draft.fail(error)),
+            if let Some((name, ranks)) = self.input_that_needs_rank(node, &inputs) {
+                return self.for_each_rank(name, ranks, &nodes[index..], outputs);
+            }
+            if let Err(error) = self.node(node, inputs) {
+                self.draft.fail(error);
             }
         }
         outputs.iter().map(|info| self.value(&info.name)).collect()
     }
 
-    /// Imports the rest of a graph once for each rank that a value may have.
+    /// The first input whose rank `node` needs and only the run knows, with the ranks that it may have.
+    fn input_that_needs_rank(
+        &self,
+        node: &'g NodeProto,
+        inputs: &[Option<Var<'g>>],
+    ) -> Option<(&'g str, u16)> {
+        if RANK_BLIND.contains(&node.op_type.as_str()) {
+            return None;
+        }
+        let mut named = node.input.iter().zip(inputs);
+        named.find_map(|(name, &value)| match self.draft.ty(value?) {
+            Type::Unranked(_, ranks) => Some((name.as_str(), ranks)),
+            _ => None,
+        })
+    }
+
+    /// Imports the rest of a graph once for each rank that a value may have. `ranks` has a bit for each.
     fn for_each_rank(
         &self,
         name: &'g str,
@@ -289,27 +288,24 @@ impl<'g> Importer<'g> {
         rest: &'g [NodeProto],
         outputs: &'g [ValueInfo],
     ) -> Vec<Var<'g>> {
-        let (value, rank) = (self.value(name), ranks.trailing_zeros() as usize);
-        let assuming = || {
-            self.in_scope(
-                [(name, self.draft.apply(Op::AssumeRank(rank), &[value]))].into(),
-                rest,
-                outputs,
-            )
+        let value = self.value(name);
+        let lowest = ranks.trailing_zeros() as usize;
+        let higher = ranks & (ranks - 1);
+        let assuming_lowest = || {
+            let ranked = self.draft.apply(Op::AssumeRank(lowest), &[value]);
+            self.in_scope([(name, ranked)].into(), rest, outputs)
         };
-        match ranks & (ranks - 1) {
-            0 => assuming(),
-            others => {
-                self.draft
-                    .lenient_branch(self.draft.apply(Op::Rank, &[value]).equal(rank), |is| {
-                        if is {
-                            assuming()
-                        } else {
-                            self.for_each_rank(name, others, rest, outputs)
-                        }
-                    })
-            }
+        if higher == 0 {
+            return assuming_lowest();
         }
+        let is_lowest = self.draft.apply(Op::Rank, &[value]).equal(lowest);
+        self.draft.lenient_branch(is_lowest, |is_lowest| {
+            if is_lowest {
+                assuming_lowest()
+            } else {
+                self.for_each_rank(name, higher, rest, outputs)
+            }
+        })
     }
 
     fn value(&self, name: &str) -> Var<'g> {
@@ -353,10 +349,9 @@ impl<'g> Importer<'g> {
             } else {
                 value
             };
-            self.scopes
-                .borrow_mut()
-                .last_mut()
-                .map(|scope| scope.insert(name, value));
+            if let Some(scope) = self.scopes.borrow_mut().last_mut() {
+                scope.insert(name, value);
+            }
         }
         Ok(())
     }

@@ -29,8 +29,14 @@ const LAYERS: [&str; 20] = [
     "RNN",
 ];
 
-/// Adds their names to `names`.
-pub(crate) fn find<'g>(graph: &'g GraphProto, names: &mut HashSet<&'g str>) {
+/// Their names.
+pub(crate) fn find(graph: &GraphProto) -> HashSet<&str> {
+    let mut names = HashSet::new();
+    add_names(graph, &mut names);
+    names
+}
+
+fn add_names<'g>(graph: &'g GraphProto, names: &mut HashSet<&'g str>) {
     for node in graph.node.iter().rev() {
         let is_read = node.output.iter().any(|name| names.contains(name.as_str()));
         let hands_on_elements = !["Shape", "Size"].contains(&node.op_type.as_str());
@@ -39,7 +45,7 @@ pub(crate) fn find<'g>(graph: &'g GraphProto, names: &mut HashSet<&'g str>) {
             names.extend(inputs.map(String::as_str));
             for block in blocks(node) {
                 names.extend(block.output.iter().map(|info| info.name.as_str()));
-                find(block, names);
+                add_names(block, names);
             }
         }
     }

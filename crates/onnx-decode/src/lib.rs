@@ -27,7 +27,7 @@ use prost::Message;
 use prost::bytes::Bytes;
 use unspool_ir::{Graph, Result, Tensor, bail, ensure, error, limits::MAX_DEPTH};
 pub use unspool_onnx_proto::Metadata;
-use unspool_onnx_proto::{ModelProto, OperatorSetId, TensorProto};
+use unspool_onnx_proto::{ModelProto, TensorProto};
 
 use census::Census;
 pub use data_files::data_files;
@@ -57,35 +57,19 @@ pub fn operators() -> impl Iterator<Item = (&'static str, i64)> {
 
 /// Imports a model. External data is read from beside the file at `path`, and refused without one.
 pub fn decode(bytes: Vec<u8>, path: Option<&Path>) -> Result<Decoded> {
-    let mut model =
-        ModelProto::decode(Bytes::from(bytes)).map_err(|cause| match cause.to_string() {
-            cause if cause.ends_with("recursion limit reached") => {
-                error!(
-                    Limit,
-                    "branches and loops nest deeper than the limit of {MAX_DEPTH}"
-                )
-            }
-            cause => error!(Damaged, "not a whole ONNX file: {cause}"),
-        })?;
+    let mut model = parse(bytes)?;
     let metadata = Metadata::of(&model);
     let Some(mut body) = model.graph.take() else {
         bail!(Damaged, "not an ONNX model: it has no graph")
     };
-    // A model of nothing but calls need not import the standard operators itself.
-    let of_functions = model.functions.iter().flat_map(|it| &it.opset_import);
-    let is_standard = |import: &&OperatorSetId| nodes::is_standard(import.domain());
-    let standard = model
-        .opset_import
-        .iter()
-        .chain(of_functions)
-        .find(is_standard);
-    let opset = standard.map_or(1, |import| import.version);
+    let stated_opset = standard_opset(&model);
+    let opset = stated_opset.unwrap_or(1);
     functions::inline(&mut body, &model.functions)?;
     let census = Census::of(&body);
     census.refuse_unsupported(opset)?;
     let operators = census.counts();
     ensure!(
-        standard.is_some() || model.ir_version < 3,
+        stated_opset.is_some() || model.ir_version < 3,
         Damaged,
         "the file does not say which opset it uses"
     );
@@ -113,6 +97,27 @@ pub fn decode(bytes: Vec<u8>, path: Option<&Path>) -> Result<Decoded> {
         operators,
         metadata,
     })
+}
+
+fn parse(bytes: Vec<u8>) -> Result<ModelProto> {
+    ModelProto::decode(Bytes::from(bytes)).map_err(|cause| {
+        if cause.to_string().ends_with("recursion limit reached") {
+            error!(
+                Limit,
+                "branches and loops nest deeper than the limit of {MAX_DEPTH}"
+            )
+        } else {
+            error!(Damaged, "not a whole ONNX file: {cause}")
+        }
+    })
+}
+
+/// A model of nothing but calls need not import the standard operators itself.
+fn standard_opset(model: &ModelProto) -> Option<i64> {
+    let of_functions = model.functions.iter().flat_map(|it| &it.opset_import);
+    let mut imports = model.opset_import.iter().chain(of_functions);
+    let standard = imports.find(|import| nodes::is_standard(import.domain()))?;
+    Some(standard.version)
 }
 
 /// Reads one tensor, as the `.pb` files of ONNX's test layout hold it. Gives its name too.

@@ -39,6 +39,12 @@ pub(crate) fn blocks(node: &NodeProto) -> impl Iterator<Item = &GraphProto> {
         .filter_map(|attribute| attribute.graph.as_deref())
 }
 
+pub(crate) fn blocks_mut(node: &mut NodeProto) -> impl Iterator<Item = &mut GraphProto> {
+    node.attribute
+        .iter_mut()
+        .filter_map(|attribute| attribute.graph.as_deref_mut())
+}
+
 /// Visits a graph and all within it, outer ones first.
 pub(crate) fn for_each_graph<'g>(graph: &'g GraphProto, visit: &mut impl FnMut(&'g GraphProto)) {
     visit(graph);

@@ -6,7 +6,7 @@ use std::collections::{BinaryHeap, HashMap, HashSet};
 use unspool_ir::{Result, bail};
 use unspool_onnx_proto::{GraphProto, NodeProto};
 
-use crate::nodes::{blocks, describe};
+use crate::nodes::{blocks, blocks_mut, describe};
 
 /// Sorts a graph and all within it. Nodes that are in order stay as they are.
 pub(crate) fn sort(graph: &mut GraphProto) -> Result<()> {
@@ -56,11 +56,7 @@ fn sort_within(graph: &mut GraphProto, outer: &mut Vec<HashSet<String>>) -> Resu
     let level = outer.len();
     outer.push(given(graph).map(String::from).collect());
     for node in &mut graph.node {
-        for block in node
-            .attribute
-            .iter_mut()
-            .filter_map(|it| it.graph.as_deref_mut())
-        {
+        for block in blocks_mut(node) {
             sort_within(block, outer)?;
         }
         outer[level].extend(outputs(node).map(String::from));

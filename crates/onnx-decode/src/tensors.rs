@@ -1,14 +1,14 @@
 //! Element types, declared axes, and tensors in raw, typed or external form.
 
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
-use std::path::{Component, Path, PathBuf};
+use std::path::Path;
 
 use half::{bf16, f16};
 use unspool_ir::internal::{DTypeInternals, FileBytes};
 use unspool_ir::limits::{MAX_TENSOR_BYTES, checked_len};
-use unspool_ir::{Axis, DType, Narrow, Result, Stored, Tensor, allocate, bail, ensure, error};
+use unspool_ir::{Axis, DType, Narrow, Result, Stored, Tensor, allocate, bail, error};
 use unspool_onnx_proto::{DataType, TensorProto, TensorType, ValueInfo};
+
+use crate::data_files;
 
 pub(crate) fn is_bfloat(code: i64) -> bool {
     code == DataType::Bfloat16 as i64
@@ -80,7 +80,11 @@ fn read_as(dtype: DType, proto: &TensorProto, model: Option<&Path>) -> Result<Te
         shape.map_err(|_| error!(Damaged, "the shape {:?} has a negative size", proto.dims))?;
     let bytes = checked_len(dtype, &shape, MAX_TENSOR_BYTES)? * dtype.file_bytes();
     let tensor = match (&proto.raw_data, dtype) {
-        _ if proto.is_external => from_bytes(dtype, &shape, &external(proto, model, bytes as u64)?),
+        _ if proto.is_external => from_bytes(
+            dtype,
+            &shape,
+            &data_files::read(proto, model, bytes as u64)?,
+        ),
         (Some(raw), _) if !raw.is_empty() => from_bytes(dtype, &shape, raw),
         (_, DType::U8 | DType::I8) => {
             let bytes = Vec::from_iter(proto.int32_data.iter().map(|&number| number as u8));
@@ -109,75 +113,5 @@ fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Result<Tensor> {
         Narrow::from_file_bytes(dtype, shape, bytes)
     } else {
         Tensor::from_file_bytes(dtype, shape, bytes)
-    }
-}
-
-fn external(proto: &TensorProto, model: Option<&Path>, length: u64) -> Result<Vec<u8>> {
-    let entry = |key: &str| {
-        proto
-            .external_data
-            .iter()
-            .find(|entry| entry.key == key)
-            .map(|entry| entry.value.as_str())
-    };
-    let location = entry("location").unwrap_or_default();
-    let read = || {
-        let Some(model) = model else {
-            bail!(
-                Unsupported,
-                "load the model from its file, so that this can be found"
-            )
-        };
-        let number = |key| {
-            entry(key)
-                .map(str::parse::<u64>)
-                .transpose()
-                .map_err(|_| error!(Damaged, "its {key} is not a number"))
-        };
-        let (offset, stated) = (
-            number("offset")?.unwrap_or(0),
-            number("length")?.unwrap_or(length),
-        );
-        ensure!(
-            stated == length,
-            Damaged,
-            "expected {length} bytes, found a length of {stated}"
-        );
-        let path = locate(model, Path::new(location))?;
-        let metadata = path.metadata()?;
-        let (size, needed) = (metadata.len(), offset.saturating_add(length));
-        ensure!(
-            metadata.is_file() && needed <= size,
-            Damaged,
-            "expected a file of {needed} bytes or more, found {size}"
-        );
-        let (mut file, mut bytes) = (File::open(path)?, allocate::zeroed(length as usize)?);
-        file.seek(SeekFrom::Start(offset))?;
-        file.read_exact(&mut bytes)?;
-        Ok(bytes)
-    };
-    read().map_err(|cause: unspool_ir::Error| {
-        cause.within(format_args!("external data '{}'", location.escape_debug()))
-    })
-}
-
-/// The file that the model at `model` means by `location`. A model may not read just any file.
-fn locate(model: &Path, location: &Path) -> Result<PathBuf> {
-    let outside = || error!(Damaged, "it is outside the model's folder");
-    let descends = location
-        .components()
-        .all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-    if !descends {
-        return Err(outside());
-    }
-    let folder = std::path::absolute(model)?
-        .with_file_name("")
-        .canonicalize()?;
-    let data = folder.join(location).canonicalize()?;
-    // In a Hugging Face cache both files are links into one folder of blobs.
-    if data.starts_with(folder) || data.parent() == model.canonicalize()?.parent() {
-        Ok(data)
-    } else {
-        Err(outside())
     }
 }

@@ -9,15 +9,13 @@ use crate::call::{Call, resolve_axis};
 use crate::tensors::declared_axes;
 
 pub(super) fn branch<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
-    let (condition, sides) = (
-        call.scalar(call.input(0)?)?,
-        [call.graph("else_branch")?, call.graph("then_branch")?],
-    );
+    let condition = call.scalar(call.input(0)?)?;
+    let sides = [call.graph("else_branch")?, call.graph("then_branch")?];
     let side = |taken: bool| call.importer.block(sides[usize::from(taken)], vec![]);
-    Ok(call.number(condition).map_or_else(
-        || call.draft.lenient_branch(condition, side),
-        |taken| side(taken != 0),
-    ))
+    Ok(match call.number(condition) {
+        Some(taken) => side(taken != 0),
+        None => call.draft.lenient_branch(condition, side),
+    })
 }
 
 fn body<'g>(call: &Call<'_, 'g>, inputs: usize, least_outputs: usize) -> Result<&'g GraphProto> {
@@ -32,15 +30,10 @@ fn body<'g>(call: &Call<'_, 'g>, inputs: usize, least_outputs: usize) -> Result<
     Ok(body)
 }
 
+/// Imports `body` on these arguments, and gives its results.
 fn enter<'g>(call: &Call<'_, 'g>, body: &'g GraphProto, arguments: Vec<Var<'g>>) -> Vec<Var<'g>> {
-    call.importer.block(
-        body,
-        body.input
-            .iter()
-            .map(|info| info.name.as_str())
-            .zip(arguments)
-            .collect(),
-    )
+    let names = body.input.iter().map(|info| info.name.as_str());
+    call.importer.block(body, names.zip(arguments).collect())
 }
 
 /// Splits a body's results, which are fewer than `carried` only after a mistake.
@@ -54,73 +47,70 @@ fn trip<'g>(condition: Var<'g>, results: &[Var<'g>], carried: usize) -> Trip<'g>
 }
 
 pub(super) fn repeat<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
-    let (initial, yes) = (call.inputs_from(2)?, call.draft.flag(true));
+    let initial = call.inputs_from(2)?;
+    let yes = call.draft.flag(true);
     let body = body(call, 2 + initial.len(), 1 + initial.len())?;
-    let max_trips = call
-        .optional(0)
-        .map_or(Ok(call.draft.int(i64::MAX)), |count| call.scalar(count))?;
-    let condition = call
-        .optional(1)
-        .map(|condition| call.scalar(condition))
-        .transpose()?;
-    let as_declared = |scalar: Var<'g>, index| {
-        scalar.widen_to(declared_axes(&body.input[index]).map_or(0, |axes| axes.len().min(1)))
+    let endless = call.draft.int(i64::MAX);
+    let max_trips = call.optional_scalar(0)?.unwrap_or(endless);
+    let condition = call.optional_scalar(1)?;
+    // A body may declare its counter and its condition as vectors of one element.
+    let as_declared = |scalar: Var<'g>, input: usize| {
+        let rank = declared_axes(&body.input[input]).map_or(0, |axes| axes.len());
+        scalar.widen_to(rank.min(1))
     };
-    Ok(call.draft.repeat(
-        max_trips,
-        condition.unwrap_or(yes),
-        &initial,
-        |counter, carried| {
-            let results = enter(
-                call,
-                body,
-                [&[as_declared(counter, 0), as_declared(yes, 1)], carried].concat(),
-            );
-            let go_on = results
-                .first()
-                .filter(|_| condition.is_some())
-                .map_or(Ok(yes), |&go_on| call.scalar(go_on));
-            trip(
-                go_on.unwrap_or_else(|error| call.draft.fail(error)),
-                results.get(1..).unwrap_or_default(),
-                initial.len(),
-            )
-        },
-    ))
+    let step = |counter: Var<'g>, carried: &[Var<'g>]| {
+        let mut arguments = vec![as_declared(counter, 0), as_declared(yes, 1)];
+        arguments.extend(carried);
+        let results = enter(call, body, arguments);
+        // A loop that is given no condition ignores its body's.
+        let go_on = match results.first() {
+            Some(&go_on) if condition.is_some() => call
+                .scalar(go_on)
+                .unwrap_or_else(|error| call.draft.fail(error)),
+            _ => yes,
+        };
+        trip(go_on, results.get(1..).unwrap_or_default(), initial.len())
+    };
+    Ok(call
+        .draft
+        .repeat(max_trips, condition.unwrap_or(yes), &initial, step))
 }
 
 pub(super) fn scan<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
-    let inputs = call.inputs_from(usize::from(call.opset < 9))?;
+    let is_batched = call.opset < 9;
+    let inputs = call.inputs_from(usize::from(is_batched))?;
     let scanned = usize::try_from(call.required_int("num_scan_inputs")?)
         .ok()
-        .filter(|count| (1..=inputs.len()).contains(count));
-    let states = inputs.len()
-        - scanned.ok_or_else(|| error!(Damaged, "num_scan_inputs does not fit its inputs"))?;
-    if call.opset >= 9 {
-        return scan_one(call, &inputs, states);
+        .filter(|count| (1..=inputs.len()).contains(count))
+        .ok_or_else(|| error!(Damaged, "num_scan_inputs does not fit its inputs"))?;
+    let states = inputs.len() - scanned;
+    if is_batched {
+        Ok(scan_batch(call, &inputs, states))
+    } else {
+        scan_one(call, &inputs, states)
     }
-    // In opset 8 everything has a batch axis first, and each sequence may have a length of its own.
-    let (yes, time) = (call.draft.flag(true), inputs[states].size(1));
-    Ok(call
-        .draft
-        .repeat(inputs[states].size(0), yes, &[], |example, _| {
-            let mut own: Vec<_> = inputs
-                .iter()
-                .map(|input| input.gather(0, example))
-                .collect();
-            if let Some(lengths) = call.optional(0) {
-                own[states..]
-                    .iter_mut()
-                    .for_each(|x| *x = x.slice(0, 0, lengths.gather(0, example)));
+}
+
+/// In opset 8 everything has a batch axis first, and each sequence may have a length of its own.
+fn scan_batch<'g>(call: &Call<'_, 'g>, inputs: &[Var<'g>], states: usize) -> Vec<Var<'g>> {
+    let yes = call.draft.flag(true);
+    let time = inputs[states].size(1);
+    let scan_example = |example: Var<'g>, _: &[Var<'g>]| {
+        let mut own = Vec::from_iter(inputs.iter().map(|input| input.gather(0, example)));
+        if let Some(lengths) = call.optional(0) {
+            for x in &mut own[states..] {
+                *x = x.slice(0, 0, lengths.gather(0, example));
             }
-            let mut outputs =
-                scan_one(call, &own, states).unwrap_or_else(|error| vec![call.draft.fail(error)]);
-            outputs
-                .iter_mut()
-                .skip(states)
-                .for_each(|y| *y = y.pad(0, 0, time - y.size(0), 0));
-            trip(yes, &outputs, 0)
-        }))
+        }
+        let mut outputs =
+            scan_one(call, &own, states).unwrap_or_else(|error| vec![call.draft.fail(error)]);
+        for y in outputs.iter_mut().skip(states) {
+            *y = y.pad(0, 0, time - y.size(0), 0);
+        }
+        trip(yes, &outputs, 0)
+    };
+    call.draft
+        .repeat(inputs[states].size(0), yes, &[], scan_example)
 }
 
 fn scan_one<'g>(call: &Call<'_, 'g>, inputs: &[Var<'g>], states: usize) -> Outputs<'g> {
@@ -137,44 +127,29 @@ fn scan_one<'g>(call: &Call<'_, 'g>, inputs: &[Var<'g>], states: usize) -> Outpu
         "scan_input_directions"
     };
     let count = inputs[states].size(setting("scan_input_axes", 0));
-    let sequence = |(index, &x): (usize, &Var<'g>)| {
+    let mut sequences = Vec::new();
+    for (index, &x) in inputs[states..].iter().enumerate() {
         let axis = resolve_axis(setting("scan_input_axes", index), x.rank())?;
-        let x = call.draft.check(
-            x,
-            x.size(axis).equal(count),
-            "the scanned inputs differ in length",
-        );
-        Ok((
-            if setting(directions, index) != 0 {
-                x.reverse(axis)
-            } else {
-                x
-            },
-            axis,
-        ))
-    };
-    let sequences = inputs[states..]
-        .iter()
-        .enumerate()
-        .map(sequence)
-        .collect::<Result<Vec<_>>>()?;
+        let fits = x.size(axis).equal(count);
+        let mut x = call
+            .draft
+            .check(x, fits, "the scanned inputs differ in length");
+        if setting(directions, index) != 0 {
+            x = x.reverse(axis);
+        }
+        sequences.push((x, axis));
+    }
     let yes = call.draft.flag(true);
-    let mut outputs = call
-        .draft
-        .repeat(count, yes, &inputs[..states], |counter, carried| {
-            let steps = sequences.iter().map(|(x, axis)| x.gather(*axis, counter));
-            trip(
-                yes,
-                &enter(call, body, carried.iter().copied().chain(steps).collect()),
-                states,
-            )
-        });
+    let step = |counter: Var<'g>, carried: &[Var<'g>]| {
+        let mut arguments = carried.to_vec();
+        arguments.extend(sequences.iter().map(|&(x, axis)| x.gather(axis, counter)));
+        trip(yes, &enter(call, body, arguments), states)
+    };
+    let mut outputs = call.draft.repeat(count, yes, &inputs[..states], step);
     for (index, y) in outputs.iter_mut().skip(states).enumerate() {
-        *y = if setting("scan_output_directions", index) != 0 {
-            y.reverse(0)
-        } else {
-            *y
-        };
+        if setting("scan_output_directions", index) != 0 {
+            *y = y.reverse(0);
+        }
         *y = y.move_axis(0, setting("scan_output_axes", index));
     }
     Ok(outputs)

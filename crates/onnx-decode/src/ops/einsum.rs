@@ -34,9 +34,27 @@ fn parse(text: &str, ellipsis_axes: usize) -> Result<Vec<Label>> {
     .concat())
 }
 
+/// The two positions of the first label to occur again.
+fn first_repeat(labels: &[Label]) -> Option<(usize, usize)> {
+    labels.iter().enumerate().find_map(|(second, label)| {
+        let first = labels[..second]
+            .iter()
+            .position(|earlier| earlier == label)?;
+        Some((first, second))
+    })
+}
+
+/// The output of an equation that states none: the ellipsis, and then the letters that occur once.
+fn implicit_output(operands: &str) -> String {
+    let alphabet = ('A'..='Z').chain('a'..='z');
+    let once = alphabet.filter(|&letter| operands.matches(letter).count() == 1);
+    format!("...{}", String::from_iter(once))
+}
+
 impl<'g> Term<'g> {
     fn new(text: &str, x: Var<'g>) -> Result<Self> {
-        let labels = parse(text, x.rank().saturating_sub(text.len().saturating_sub(3)))?;
+        let letters = text.len().saturating_sub("...".len());
+        let labels = parse(text, x.rank().saturating_sub(letters))?;
         ensure!(
             labels.len() == x.rank(),
             Invalid,
@@ -44,11 +62,8 @@ impl<'g> Term<'g> {
             x.rank()
         );
         let mut term = Self { x, labels };
-        let repeat = |labels: &[Label]| {
-            (0..labels.len())
-                .find_map(|b| Some((labels[..b].iter().position(|&l| l == labels[b])?, b)))
-        };
-        while let Some((first, second)) = repeat(&term.labels) {
+        // A label that occurs twice asks for a diagonal.
+        while let Some((first, second)) = first_repeat(&term.labels) {
             let square = term
                 .x
                 .move_axis(second, first + 1)
@@ -145,13 +160,12 @@ impl<'g> Term<'g> {
 }
 
 pub(super) fn einsum<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
-    let (equation, inputs) = (
-        call.text("equation", "").replace(' ', ""),
-        call.inputs_from(0)?,
-    );
-    let (left, right) = equation
-        .split_once("->")
-        .map_or((&equation[..], None), |(left, right)| (left, Some(right)));
+    let equation = call.text("equation", "").replace(' ', "");
+    let inputs = call.inputs_from(0)?;
+    let (left, right) = match equation.split_once("->") {
+        Some((left, right)) => (left, right.to_string()),
+        None => (equation.as_str(), implicit_output(&equation)),
+    };
     ensure!(
         left.split(',').count() == inputs.len(),
         Invalid,
@@ -165,13 +179,7 @@ pub(super) fn einsum<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
         .collect::<Result<Vec<_>>>()?;
     let all: Vec<_> = terms.iter().flat_map(|term| term.labels.clone()).collect();
     let ellipsis_axes = all.iter().map(|&label| -label).max().unwrap_or(0).max(0) as usize;
-    let once = ('A'..='Z')
-        .chain('a'..='z')
-        .filter(|&letter| left.matches(letter).count() == 1);
-    let output = parse(
-        &right.map_or_else(|| format!("...{}", String::from_iter(once)), String::from),
-        ellipsis_axes,
-    )?;
+    let output = parse(&right, ellipsis_axes)?;
     ensure!(
         output.iter().all(|label| all.contains(label)),
         Invalid,

@@ -4,7 +4,7 @@ use unspool_ir::{Result, Var, bail};
 
 use super::activations::{hard_sigmoid, hard_swish, selu, softsign, thresholded_relu};
 use super::normalisation::{layer_norm, rms_norm};
-use super::{Outputs, math, one, only, windows};
+use super::{Outputs, convolution, math, one, only};
 use crate::call::Call;
 
 /// The default of `epsilon` in these operators.
@@ -36,7 +36,7 @@ fn activated<'g>(call: &Call<'_, 'g>, x: Var<'g>, settings: [Option<f32>; 3]) ->
 }
 
 pub(super) fn conv<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
-    let y = only(windows::conv(call))?;
+    let y = only(convolution::conv(call))?;
     let y = call.optional(3).map_or(y, |residual| y + residual);
     let settings = call.floats("activation_params");
     one(activated(

@@ -2,7 +2,7 @@
 //! first, and they run from -1 to 1 across the image.
 
 use unspool_ir::internal::VarInternals;
-use unspool_ir::{DType, Var, ensure};
+use unspool_ir::{DType, Result, Var, ensure};
 
 use super::resize::Filter;
 use super::{Outputs, one, wide};
@@ -36,7 +36,62 @@ struct Sampler {
     aligns_corners: bool,
 }
 
+impl<'g> Tap<'g> {
+    /// This neighbour on the outer axes, with one on the next axis, which has this size.
+    fn with_inner(self, inner: Self, size: Var<'g>) -> Self {
+        Self {
+            index: self.index * size + inner.index,
+            weight: self.weight * inner.weight,
+            is_inside: self.is_inside & inner.is_inside,
+        }
+    }
+}
+
 impl Sampler {
+    fn new(call: &Call) -> Result<Self> {
+        let cubic = Filter::Cubic(-0.75);
+        let filters = [
+            ("linear", Filter::Linear),
+            ("bilinear", Filter::Linear),
+            ("nearest", Filter::Nearest),
+            ("cubic", cubic),
+            ("bicubic", cubic),
+        ];
+        let paddings = [
+            ("zeros", Beyond::Zeros),
+            ("border", Beyond::Border),
+            ("reflection", Beyond::Reflection),
+        ];
+        Ok(Self {
+            filter: call.choice("mode", &filters)?,
+            beyond: call.choice("padding_mode", &paddings)?,
+            aligns_corners: call.flag("align_corners", false),
+        })
+    }
+
+    /// The neighbours on all axes together, whose indices are into the flattened image.
+    fn all_taps<'g>(&self, image: Var<'g>, grid: Var<'g>) -> Vec<Tap<'g>> {
+        let axes = image.rank() - 2;
+        // `[batch, 1, points, coordinates]`, so that a point serves every channel.
+        let points = grid.flatten(1, axes).unsqueeze(1);
+        let along =
+            |axis: usize| self.taps(points.gather(3, axes - 1 - axis), image.size(2 + axis));
+        let mut taps = along(0);
+        for axis in 1..axes {
+            let size = image.size(2 + axis);
+            let inner_taps = along(axis);
+            for outer in std::mem::take(&mut taps) {
+                taps.extend(
+                    inner_taps
+                        .iter()
+                        .map(|&inner| outer.with_inner(inner, size)),
+                );
+            }
+        }
+        taps
+    }
+
+    /// The element that stands in for one that may be beyond the image.
     fn inside<'g>(&self, index: Var<'g>, size: Var<'g>) -> Var<'g> {
         match self.beyond {
             Beyond::Zeros | Beyond::Border => index.clip(0, size - 1),
@@ -103,42 +158,8 @@ pub(super) fn grid_sample<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
         fits,
         "expected a grid for each image, with a coordinate for each axis",
     );
-    let cubic = Filter::Cubic(-0.75);
-    let filters = [
-        ("linear", Filter::Linear),
-        ("bilinear", Filter::Linear),
-        ("nearest", Filter::Nearest),
-        ("cubic", cubic),
-        ("bicubic", cubic),
-    ];
-    let paddings = [
-        ("zeros", Beyond::Zeros),
-        ("border", Beyond::Border),
-        ("reflection", Beyond::Reflection),
-    ];
-    let sampler = Sampler {
-        filter: call.choice("mode", &filters)?,
-        beyond: call.choice("padding_mode", &paddings)?,
-        aligns_corners: call.flag("align_corners", false),
-    };
-
-    // `[batch, 1, points, coordinates]`, so that a point serves every channel.
-    let points = grid.flatten(1, axes).unsqueeze(1);
-    let along = |axis: usize| sampler.taps(points.gather(3, axes - 1 - axis), given.size(2 + axis));
-    let mut taps = along(0);
-    for axis in 1..axes {
-        let size = given.size(2 + axis);
-        let inner = along(axis);
-        let combined = |outer: &Tap<'g>, inner: &Tap<'g>| Tap {
-            index: outer.index * size + inner.index,
-            weight: outer.weight * inner.weight,
-            is_inside: outer.is_inside & inner.is_inside,
-        };
-        taps = taps
-            .iter()
-            .flat_map(|outer| inner.iter().map(move |inner| combined(outer, inner)))
-            .collect();
-    }
+    let sampler = Sampler::new(call)?;
+    let taps = sampler.all_taps(given, grid);
     let is_nearest = sampler.filter == Filter::Nearest;
     let image = if is_nearest || given.dtype() == DType::F64 {
         given

@@ -90,10 +90,8 @@ fn scatter<'g>(
         "mean" => {
             let [present, added] =
                 [x, updates].map(|like| like.scalar_like(1).expand(like.sizes()));
-            let (total, count) = (
-                with(Some(Reduction::Sum), x, updates),
-                with(Some(Reduction::Sum), present, added),
-            );
+            let total = with(Some(Reduction::Sum), x, updates);
+            let count = with(Some(Reduction::Sum), present, added);
             if x.dtype().is_float() {
                 total / count
             } else {
@@ -132,15 +130,15 @@ pub(super) fn scatter_nd<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
 
 pub(super) fn one_hot<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let (indices, values) = (call.input(0)?.cast(DType::I64), call.input(2)?);
-    let depth = call.scalar(call.input(1)?.cast(DType::I64))?;
+    let depth = call.index(1)?;
     let axis = call.axis("axis", -1, indices.rank() + 1)?;
     let hot = indices
         .lt(0)
         .select(indices + depth, indices)
         .unsqueeze(axis);
-    one(hot
-        .equal(call.g.range(depth).widen_to(indices.rank() + 1 - axis))
-        .select(values.gather(0, 1), values.gather(0, 0)))
+    let classes = call.g.range(depth).widen_to(indices.rank() + 1 - axis);
+    let is_hot = hot.equal(classes);
+    one(is_hot.select(values.gather(0, 1), values.gather(0, 0)))
 }
 
 pub(super) fn reverse_sequence<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
@@ -156,17 +154,10 @@ pub(super) fn reverse_sequence<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
         lengths.ge(0) & lengths.le(x.size(time)),
         "the lengths do not fit the time axis",
     );
-    let (steps, lengths) = (
-        call.g.range(x.size(time)).unsqueeze(1 - time),
-        lengths.unsqueeze(time),
-    );
-    one(x.gather_along(
-        time,
-        steps
-            .lt(lengths)
-            .select(lengths - 1 - steps, steps)
-            .widen_to(x.rank()),
-    ))
+    let steps = call.g.range(x.size(time)).unsqueeze(1 - time);
+    let lengths = lengths.unsqueeze(time);
+    let sources = steps.lt(lengths).select(lengths - 1 - steps, steps);
+    one(x.gather_along(time, sources.widen_to(x.rank())))
 }
 
 pub(super) fn tensor_scatter<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {

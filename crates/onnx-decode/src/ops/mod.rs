@@ -4,6 +4,7 @@ mod activations;
 mod attention;
 mod captured;
 mod control;
+mod convolution;
 mod cumulative;
 mod einsum;
 mod elementary;
@@ -14,6 +15,7 @@ mod indexing;
 mod lists;
 mod math;
 mod normalisation;
+mod pooling;
 mod quantised;
 mod random;
 mod recurrent;
@@ -22,6 +24,8 @@ mod reshape;
 mod resize;
 mod shapes;
 mod signal;
+mod slicing;
+mod squeeze;
 mod stateful;
 mod windows;
 
@@ -64,6 +68,15 @@ fn wide(x: Var<'_>) -> Var<'_> {
         x.cast(DType::F32)
     } else {
         x
+    }
+}
+
+/// The type in which to compute positions and weights for a result of `dtype`.
+fn working_float(dtype: DType) -> DType {
+    if dtype == DType::F64 {
+        DType::F64
+    } else {
+        DType::F32
     }
 }
 
@@ -126,7 +139,7 @@ pub(crate) const OPERATORS: &[Operator] = &[
     ("Atan", 1, |c| unary(c, Unary::Atan)),
     ("Atanh", 1, |c| function(c, elementary::atanh)),
     ("Attention", 1, attention::attention),
-    ("AveragePool", 1, |c| windows::pool(c, Pooling::Mean)),
+    ("AveragePool", 1, |c| pooling::pool(c, Pooling::Mean)),
     ("BatchNormalization", 7, normalisation::batch_norm),
     ("Bernoulli", 1, random::bernoulli),
     ("BlackmanWindow", 1, |c| {
@@ -149,9 +162,9 @@ pub(crate) const OPERATORS: &[Operator] = &[
     ("ConcatFromSequence", 1, lists::join),
     ("Constant", 1, shapes::constant),
     ("ConstantOfShape", 1, shapes::constant_of_shape),
-    ("Conv", 1, windows::conv),
+    ("Conv", 1, convolution::conv),
     ("ConvInteger", 1, quantised::conv_integer),
-    ("ConvTranspose", 1, windows::conv_transpose),
+    ("ConvTranspose", 1, convolution::conv_transpose),
     ("Cos", 1, |c| unary(c, Unary::Cos)),
     ("Cosh", 1, |c| function(c, elementary::cosh)),
     ("CumProd", 1, |c| {
@@ -197,9 +210,9 @@ pub(crate) const OPERATORS: &[Operator] = &[
     ("Gelu", 1, |c| one(activations::gelu(c, c.input(0)?)?)),
     ("Gemm", 7, math::gemm),
     ("GlobalAveragePool", 1, |c| {
-        windows::global(c, Pooling::Mean)
+        pooling::global(c, Pooling::Mean)
     }),
-    ("GlobalMaxPool", 1, |c| windows::global(c, Pooling::Max)),
+    ("GlobalMaxPool", 1, |c| pooling::global(c, Pooling::Max)),
     ("Greater", 7, |c| one(c.input(0)?.gt(c.input(1)?))),
     ("GreaterOrEqual", 1, |c| one(c.input(0)?.ge(c.input(1)?))),
     ("GridSample", 1, grid::grid_sample),
@@ -250,7 +263,7 @@ pub(crate) const OPERATORS: &[Operator] = &[
     }),
     ("MatMulInteger", 1, quantised::matmul_integer),
     ("Max", 1, |c| variadic(c, Binary::Max)),
-    ("MaxPool", 1, |c| windows::pool(c, Pooling::Max)),
+    ("MaxPool", 1, |c| pooling::pool(c, Pooling::Max)),
     ("Mean", 1, mean),
     (
         "MeanVarianceNormalization",
@@ -281,7 +294,7 @@ pub(crate) const OPERATORS: &[Operator] = &[
     ("OptionalHasElement", 1, lists::has_element),
     ("Or", 7, |c| binary(c, Binary::Or)),
     ("PRelu", 7, |c| one(c.input(0)?.leaky_relu(c.input(1)?))),
-    ("Pad", 2, shapes::pad),
+    ("Pad", 2, slicing::pad),
     ("Pow", 7, math::pow),
     ("QLinearConv", 1, quantised::linear_conv),
     ("QLinearMatMul", 1, quantised::linear_matmul),
@@ -347,15 +360,15 @@ pub(crate) const OPERATORS: &[Operator] = &[
     ("Size", 1, |c| {
         c.input(0).and_then(|x| one(x.size_product(x.sizes())))
     }),
-    ("Slice", 1, shapes::slice),
+    ("Slice", 1, slicing::slice),
     ("Softmax", 1, |c| math::softmax(c, false)),
     ("Softplus", 1, |c| unary(c, Unary::Softplus)),
     ("Softsign", 1, |c| one(activations::softsign(c.input(0)?))),
     ("SpaceToDepth", 1, shapes::space_to_depth),
-    ("Split", 2, shapes::split),
+    ("Split", 2, slicing::split),
     ("SplitToSequence", 1, lists::split),
     ("Sqrt", 1, |c| unary(c, Unary::Sqrt)),
-    ("Squeeze", 1, shapes::squeeze),
+    ("Squeeze", 1, squeeze::squeeze),
     ("Sub", 7, |c| binary(c, Binary::Sub)),
     ("Sum", 1, |c| variadic(c, Binary::Add)),
     ("SwiGLU", 1, |c| {
@@ -377,7 +390,7 @@ pub(crate) const OPERATORS: &[Operator] = &[
     ("TopK", 1, math::top_k),
     ("Transpose", 1, shapes::transpose),
     ("Trilu", 1, indexing::trilu),
-    ("Unsqueeze", 1, shapes::unsqueeze),
+    ("Unsqueeze", 1, squeeze::unsqueeze),
     ("Upsample", 7, resize::resize),
     ("Where", 1, |c| direct(c, Op::Select)),
     ("Xor", 7, |c| binary(c, Binary::Xor)),
@@ -412,11 +425,11 @@ pub(crate) const OPERATORS: &[Operator] = &[
         quantised::linear_binary(c, |a, b| a + b)
     }),
     ("com.microsoft.QLinearAveragePool", 1, |c| {
-        quantised::linear_mean_pool(c, windows::pool)
+        quantised::linear_mean_pool(c, pooling::pool)
     }),
     ("com.microsoft.QLinearConcat", 1, quantised::linear_concat),
     ("com.microsoft.QLinearGlobalAveragePool", 1, |c| {
-        quantised::linear_mean_pool(c, windows::global)
+        quantised::linear_mean_pool(c, pooling::global)
     }),
     ("com.microsoft.QLinearLeakyRelu", 1, |c| {
         quantised::linear_unary(c, |x| Ok(x.leaky_relu(c.float("alpha", 0.01))))

@@ -1,10 +1,10 @@
 //! The operators that centre or scale a tensor by its statistics.
 
 use unspool_ir::internal::VarInternals;
-use unspool_ir::{DType, Lanes, Op, Real, Result, Var, bail, ensure};
+use unspool_ir::{DType, Lanes, Op, Real, Var, bail, ensure};
 
 use super::{Outputs, one, wide};
-use crate::call::{Call, resolve_axis};
+use crate::call::{Call, resolve_axes};
 
 /// The default of `epsilon` in ONNX's own operators.
 pub(super) const EPSILON: f32 = 1e-5;
@@ -22,7 +22,9 @@ pub(super) fn batch_norm<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     };
     let scale = parameter(1)? / (parameter(4)? + call.float("epsilon", EPSILON)).sqrt();
     let spread = |parameter: Var<'g>| parameter.widen_to(x.rank() - 1);
-    one(((wide(x) - spread(parameter(3)?)) * spread(scale) + spread(parameter(2)?)).cast(x.dtype()))
+    let centred = wide(x) - spread(parameter(3)?);
+    let y = centred * spread(scale) + spread(parameter(2)?);
+    one(y.cast(x.dtype()))
 }
 
 /// Normalises the axes from `first` on together.
@@ -125,8 +127,7 @@ pub(super) fn lp_norm<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
 pub(super) fn mean_variance_norm<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let given = call.input(0)?;
     let listed = call.ints("axes").unwrap_or(&[0, 2, 3]);
-    let axes = listed.iter().map(|&axis| resolve_axis(axis, given.rank()));
-    let mut axes = axes.collect::<Result<Vec<_>>>()?;
+    let mut axes = resolve_axes(listed, given.rank())?;
     if axes.is_empty() {
         axes.extend(0..given.rank());
     }

@@ -4,7 +4,7 @@
 use unspool_ir::internal::{DTypeInternals, VarInternals};
 use unspool_ir::{Cell, DType, Dim, Pooling, Result, Var, bail, ensure};
 
-use super::{Outputs, math, one, only, recurrent, wide, windows};
+use super::{Outputs, convolution, math, one, only, recurrent, wide};
 use crate::call::Call;
 
 /// The most products of two differences of bytes whose sum float32 holds exactly.
@@ -121,7 +121,7 @@ pub(super) fn dequantize<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     one(y.cast(call.dtype("output_dtype", scale.dtype())?))
 }
 
-/// `x` as uint8, with the scale and the zero point that cover its range and 0.
+/// The first input as uint8, with the scale and the zero point that cover its range and 0.
 fn dynamic<'g>(call: &Call<'_, 'g>) -> Result<[Var<'g>; 3]> {
     let x = call.input(0)?;
     let greatest = (0..x.rank()).fold(x, |x, _| x.max(-1)).maximum(0);
@@ -155,7 +155,7 @@ fn integer_product<'g>(
         return one(exact(a, b)?);
     }
     let digits = |x: Var<'g>| {
-        let high = (x * 0.0625).floor();
+        let high = (x * (1.0 / 16.0)).floor();
         [high, x - high * 16]
     };
     let [a_high, a_low] = digits(a);
@@ -195,7 +195,7 @@ fn convolved<'g>(
     weights: Var<'g>,
     bias: Option<Var<'g>>,
 ) -> Result<Var<'g>> {
-    only(windows::conv(&call.with_inputs([
+    only(convolution::conv(&call.with_inputs([
         Some(x),
         Some(weights),
         bias,

@@ -16,13 +16,10 @@ fn uniform<'g>(call: &Call<'_, 'g>, sizes: &[Var<'g>]) -> Var<'g> {
     let own_seed = call.optional_float("seed").map_or(0, f32::to_bits);
     let key = call.draft.fresh_key() + i64::from(own_seed);
     // Counting axis by axis gives an example its own positions when a batch pads it.
-    let inwards = |(counter, rank): (Var<'g>, usize), &size: &Var<'g>| {
-        (
-            counter.widen_to(rank + 1) * size + call.g.range(size),
-            rank + 1,
-        )
-    };
-    let (counter, _) = sizes.iter().fold((call.draft.int(0), 0), inwards);
+    let mut counter = call.draft.int(0);
+    for (axis, &size) in sizes.iter().enumerate() {
+        counter = counter.widen_to(axis + 1) * size + call.g.range(size);
+    }
     let bits = call.draft.apply(Op::Binary(Binary::Draw), &[key, counter]);
     bits.cast(DType::F32) * 0.5_f64.powi(DRAWN_BITS as i32)
 }
@@ -31,13 +28,7 @@ fn uniform<'g>(call: &Call<'_, 'g>, sizes: &[Var<'g>]) -> Var<'g> {
 fn wanted<'g>(call: &Call<'_, 'g>) -> Result<(Vec<Var<'g>>, DType)> {
     let (sizes, default) = match call.optional(0) {
         Some(like) => (like.sizes(), like.dtype()),
-        None => {
-            let sizes = call.required_ints("shape")?.iter();
-            (
-                sizes.map(|&size| call.draft.int(size)).collect(),
-                DType::F32,
-            )
-        }
+        None => (call.constants(call.required_ints("shape")?), DType::F32),
     };
     let dtype = call.dtype("dtype", default)?;
     ensure!(
@@ -106,7 +97,7 @@ pub(super) fn dropout<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
         call.draft.flag(true)
     };
     let unchanged = || vec![x, kept.expand(x.sizes())];
-    let Some(is_training) = call.optional(2).map(|flag| call.scalar(flag)).transpose()? else {
+    let Some(is_training) = call.optional_scalar(2)? else {
         return Ok(unchanged());
     };
     let ratio = call

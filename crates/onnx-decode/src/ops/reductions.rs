@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use unspool_ir::internal::VarInternals;
 use unspool_ir::{DType, Lanes, Op, Reduction, Result, Var};
 
-use super::shapes::without_axes;
+use super::squeeze::without_axes;
 use super::{Outputs, one, wide};
 use crate::call::{Call, resolve_axis};
 
@@ -21,9 +21,7 @@ impl<'a, 'g> Reducer<'a, 'g> {
         let x = call.input(0)?;
         let mut axes = call.list("axes", 1)?.unwrap_or_default();
         if axes.is_empty() && !call.flag("noop_with_empty_axes", false) {
-            axes = (0..x.rank() as i64)
-                .map(|axis| call.draft.int(axis))
-                .collect();
+            axes = call.first_axes(x.rank());
         }
         // An axis may be listed twice, or from both ends.
         let mut seen = HashSet::new();

@@ -3,8 +3,8 @@
 use unspool_ir::internal::{DTypeInternals, VarInternals};
 use unspool_ir::{DType, Result, Var, bail, ensure};
 
-use super::{Outputs, one};
-use crate::call::{Call, resolve_axis};
+use super::{Outputs, one, working_float};
+use crate::call::{Call, resolve_axes};
 
 /// A scale that is a whole number of these parts gives a size that the types can follow.
 const SCALE_PARTS: f64 = 1024.0;
@@ -99,11 +99,7 @@ impl<'a, 'g> Resizer<'a, 'g> {
             } else {
                 mapping
             },
-            real: if call.input(0)?.dtype() == DType::F64 {
-                DType::F64
-            } else {
-                DType::F32
-            },
+            real: working_float(call.input(0)?.dtype()),
         })
     }
 
@@ -191,10 +187,7 @@ impl<'a, 'g> Resizer<'a, 'g> {
     fn stretches(&self, x: Var<'g>) -> Result<Vec<Stretch<'g>>> {
         let call = self.call;
         let axes: Vec<_> = match call.ints("axes").filter(|axes| !axes.is_empty()) {
-            Some(axes) => axes
-                .iter()
-                .map(|&axis| resolve_axis(axis, x.rank()))
-                .collect::<Result<_>>()?,
+            Some(axes) => resolve_axes(axes, x.rank())?,
             None => (0..x.rank()).collect(),
         };
         let is_repeated = (0..axes.len()).any(|at| axes[..at].contains(&axes[at]));
@@ -219,6 +212,17 @@ impl<'a, 'g> Resizer<'a, 'g> {
             .zip(scales)
             .map(|(&axis, scale)| self.by_scale(x, axis, scale))
             .collect())
+    }
+
+    /// The start and the end of the part that is read of each of `count` axes, if the node crops.
+    fn regions(&self, count: usize) -> Option<Vec<[Var<'g>; 2]>> {
+        let edges = self.given(1).filter(|_| self.mapping == Mapping::TfCrop)?;
+        let edges = self.elements(edges.cast(self.real), 2 * count, "edges of the region");
+        Some(
+            (0..count)
+                .map(|at| [edges[at], edges[count + at]])
+                .collect(),
+        )
     }
 
     /// The position in the input of each position of the result. `region` is the part that is read.
@@ -327,11 +331,7 @@ pub(super) fn resize<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let given = call.ranked(0, 1)?;
     let resizer = Resizer::new(call)?;
     let stretches = resizer.stretches(given)?;
-    let count = stretches.len();
-    let is_cropped = resizer.mapping == Mapping::TfCrop;
-    let edges = resizer.given(1).filter(|_| is_cropped);
-    let edges = edges
-        .map(|edges| resizer.elements(edges.cast(resizer.real), 2 * count, "edges of the region"));
+    let regions = resizer.regions(stretches.len());
     let is_nearest = resizer.filter == Filter::Nearest;
     let mut x = if is_nearest {
         given
@@ -344,35 +344,24 @@ pub(super) fn resize<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
             continue;
         }
         let whole = [0, 1].map(|edge| stretch.per.scalar_like(edge));
-        let region = edges
-            .as_ref()
-            .map_or(whole, |edges| [edges[at], edges[count + at]]);
+        let region = regions.as_ref().map_or(whole, |regions| regions[at]);
         let sources = resizer.sources(x, stretch, region);
         let last = x.size(stretch.axis) - 1;
-        if is_cropped {
-            let here = (sources.lt(0) | sources.gt(last.cast(resizer.real)))
-                .widen_to(given.rank() - stretch.axis);
+        if resizer.mapping == Mapping::TfCrop {
+            let here = sources.lt(0) | sources.gt(last.cast(resizer.real));
+            let here = here.widen_to(given.rank() - stretch.axis);
             is_outside = Some(is_outside.map_or(here, |earlier| here | earlier));
         }
         x = if is_nearest {
-            x.gather(
-                stretch.axis,
-                resizer
-                    .nearest(stretch, sources)?
-                    .cast(DType::I64)
-                    .clip(0, last),
-            )
+            let indices = resizer.nearest(stretch, sources)?.cast(DType::I64);
+            x.gather(stretch.axis, indices.clip(0, last))
         } else {
             resizer.interpolated(x, stretch, sources)
         };
     }
     if let Some(is_outside) = is_outside {
-        x = is_outside.select(
-            call.g
-                .constant(call.float("extrapolation_value", 0.0))
-                .cast(x.dtype()),
-            x,
-        );
+        let filler = call.g.constant(call.float("extrapolation_value", 0.0));
+        x = is_outside.select(filler.cast(x.dtype()), x);
     }
     one(if is_nearest {
         x

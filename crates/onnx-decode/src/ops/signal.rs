@@ -5,7 +5,7 @@ use std::f64::consts::PI;
 use unspool_ir::{DType, Result, Tensor, Var, bail};
 
 use super::fourier::{complex, conjugate, transform};
-use super::{Outputs, one, wide};
+use super::{Outputs, one, wide, working_float};
 use crate::call::{Call, resolve_axis};
 
 /// The last axis holds a real number, or the two parts of a complex one.
@@ -141,8 +141,8 @@ pub(super) fn stft<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
         call.of_rank(0, 3)?
     };
     let signal = checked_parts(call, signal);
-    let step = call.scalar(call.input(1)?.cast(DType::I64))?;
-    let window = call.optional(2).map(|_| call.of_rank(2, 1)).transpose()?;
+    let step = call.index(1)?;
+    let window = call.optional_of_rank(2, 1)?;
     let stated = call.optional_index(3)?;
     let length = window
         .map(|window| window.size(0))
@@ -172,12 +172,8 @@ pub(super) fn window<'g>(
     from_hann: impl Fn(Var<'g>) -> Var<'g>,
 ) -> Outputs<'g> {
     let dtype = call.dtype("output_datatype", DType::F32)?;
-    let exact = if dtype == DType::F64 {
-        dtype
-    } else {
-        DType::F32
-    };
-    let size = call.scalar(call.input(0)?.cast(DType::I64))?;
+    let exact = working_float(dtype);
+    let size = call.index(0)?;
     let period = if call.flag("periodic", true) {
         size
     } else {
@@ -199,16 +195,16 @@ pub(super) fn hamming<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
 }
 
 pub(super) fn mel_weights<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
-    let integer = |input| call.scalar(call.input(input)?.cast(DType::I64));
     // The corners of the triangles are rounded down to whole bins, which float32 would get wrong.
     let real = |input| call.scalar(call.input(input)?.cast(DType::F64));
-    let filters = integer(0)?;
-    let length = integer(1)?;
+    let filters = call.index(0)?;
+    let length = call.index(1)?;
     let rate = real(2)?;
     let [low, high] = [real(3)?, real(4)?];
     let [low_mel, high_mel] = [low, high].map(|hertz| (hertz / 700 + 1).log());
     let step = (high_mel - low_mel) / (filters + 2).cast(DType::F64);
-    let hertz = ((call.g.range(filters + 2).cast(DType::F64) * step + low_mel).exp() - 1) * 700;
+    let mels = call.g.range(filters + 2).cast(DType::F64) * step + low_mel;
+    let hertz = (mels.exp() - 1) * 700;
     let corners = (hertz * (length + 1).cast(DType::F64) / rate).cast(DType::I64);
     let count = length / 2 + 1;
     let fit = corners.lt(count) & low.ge(0) & low.le(high);
@@ -219,11 +215,7 @@ pub(super) fn mel_weights<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     );
 
     let dtype = call.dtype("output_datatype", DType::F32)?;
-    let exact = if dtype == DType::F64 {
-        dtype
-    } else {
-        DType::F32
-    };
+    let exact = working_float(dtype);
     let [left, peak, right] = [0, 1, 2].map(|first| corners.slice(0, first, filters + first));
     let bins = call.g.range(count).unsqueeze(1);
     let ratio =

@@ -8,6 +8,41 @@ use super::attention::{repeat_heads, split_heads};
 use super::{Outputs, wide};
 use crate::call::Call;
 
+struct Heads {
+    query_heads: usize,
+    key_heads: usize,
+    /// There is a state for each head of the values.
+    state_heads: usize,
+}
+
+impl Heads {
+    fn new(call: &Call) -> Result<Self> {
+        let query_heads = call.positive("q_num_heads", None)?;
+        let key_heads = call.positive("kv_num_heads", None)?;
+        let has_value_heads = call.int("v_num_heads", 0) != 0;
+        let state_heads = if has_value_heads {
+            call.positive("v_num_heads", None)?
+        } else {
+            key_heads
+        };
+        let fit = if has_value_heads {
+            query_heads == key_heads && state_heads % key_heads == 0
+        } else {
+            query_heads % key_heads == 0
+        };
+        ensure!(
+            fit,
+            Invalid,
+            "{query_heads} query heads, {key_heads} key heads and {state_heads} value heads do not fit"
+        );
+        Ok(Self {
+            query_heads,
+            key_heads,
+            state_heads,
+        })
+    }
+}
+
 /// The inputs of `LinearAttention` in float32, each `[batch, time, state heads, ...]` and shaped to
 /// meet a state of `[key, value]`.
 struct Steps<'g> {
@@ -31,8 +66,8 @@ impl<'g> Steps<'g> {
             ("gated", [true, false]),
             ("delta", [false, true]),
         ];
-        let needed = call.choice("update_rule", &rules)?;
-        for (name, input, is_needed) in [("decay", 4, needed[0]), ("beta", 5, needed[1])] {
+        let [has_decay, has_rate] = call.choice("update_rule", &rules)?;
+        for (name, input, is_needed) in [("decay", 4, has_decay), ("beta", 5, has_rate)] {
             let verb = if is_needed { "needs" } else { "takes no" };
             ensure!(
                 call.optional(input).is_some() == is_needed,
@@ -40,24 +75,11 @@ impl<'g> Steps<'g> {
                 "its update rule {verb} {name}"
             );
         }
-        let query_heads = call.positive("q_num_heads", None)?;
-        let key_heads = call.positive("kv_num_heads", None)?;
-        let has_value_heads = call.int("v_num_heads", 0) != 0;
-        let heads = if has_value_heads {
-            call.positive("v_num_heads", None)?
-        } else {
-            key_heads
-        };
-        let fit = if has_value_heads {
-            query_heads == key_heads && heads % key_heads == 0
-        } else {
-            query_heads % key_heads == 0
-        };
-        ensure!(
-            fit,
-            Invalid,
-            "{query_heads} query heads, {key_heads} key heads and {heads} value heads do not fit"
-        );
+        let Heads {
+            query_heads,
+            key_heads,
+            state_heads,
+        } = Heads::new(call)?;
 
         let first = call.of_rank(0, 3)?;
         let sequence = |input| -> Result<_> {
@@ -69,7 +91,7 @@ impl<'g> Steps<'g> {
                 "the inputs differ in batch or length",
             ))
         };
-        let for_each_state = |x: Var<'g>| match heads / key_heads {
+        let for_each_state = |x: Var<'g>| match state_heads / key_heads {
             1 => x,
             times => repeat_heads(x, 2, call.draft.int(times as i64)),
         };
@@ -81,13 +103,13 @@ impl<'g> Steps<'g> {
             0.0 => query / query.size(4).cast(DType::F32).sqrt(),
             scale => query * scale,
         };
-        let decay = needed[0].then(|| sequence(4)).transpose()?;
-        let rate = needed[1].then(|| sequence(5)).transpose()?;
+        let decay = has_decay.then(|| sequence(4)).transpose()?;
+        let rate = has_rate.then(|| sequence(5)).transpose()?;
         Ok(Self {
             query: for_each_state(query),
             key: for_each_state(split_heads(sequence(1)?, key_heads)).unsqueeze(3),
-            value: split_heads(sequence(2)?, heads).unsqueeze(3),
-            decay: decay.map(|decay| split_heads(decay.exp(), heads).unsqueeze(4)),
+            value: split_heads(sequence(2)?, state_heads).unsqueeze(3),
+            decay: decay.map(|decay| split_heads(decay.exp(), state_heads).unsqueeze(4)),
             rate: rate.map(|rate| rate.unsqueeze(3).unsqueeze(4)),
         })
     }
@@ -104,56 +126,52 @@ impl<'g> Steps<'g> {
     }
 }
 
-/// A counted loop over time, whose state is `[batch, heads, key, value]`.
-pub(super) fn linear_attention<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
-    let steps = Steps::new(call)?;
+fn initial_state<'g>(call: &Call<'_, 'g>, steps: &Steps<'g>) -> Result<Var<'g>> {
     let sizes = [
         steps.key.size(0),
         steps.value.size(2),
         steps.key.size(4),
         steps.value.size(4),
     ];
-    let initial = match call.optional(3) {
-        Some(_) => {
-            let past = call.of_rank(3, 4)?;
-            let fits = (0..4).fold(call.draft.flag(true), |all, axis| {
-                all & past.size(axis).equal(sizes[axis])
-            });
-            call.require(
-                past.cast(DType::F32),
-                fits,
-                "expected past_state to be [batch, heads, key, value]",
-            )
-        }
-        None => call.g.zeros(DType::F32, sizes),
+    let Some(past) = call.optional_of_rank(3, 4)? else {
+        return Ok(call.g.zeros(DType::F32, sizes));
     };
+    let fits = (0..4).fold(call.draft.flag(true), |all, axis| {
+        all & past.size(axis).equal(sizes[axis])
+    });
+    let message = "expected past_state to be [batch, heads, key, value]";
+    Ok(call.require(past.cast(DType::F32), fits, message))
+}
+
+/// A counted loop over time, whose state is `[batch, heads, key, value]`.
+pub(super) fn linear_attention<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
+    let steps = Steps::new(call)?;
+    let initial = initial_state(call, &steps)?;
     let yes = call.draft.flag(true);
-    let outputs = call
-        .draft
-        .repeat(steps.key.size(1), yes, &[initial], |t, carried| {
-            let state = steps.advance(carried[0], t);
-            let row = steps.query.gather(1, t).matmul(state).flatten(1, 3);
-            Trip {
-                condition: yes,
-                carried: vec![state],
-                collected: [row]
-                    .into_iter()
-                    .chain(call.wants(2).then_some(state))
-                    .collect(),
-            }
-        });
-    let [last, rows, states @ ..] = &outputs[..] else {
+    let step = |t: Var<'g>, carried: &[Var<'g>]| {
+        let state = steps.advance(carried[0], t);
+        let row = steps.query.gather(1, t).matmul(state).flatten(1, 3);
+        let mut collected = vec![row];
+        collected.extend(call.wants(2).then_some(state));
+        Trip {
+            condition: yes,
+            carried: vec![state],
+            collected,
+        }
+    };
+    let results = call.draft.repeat(steps.key.size(1), yes, &[initial], step);
+    let [last, rows, states @ ..] = &results[..] else {
         return Ok(vec![]);
     };
     let dtype = call.input(0)?.dtype();
     let state_dtype = call.optional(3).map_or(dtype, Var::dtype);
-    let states = states
-        .iter()
-        .map(|states| states.transpose(0, 1).cast(state_dtype));
-    Ok([rows.transpose(0, 1).cast(dtype), last.cast(state_dtype)]
-        .into_iter()
-        .chain(states)
-        .collect())
+    let mut outputs = vec![rows.transpose(0, 1).cast(dtype), last.cast(state_dtype)];
+    outputs.extend(
+        states
+            .iter()
+            .map(|states| states.transpose(0, 1).cast(state_dtype)),
+    );
+    Ok(outputs)
 }
 
 pub(super) fn causal_conv<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
@@ -183,13 +201,8 @@ pub(super) fn causal_conv<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
     let (operand, pads) = match call.optional(3) {
         Some(past) => {
             let message = "expected past_state to hold (kernel - 1) * dilation steps";
-            (
-                call.g.concat(
-                    2,
-                    &[call.require(past, past.size(2).equal(history), message), x],
-                ),
-                (0, 1),
-            )
+            let past = call.require(past, past.size(2).equal(history), message);
+            (call.g.concat(2, &[past, x]), (0, 1))
         }
         None => (x, (history, history.max(1))),
     };
