@@ -61,6 +61,20 @@ pub fn conda_create(folder: &Path) -> Command {
     command
 }
 
+/// A command that installs an npm package into `folder`, without running its scripts.
+pub fn npm_install(package: &str, folder: &Path) -> Command {
+    let mut command = Command::new("npm");
+    let options = [
+        "install",
+        "--silent",
+        "--ignore-scripts",
+        package,
+        "--prefix",
+    ];
+    command.args(options).arg(folder);
+    command
+}
+
 /// Makes a folder with `fill`, unless it was made before from the same `recipe`.
 pub fn cached(folder: &Path, recipe: &str, fill: impl FnOnce() -> Result<()>) -> Result<()> {
     let stamp = folder.join("made-from.txt");

@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::cross::{self, WASM};
-use crate::setup::{PYTHON, Python, apt_install, cached};
+use crate::setup::{PYTHON, Python, apt_install, cached, npm_install};
 use crate::{cargo, output, run};
 
 const SOURCE: &str = "crates/web";
@@ -74,6 +74,21 @@ fn write_models(purpose: &str, folder: impl AsRef<Path>) -> Result<()> {
     run(Python::install()?.for_command(&mut python))
 }
 
+fn write_manifest() -> Result<()> {
+    let manifest = serde_json::json!({
+        "name": "unspool",
+        "version": env!("CARGO_PKG_VERSION"),
+        "description": "Recurrent networks on WebGPU or wasm SIMD, batched automatically and exported to ONNX",
+        "license": env!("CARGO_PKG_LICENSE"),
+        "type": "module",
+        "types": "./index.d.ts",
+        "exports": { ".": "./index.js", "./unspool.wasm": "./wasm/portable.wasm" },
+        "sideEffects": false,
+    });
+    fs::write(format!("{PACKAGE}/package.json"), format!("{manifest:#}\n"))?;
+    Ok(())
+}
+
 /// Writes the package and the page.
 pub fn build() -> Result<()> {
     run(wasm_cargo("build")?.args(["--profile", "web"]))?;
@@ -94,17 +109,7 @@ pub fn build() -> Result<()> {
         copy_into(file, PACKAGE)?;
     }
     fs::copy("docs/browser.md", format!("{PACKAGE}/README.md"))?;
-    let manifest = serde_json::json!({
-        "name": "unspool",
-        "version": env!("CARGO_PKG_VERSION"),
-        "description": "Recurrent networks on WebGPU or wasm SIMD, batched automatically and exported to ONNX",
-        "license": env!("CARGO_PKG_LICENSE"),
-        "type": "module",
-        "types": "./index.d.ts",
-        "exports": { ".": "./index.js", "./unspool.wasm": "./wasm/portable.wasm" },
-        "sideEffects": false,
-    });
-    fs::write(format!("{PACKAGE}/package.json"), format!("{manifest:#}\n"))?;
+    write_manifest()?;
 
     for part in [library, format!("{COMPILED}/page")] {
         copy_into(part, SITE)?;
@@ -189,10 +194,7 @@ pub fn test(arguments: &[String]) -> Result<()> {
 pub fn benchmark(arguments: &[String]) -> Result<()> {
     build()?;
     let (peer, models) = (Path::new("target/web-peer"), tempfile::tempdir()?);
-    cached(peer, PEER, || {
-        let options = ["install", "--silent", "--ignore-scripts", PEER, "--prefix"];
-        run(Command::new("npm").args(options).arg(peer))
-    })?;
+    cached(peer, PEER, || run(&mut npm_install(PEER, peer)))?;
     write_models("benchmark", models.path())?;
     run(node("benchmark/main.js")
         .env("CHROMIUM", chromium()?)

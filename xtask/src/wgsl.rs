@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use unspool_shaders::{Kernel, Staging, TALLY, samples};
 
 use crate::run;
-use crate::setup::cached;
+use crate::setup::{cached, npm_install};
 
 /// Dawn, Chrome's WebGPU, for Node.js.
 const DAWN: &str = "webgpu@0.6.2";
@@ -33,8 +33,7 @@ pub fn check() -> Result<()> {
     let folder = Path::new("target/tint");
     cached(folder, DAWN, || {
         eprintln!("Installing {DAWN} under target/tint.");
-        let options = ["install", "--silent", "--ignore-scripts", DAWN, "--prefix"];
-        run(Command::new("npm").args(options).arg(folder)).context("Tint needs Node.js and npm")
+        run(&mut npm_install(DAWN, folder)).context("Tint needs Node.js and npm")
     })?;
     let modules = samples().into_iter().map(
         |kernel| serde_json::json!({ "label": kernel.label(), "code": standard_source(kernel) }),
