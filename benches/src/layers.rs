@@ -2,7 +2,9 @@
 
 use anyhow::Result;
 use unspool::nn::{LstmCell, Recurrent, RecurrentState};
-use unspool::{Batching, DType, ExportOptions, Model, NamedTensors, Tensor, Weights, arrays, axes};
+use unspool::{
+    Batching, DType, Device, ExportOptions, Model, NamedTensors, Tensor, Weights, arrays, axes,
+};
 
 use crate::Bench;
 use crate::peers::{ORT_CPU, ORT_WEBGPU, TORCH_PACKED, TORCH_PADDED};
@@ -85,14 +87,10 @@ impl Workload {
             ragged,
             stacked,
         } = self;
-        let (cell, prefix) = (
-            if gates == LSTM { "LSTM" } else { "GRU" },
-            if stacked { "2 x bi" } else { "" },
-        );
-        format!(
-            "{prefix}{cell} {batch},{steps},{features},{hidden}{}",
-            if ragged { " ragged" } else { "" }
-        )
+        let prefix = if stacked { "2 x bi" } else { "" };
+        let cell = if gates == LSTM { "LSTM" } else { "GRU" };
+        let suffix = if ragged { " ragged" } else { "" };
+        format!("{prefix}{cell} {batch},{steps},{features},{hidden}{suffix}")
     }
 
     fn weights(self) -> Result<NamedTensors> {
@@ -186,7 +184,8 @@ impl Workload {
     }
 
     fn race(self, bench: &Bench) -> Result<Results> {
-        let ((model, inputs), folder) = (self.built_in(false)?, tempfile::tempdir()?);
+        let (model, inputs) = self.built_in(false)?;
+        let folder = tempfile::tempdir()?;
         let pinned = ExportOptions::new()
             .dim("time", self.steps)
             .dim("batch", self.batch);
@@ -194,13 +193,12 @@ impl Workload {
         arrays::write_npz(folder.path().join("inputs.npz"), inputs.iter())?;
         arrays::write_npz(folder.path().join("weights.npz"), self.weights()?.iter())?;
         let mut contenders = Contender::on_each(&bench.devices(), &model, &inputs)?;
+        let mut peers = vec![ORT_CPU, ORT_WEBGPU, TORCH_PACKED];
         // A reverse layer on padded input starts in the padding, and so computes something else.
-        let peers = [ORT_CPU, ORT_WEBGPU, TORCH_PACKED, TORCH_PADDED];
-        contenders.extend(
-            bench
-                .peers
-                .contenders(&peers[..4 - usize::from(self.stacked)], folder.path()),
-        );
+        if !self.stacked {
+            peers.push(TORCH_PADDED);
+        }
+        contenders.extend(bench.peers.contenders(&peers, folder.path()));
         race(bench.arguments.rounds, contenders)
     }
 }
@@ -210,11 +208,19 @@ pub fn built_in(bench: &mut Bench) -> Result<()> {
         .gpu
         .iter()
         .any(|gpu| !gpu.to_string().contains("software driver"));
-    let all = [LSTM, GRU].into_iter().flat_map(|gates| {
-        standard(gates)
-            .into_iter()
-            .chain(further(gates, on_hardware))
-    });
+    let raced = race_layers(bench, on_hardware)?;
+    summarise(bench, &raced, on_hardware);
+    Ok(())
+}
+
+/// Prints a row for each workload that the command line asks for.
+fn race_layers(bench: &Bench, on_hardware: bool) -> Result<Vec<(Workload, Results)>> {
+    let mut workloads = Vec::new();
+    for gates in [LSTM, GRU] {
+        workloads.extend(standard(gates));
+        workloads.extend(further(gates, on_hardware));
+    }
+    workloads.retain(|workload| workload.name().contains(&bench.arguments.only));
     let headings = [
         "batch, steps, inputs, hidden",
         "GPU path",
@@ -223,99 +229,99 @@ pub fn built_in(bench: &mut Bench) -> Result<()> {
         "CPU path",
         "ORT CPU",
         "ratio",
+        "CPU path, of peak",
+        "PyTorch packed",
+        "PyTorch padded",
+        "dispatches",
+        "peak MiB",
     ];
-    table(
-        "Layers, in milliseconds",
-        &[
-            &headings[..],
-            &[
-                "CPU path, of peak",
-                "PyTorch packed",
-                "PyTorch padded",
-                "dispatches",
-                "peak MiB",
-            ],
-        ]
-        .concat(),
-    );
-    let mut done = Vec::new();
-    for workload in all.filter(|workload| workload.name().contains(&bench.arguments.only)) {
+    table("Layers, in milliseconds", &headings);
+    let mut raced = Vec::new();
+    for workload in workloads {
         let results = workload.race(bench)?;
-        let (time, counters) = (|name| number(results.time(name)), results.counters(GPU));
-        let pair = |own, peer| [time(own), time(peer), times(results.ratio(own, peer))];
-        let rest = [
-            percent(
-                results
-                    .time(CPU)
-                    .map(|ms| 1e3 * workload.work() / bench.peak / ms),
-            ),
+        let time = |name| number(results.time(name));
+        let least_ms = 1e3 * workload.work() / bench.peak;
+        let cells = [
+            time(GPU),
+            time(ORT_WEBGPU),
+            times(results.ratio(GPU, ORT_WEBGPU)),
+            time(CPU),
+            time(ORT_CPU),
+            times(results.ratio(CPU, ORT_CPU)),
+            percent(results.time(CPU).map(|ms| least_ms / ms)),
             time(TORCH_PACKED),
             time(TORCH_PADDED),
             results.dispatches(GPU),
-            mebibytes(counters.peak_bytes),
+            mebibytes(results.counters(GPU).peak_bytes),
         ];
-        row(
-            &workload.name(),
-            pair(GPU, ORT_WEBGPU)
-                .into_iter()
-                .chain(pair(CPU, ORT_CPU))
-                .chain(rest),
-        );
-        done.push((workload, results));
+        row(&workload.name(), cells);
+        raced.push((workload, results));
     }
+    Ok(raced)
+}
 
+/// Prints the means over the standard workloads, and gives the chart every workload's ratios.
+fn summarise(bench: &mut Bench, raced: &[(Workload, Results)], on_hardware: bool) {
     table(
         "Geometric means over the five standard workloads",
         &["how many times as fast", "LSTM", "GRU"],
     );
-    let of = |workload: &Workload| {
-        done.iter()
-            .find(|(own, _)| own == workload)
-            .map(|(_, results)| results)
-    };
-    let mean = |gates, own, peer, only_ragged: bool| {
-        geometric_mean(
-            standard(gates)
-                .iter()
-                .filter(|w| w.ragged || !only_ragged)
-                .map(|w| of(w)?.ratio(own, peer)),
-        )
+    let results_of = |workload: Workload| {
+        let (_, results) = raced.iter().find(|(own, _)| *own == workload)?;
+        Some(results)
     };
     let mut comparisons = vec![
         ("GPU path against ORT WebGPU", GPU, ORT_WEBGPU),
         ("CPU path against ORT CPU", CPU, ORT_CPU),
     ];
-    comparisons.extend(
-        on_hardware
-            .then_some([
-                ("GPU path against PyTorch packed", GPU, TORCH_PACKED),
-                ("GPU path against PyTorch padded", GPU, TORCH_PADDED),
-            ])
-            .into_iter()
-            .flatten(),
-    );
-    for (title, own, peer) in comparisons {
-        row(
-            title,
-            [LSTM, GRU].map(|gates| times(mean(gates, own, peer, false))),
-        );
-        row(
-            "the same, on the two ragged ones",
-            [LSTM, GRU].map(|gates| times(mean(gates, own, peer, true))),
-        );
-        bench
-            .ratios
-            .extend(done.iter().filter_map(|(workload, results)| {
-                Some((title.into(), workload.name(), results.ratio(own, peer)?))
-            }));
+    if on_hardware {
+        comparisons.push(("GPU path against PyTorch packed", GPU, TORCH_PACKED));
+        comparisons.push(("GPU path against PyTorch padded", GPU, TORCH_PADDED));
     }
-    let share =
-        |gates| Some(of(&standard(gates)[4])?.time(GPU)? / of(&standard(gates)[3])?.time(GPU)?);
+    for (title, own, peer) in comparisons {
+        let mean = |gates, counts: fn(&Workload) -> bool| {
+            let workloads = standard(gates).into_iter().filter(counts);
+            let ratios = workloads.map(|workload| results_of(workload)?.ratio(own, peer));
+            times(geometric_mean(ratios))
+        };
+        row(title, [LSTM, GRU].map(|gates| mean(gates, |_| true)));
+        let on_ragged = [LSTM, GRU].map(|gates| mean(gates, |workload| workload.ragged));
+        row("the same, on the two ragged ones", on_ragged);
+        for (workload, results) in raced {
+            if let Some(ratio) = results.ratio(own, peer) {
+                bench.ratios.push((title.into(), workload.name(), ratio));
+            }
+        }
+    }
+    let ragged_over_full = |gates| {
+        let [.., full, ragged] = standard(gates);
+        Some(results_of(ragged)?.time(GPU)? / results_of(full)?.time(GPU)?)
+    };
     row(
         "GPU path's time on the largest, ragged over full",
-        [LSTM, GRU].map(|gates| number(share(gates))),
+        [LSTM, GRU].map(|gates| number(ragged_over_full(gates))),
     );
-    Ok(())
+}
+
+/// Races the LSTM by hand against the layer. Also gives the dispatches that each further step takes it.
+fn race_by_hand(bench: &Bench, gpu: &Device, workload: Workload) -> Result<(Results, f64)> {
+    let (by_hand, hand_inputs) = workload.by_hand()?;
+    let (layer, layer_inputs) = workload.built_in(true)?;
+    let twice_as_long = Workload {
+        steps: 2 * workload.steps,
+        ..workload
+    };
+    let (_, longer_inputs) = twice_as_long.by_hand()?;
+    let longer = Contender::unspool("longer", &by_hand, gpu, &longer_inputs)?
+        .counters
+        .dispatches;
+    let contenders = vec![
+        Contender::unspool("hand", &by_hand, gpu, &hand_inputs)?,
+        Contender::unspool("layer", &layer, gpu, &layer_inputs)?,
+    ];
+    let results = race(bench.arguments.rounds, contenders)?;
+    let further = longer - results.counters("hand").dispatches;
+    Ok((results, further as f64 / workload.steps as f64))
 }
 
 pub fn custom(bench: &mut Bench) -> Result<()> {
@@ -331,54 +337,26 @@ pub fn custom(bench: &mut Bench) -> Result<()> {
         ],
     );
     let mut slowdowns = Vec::new();
-    for workload in standard(LSTM)
-        .into_iter()
-        .filter(|workload| workload.batch > 1 && workload.name().contains(&bench.arguments.only))
-    {
-        let ((own, own_inputs), (layer, inputs)) = (workload.by_hand()?, workload.built_in(true)?);
-        let longer = Workload {
-            steps: 2 * workload.steps,
-            ..workload
+    for workload in standard(LSTM) {
+        if workload.batch == 1 || !workload.name().contains(&bench.arguments.only) {
+            continue;
         }
-        .by_hand()?
-        .1;
-        let more = Contender::unspool("longer", &own, gpu, &longer)?
-            .counters
-            .dispatches;
-        let contenders = vec![
-            Contender::unspool("hand", &own, gpu, &own_inputs)?,
-            Contender::unspool("layer", &layer, gpu, &inputs)?,
+        let (results, dispatches_per_step) = race_by_hand(bench, gpu, workload)?;
+        let slowdown = results.ratio("layer", "hand");
+        let cells = [
+            number(results.time("hand")),
+            number(results.time("layer")),
+            times(slowdown),
+            format!("{dispatches_per_step:.2}"),
         ];
-        let results = race(bench.arguments.rounds, contenders)?;
-        let per_step = (more - results.counters("hand").dispatches) as f64 / workload.steps as f64;
-        slowdowns.push(results.ratio("layer", "hand"));
-        row(
-            &workload.name(),
-            [
-                number(results.time("hand")),
-                number(results.time("layer")),
-                times(results.ratio("layer", "hand")),
-                format!("{per_step:.2}"),
-            ],
-        );
-        bench
-            .ratios
-            .extend(results.ratio("hand", "layer").map(|ratio| {
-                (
-                    "An LSTM by hand against the built-in one".into(),
-                    workload.name(),
-                    ratio,
-                )
-            }));
+        row(&workload.name(), cells);
+        slowdowns.push(slowdown);
+        if let Some(ratio) = results.ratio("hand", "layer") {
+            let comparison = "An LSTM by hand against the built-in one".into();
+            bench.ratios.push((comparison, workload.name(), ratio));
+        }
     }
-    row(
-        "geometric mean",
-        [
-            String::new(),
-            String::new(),
-            times(geometric_mean(slowdowns.into_iter())),
-            String::new(),
-        ],
-    );
+    let mean = times(geometric_mean(slowdowns.into_iter()));
+    row("geometric mean", ["", "", &mean, ""].map(String::from));
     Ok(())
 }
