@@ -235,10 +235,17 @@ fn a_computed_size_of_zero_copies_the_operands() {
 
 #[test]
 fn a_size_of_zero_stays_zero_on_its_way_to_a_layer() {
-    let nodes = "time = Shape(x) end=1
+    check_size_of_zero("MatMul(steps,w)");
+    check_size_of_zero("Einsum(steps,w) equation=bti,io->bto");
+}
+
+fn check_size_of_zero(layer: &str) {
+    let nodes = &format!(
+        "time = Shape(x) end=1
         sizes = Concat(one,time,rest) axis=0
         steps = Reshape(x,sizes)
-        y = MatMul(steps,w)";
+        y = {layer}"
+    );
     let constants = [
         ("one", ints(&[1])),
         ("rest", ints(&[-1])),

@@ -6,7 +6,7 @@ use unspool_onnx_proto::{GraphProto, NodeProto};
 
 use crate::nodes::blocks;
 
-const LAYERS: [&str; 20] = [
+const LAYERS: &[&str] = &[
     "Attention",
     "CausalConvWithState",
     "Conv",
@@ -14,6 +14,7 @@ const LAYERS: [&str; 20] = [
     "ConvTranspose",
     "DynamicQuantizeLSTM",
     "DynamicQuantizeMatMul",
+    "Einsum",
     "FusedConv",
     "FusedGemm",
     "FusedMatMul",
@@ -23,10 +24,12 @@ const LAYERS: [&str; 20] = [
     "LinearAttention",
     "MatMul",
     "MatMulInteger",
+    "MatMulIntegerToFloat",
     "QGemm",
     "QLinearConv",
     "QLinearMatMul",
     "RNN",
+    "unspool.LSTM",
 ];
 
 /// Their names.

@@ -43,14 +43,10 @@ pub(crate) type Operator = (&'static str, i64, for<'g> fn(&Call<'_, 'g>) -> Outp
 
 pub(crate) fn find(name: &str) -> Option<&'static Operator> {
     OPERATORS
-        .binary_search_by_key(&name, |operator| operator.0)
+        .binary_search_by_key(&name, |&(own, ..)| own)
         .ok()
         .map(|index| &OPERATORS[index])
-        .or_else(|| {
-            captured::OPERATORS
-                .iter()
-                .find(|operator| operator.0 == name)
-        })
+        .or_else(|| captured::OPERATORS.iter().find(|&&(own, ..)| own == name))
 }
 
 fn one(value: Var<'_>) -> Outputs<'_> {
@@ -460,5 +456,5 @@ pub(crate) const OPERATORS: &[Operator] = &[
 
 #[test]
 fn the_table_is_sorted() {
-    assert!(OPERATORS.is_sorted_by_key(|operator| operator.0));
+    assert!(OPERATORS.is_sorted_by_key(|&(name, ..)| name));
 }

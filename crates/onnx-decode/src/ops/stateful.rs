@@ -191,7 +191,7 @@ pub(super) fn causal_conv<'g>(call: &Call<'_, 'g>) -> Outputs<'g> {
             call.draft.ty(weights)
         )
     };
-    let history = (taps - 1) * dilation;
+    let history = (taps - 1).saturating_mul(dilation);
     ensure!(
         history < MAX_SIZE,
         Limit,
