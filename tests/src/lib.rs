@@ -3,7 +3,7 @@
 #![cfg(doctest)]
 
 #[doc = include_str!("../../README.md")]
-#[doc = include_str!("../../docs/pytorch.md")]
+#[doc = include_str!("../../docs/state-dicts.md")]
 #[doc = include_str!("../../docs/exporting.md")]
 #[doc = include_str!("../../docs/control-flow.md")]
 #[doc = include_str!("../../docs/streams.md")]

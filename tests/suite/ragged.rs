@@ -9,6 +9,8 @@ use unspool::{
     Weights, axes, for_bindings,
 };
 
+use crate::operators::Case;
+use crate::support::onnx::load;
 use crate::support::{
     assert_close, assert_refused, check_devices, devices, floats, ints, named, path, random,
     reloaded, run, scaled,
@@ -293,6 +295,20 @@ fn a_file_that_only_looks_batched_still_reads_its_padding() {
         check_devices(&reloaded(&model), &inputs)["sum"],
         floats(&[6.0, 24.0])
     );
+}
+
+#[test]
+fn examples_of_a_dynamically_quantised_file_do_not_share_a_scale() {
+    let nodes = "bytes,scale,zero = DynamicQuantizeLinear(x)
+        y = DequantizeLinear(bytes,scale,zero)";
+    let model = load(&Case::new(17, "x:float32[batch,2]", nodes, &[]).file).unwrap();
+    let examples = [floats(&[0.0, 255.0 / 1024.0]), floats(&[0.0, 255.0])];
+    for device in devices() {
+        let mut session = Session::new(&model, &device).unwrap();
+        let results = session.run_sequences(&examples).unwrap();
+        // Each is exact under its own scale, and the first is 0 under the second's.
+        assert_eq!([&results[0]["y"], &results[1]["y"]], examples.each_ref());
+    }
 }
 
 #[test]

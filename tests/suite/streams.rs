@@ -181,6 +181,8 @@ fn a_model_that_looks_across_chunks_without_state_is_refused_by_name() {
         streams(&lstm(&["_l0", "_l0_reverse"])),
         &["LSTM", "reverse"],
     );
+    let batched = lstm(&["_l0"]).batch(unspool::Batching::new().ragged("time"));
+    assert_refused(streams(&batched.unwrap()), &["from before `batch`"]);
     fn conv(x: Var<'_>) -> Var<'_> {
         let weights =
             Weights::from_iter([("weight", Tensor::zeros(DType::F32, [3, 3, 3]).unwrap())]);

@@ -190,3 +190,25 @@ def test_raise_and_assert_become_errors_of_the_run():
         for bad, message in (torch.ones(21, 3), "too long"), (1 - X, "negative"):
             with pytest.raises(unspool.Error, match=rf"example 1: .*test_from_torch\.py.*{message}"):
                 list(session.map([X, bad]))
+
+
+def test_a_check_makes_up_a_count_of_trips_that_is_not_zero():
+    def forecast(x, horizon):
+        return torch.stack([x * step for step in range(int(horizon))])
+
+    model = unspool.from_torch(forecast, X, torch.tensor(3))
+    assert "made up horizon" in unspool.check(model)
+    assert "made up horizon" in unspool.check(model.batch())
+
+
+def test_common_slips_are_named():
+    model = unspool.from_torch(lambda x, y: x * y, X, torch.tensor(2.0), dynamic_axes={"x": {0: "time"}})
+    slips = {
+        "make it a dynamic axis": lambda: model.batch(ragged="steps"),
+        "batched already": lambda: model.batch(ragged="time").batch(ragged="time"),
+        "several inputs go in a mapping": lambda: unspool.Session(model, "cpu").run((X, torch.tensor(2.0))),
+        "quantile.* is not supported": lambda: unspool.from_torch(lambda x: x.quantile(0.5, 0), X),
+    }
+    for message, slip in slips.items():
+        with pytest.raises(unspool.Error, match=message):
+            slip()

@@ -83,7 +83,10 @@ fn add_lengths<'g>(ports: &[Port<'g>], label: &str, batch_label: &str) -> Result
         .filter_map(|port| Some((port, port.input.axis_labelled(label)?)))
         .collect();
     let Some(&(holder, axis)) = holders.first() else {
-        bail!(Invalid, "no input has an axis labelled '{label}'")
+        bail!(
+            Invalid,
+            "no input has an axis labelled '{label}'; make it a dynamic axis first"
+        )
     };
     ensure!(
         holders.iter().all(|(port, _)| !port.is_shared),
@@ -92,6 +95,11 @@ fn add_lengths<'g>(ports: &[Port<'g>], label: &str, batch_label: &str) -> Result
     );
     let draft = Draft::of(holder.data);
     let name = format!("{label}_lengths");
+    ensure!(
+        ports.iter().all(|port| port.input.name != name),
+        Invalid,
+        "there is already an input '{name}'; is the model batched already?"
+    );
     let _origin = draft.at(Some(Origin::Named(format!("input '{name}'").into())));
     let given = draft.input(Input::new(name, DType::I64, [Axis::from(batch_label)]));
     Ok(checked_lengths(given, holder.data.size(axis + 1)))

@@ -262,7 +262,10 @@ impl<'g> Streamer<'g> {
                 return Err(refusal(node, reason));
             }
             Op::Loop => self.repeat(node)?,
-            Op::If => return Err(refusal(node, "it is a branch that sees the whole sequence")),
+            Op::If => {
+                let reason = "it is a branch that sees the whole sequence, as a test for a loop's first trip is";
+                return Err(refusal(node, reason));
+            }
             Op::Iota => self.iota(node)?,
             Op::Expand if !has_steps && node.inputs[1..].iter().any(|&it| self.is_length(it)) => {
                 self.spread(node)?;

@@ -31,7 +31,9 @@ def to_array(name: str, value: Any) -> Array:
     except Error as error:
         raise error.within(f"input '{name}'") from None
     except (TypeError, ValueError, RuntimeError, OverflowError) as cause:
-        raise Error(f"input '{name}' is not a rectangular array of numbers: {cause}") from cause
+        is_bundle = isinstance(value, tuple | list) and any(hasattr(item, "shape") for item in value)
+        advice = "; several inputs go in a mapping, and several examples to `map`" if is_bundle else ""
+        raise Error(f"input '{name}' is not a rectangular array of numbers{advice}: {cause}") from cause
 
 
 def _as_numpy(value: Any) -> Array:

@@ -148,6 +148,7 @@ pub fn report(
     inputs: Option<NamedTensors>,
     tolerance: Option<f64>,
 ) -> crate::Result<(bool, String)> {
+    let is_made_up = inputs.is_none();
     let mut table = Vec::new();
     let mut notes = String::new();
     let note = &mut |line: String| notes.extend([&line, "\n"]);
@@ -158,6 +159,10 @@ pub fn report(
     let passed = passed.map_err(|error| {
         let invalid = |other| Error::new(ErrorKind::Invalid, format!("{other:#}"));
         error.downcast().unwrap_or_else(invalid)
+    });
+    let passed = passed.map_err(|error| match is_made_up {
+        true => error.within("on made-up inputs"),
+        false => error,
     })?;
     Ok((passed, notes + &String::from_utf8_lossy(&table)))
 }

@@ -32,11 +32,18 @@ pub fn random(rng: &mut Rng, shape: &[usize], scale: f32) -> Result<Tensor> {
     Ok(Tensor::new(shape, allocate::collected(values)?)?)
 }
 
-/// Lengths are spread from `longest` down. Other integers are 0 or 1, which any table has.
-fn integers(rng: &mut Rng, shape: &[usize], longest: Option<usize>) -> Result<Tensor> {
+/// Lengths are spread from `longest` down. Other integers are 0 or 1, which any table has,
+/// and one that `is_lone` in its example is 1, since it may count trips.
+fn integers(
+    rng: &mut Rng,
+    shape: &[usize],
+    longest: Option<usize>,
+    is_lone: bool,
+) -> Result<Tensor> {
     let count = count(DType::I64, shape)?;
     let values = (0..count).map(|index| match longest {
         Some(longest) => (longest - index * longest / count) as i64,
+        None if is_lone => 1,
         None => rng.i64(0..2),
     });
     Ok(Tensor::new(shape, allocate::collected(values)?)?)
@@ -114,7 +121,8 @@ impl GivenOrMadeUp {
             random(rng, &shape, 1.0)?
         } else {
             let longest = measured_label(port, labels).map(|label| self.size(label));
-            integers(rng, &shape, longest)?
+            let is_lone = port.labels().all(|label| label.is_some_and(is_batch));
+            integers(rng, &shape, longest, is_lone)?
         };
 
         Ok(tensor.cast(port.dtype))

@@ -1,5 +1,6 @@
 //! What a model keeps for running examples: the program that joins them, where it has one.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use unspool_ir::{Error, Graph, Labels, Op, Result, ensure, error};
@@ -22,6 +23,8 @@ pub(crate) struct Joined {
 pub(crate) struct Plan {
     /// Or else why examples are padded, and go through the model as it is.
     pub joined: Result<Joined>,
+    /// Whether examples must run alone, because padded ones would change each other's results.
+    pub runs_alone: bool,
     footprint: Footprint,
 }
 
@@ -111,6 +114,18 @@ fn join(collation: &Collation, one: &Graph) -> Result<Joined> {
     })
 }
 
+/// Whether it is a file that quantises a tensor under a scale that it takes from all of that tensor.
+fn shares_a_scale(model: &Model) -> bool {
+    let mut operators = model.0.operators.iter().flat_map(BTreeMap::keys);
+    operators.any(|name| {
+        [
+            "DynamicQuantizeLinear",
+            "com.microsoft.DynamicQuantizeMatMul",
+        ]
+        .contains(&name.as_str())
+    })
+}
+
 impl Plan {
     /// The plan for the inputs that are `given`, which the model keeps.
     pub fn of(collation: &Collation, given: &[bool], processor: Processor) -> Result<Arc<Self>> {
@@ -125,7 +140,12 @@ impl Plan {
                 Some(reason) => Err(reason),
                 None => join(collation, &one.graph),
             });
-            Ok(Self { joined, footprint })
+            let runs_alone = joined.is_err() && shares_a_scale(&collation.model);
+            Ok(Self {
+                joined,
+                runs_alone,
+                footprint,
+            })
         };
         let plans = &collation.model.0.prepared.plans;
         plans.get(&(given.to_vec(), processor), make)

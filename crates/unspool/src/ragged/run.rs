@@ -102,7 +102,10 @@ impl<'a> Job<'a> {
             .then(|| groups_for_threads(&lengths, &limits, threads))
             .flatten();
         let is_parallel = parallel.is_some();
-        let groups = parallel.unwrap_or_else(|| groups(&lengths, &limits));
+        let mut groups = parallel.unwrap_or_else(|| groups(&lengths, &limits));
+        if plan.runs_alone {
+            groups = groups.into_iter().flatten().map(|at| vec![at]).collect();
+        }
         Ok(Self {
             collation,
             examples,

@@ -218,7 +218,13 @@ fn with_state(
     if !sources.is_empty() {
         return Ok((graph, sources));
     }
-    let chunked = unspool_passes::stream(&graph)?;
+    let chunked =
+        unspool_passes::stream(&graph).map_err(|error| match model.0.metadata.is_batched {
+            true => {
+                error.within("the model is batched, and streams take the one from before `batch`")
+            }
+            false => error,
+        })?;
     let found = chunked.inputs[graph.inputs.len()..].iter();
     sources.extend(found.map(|it| it.name.clone()).zip(graph.outputs.len()..));
     Ok((chunked, sources))

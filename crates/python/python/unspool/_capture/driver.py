@@ -39,7 +39,10 @@ def _labels(call: Call, names: Mapping[str, str], dynamic_axes: DynamicAxes) -> 
     """`dynamic_axes`, checked against the example, by the names that the inputs had before renaming."""
     own = {new: old for old, new in names.items()}
     if unknown := [name for name in dynamic_axes if name not in own]:
-        raise Error(f"there is no input '{unknown[0]}' to give dynamic axes; found {', '.join(own)}")
+        raise Error(
+            f"there is no input '{unknown[0]}' to give dynamic axes; found {', '.join(own)}. "
+            "Unlike `torch.onnx.export`, this takes the arguments one by one, and no axes for outputs"
+        )
     labels = {own[name]: labelled(name, call.tensors[own[name]].ndim, axes) for name, axes in dynamic_axes.items()}
     sizes: dict[str, int] = {}
     for name, axes in labels.items():
