@@ -180,7 +180,8 @@ fn main() -> Result<()> {
             let mut benchmark = Command::new(build(both, "unspool-benches")?);
             python.for_command(&mut benchmark);
             if arguments.iter().any(|word| word == "python") {
-                benchmark.env("PYTHONPATH", std::env::join_paths(wheel::for_benchmark()?)?);
+                let folders = wheel::for_benchmark()?.into_iter().chain([python.folder()]);
+                benchmark.env("PYTHONPATH", std::env::join_paths(folders)?);
             }
             run(benchmark.args(arguments))
         }

@@ -116,6 +116,10 @@ impl Python {
         Ok(Self(folder))
     }
 
+    pub fn folder(&self) -> PathBuf {
+        self.0.clone()
+    }
+
     /// Makes the wheels the active Python's, which is also where the tests find ONNX Runtime.
     pub fn for_command<'a>(&self, command: &'a mut Command) -> &'a mut Command {
         command
