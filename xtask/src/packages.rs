@@ -33,7 +33,7 @@ import sys, numpy as np, unspool
 model = unspool.load(sys.argv[1])
 results = list(unspool.Session(model, device="gpu").map([np.ones((30, 4)), np.ones((7, 4))]))
 model.export("lstm.onnx")
-alone = unspool.Session(unspool.load("lstm.onnx"), device="cpu").run(input=np.ones((7, 1, 4)))
+alone = unspool.Session(unspool.load("lstm.onnx"), device="cpu").run(input=np.ones((7, 1, 4)), lengths=[7])
 np.testing.assert_allclose(results[1]["output"], alone["output"][:, 0], atol=1e-5)
 "#;
 
