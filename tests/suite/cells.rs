@@ -108,6 +108,42 @@ fn a_loop_that_starts_at_the_second_step_is_compiled() {
 }
 
 #[test]
+fn a_loop_over_all_but_the_first_step_is_compiled() {
+    let one = Model::build(|g| {
+        let x = g.input("x", DType::F32, axes!["time", 3]);
+        let rest = x.slice(0, 1, i64::MAX);
+        let results = g.for_loop(rest.size(0), x.gather(0, 0), |h, trip| {
+            let next = (h + rest.gather(0, trip)).tanh();
+            (next, next)
+        });
+        g.output("y", results);
+    })
+    .unwrap();
+    assert!(report(&one).ends_with(": compiled"), "{}", report(&one));
+    check_devices(
+        &one,
+        &named([("x", random(&mut Rng::with_seed(0), &[5, 3]))]),
+    );
+}
+
+#[test]
+fn a_step_whose_plan_would_not_fit_in_memory_stays_a_loop() {
+    let one = Model::build(|g| {
+        let x = g.input("x", DType::F32, axes!["time", 1024, 1024]);
+        let (last, _) = g.scan(x, x.gather(0, 0), |h, row| {
+            ((0..40).fold(h, |h, _| (h + row).tanh()), ())
+        });
+        g.output("y", last);
+    })
+    .unwrap();
+    assert!(
+        report(&one).contains("one step holds more than"),
+        "{}",
+        report(&one)
+    );
+}
+
+#[test]
 fn a_loop_that_fills_a_buffer_is_still_compiled_in_its_batched_file() {
     let one = Model::build(|g| {
         let x = g.input("x", DType::F32, axes!["time", 3]);

@@ -16,7 +16,7 @@ pub(crate) enum Processor {
 impl Processor {
     fn accepts(self, scan: &Scan) -> Result<(), Refusal> {
         match self {
-            Self::Cpu => Ok(()),
+            Self::Cpu => unspool_cpu::check_scan(scan),
             Self::Gpu => unspool_gpu_rnn::check_scan(scan),
             Self::Reference => Err("this device runs it a trip at a time".into()),
         }

@@ -15,6 +15,12 @@ const ROUNDED_ROWS: Tolerance = Tolerance {
     ..Tolerance::DEFAULT
 };
 
+/// The CPU may round a dynamically quantised layer's rows to one part in 255.
+const BYTE_ROWS: Tolerance = Tolerance {
+    absolute: 0.01,
+    ..Tolerance::DEFAULT
+};
+
 /// The layer as `quantize_dynamic` leaves it.
 const DYNAMIC_LAYER: &str = "y0,y1 = com.microsoft.DynamicQuantizeLSTM\
     (x,w,r,bias,,,,peepholes,w_scale,w_zero,r_scale,r_zero) direction=bidirectional";
@@ -78,6 +84,16 @@ fn a_quantised_tagger_is_right_under_each_tuning_and_for_any_count_of_rows() {
             [Device::cpu(), Device::reference()].map(|it| run(&model, &it, &inputs).unwrap());
         ROUNDED_ROWS.assert(&got, &expected, "the CPU");
         assert_eq!(got["y2"], expected["y2"], "sums of integers are exact");
+    }
+}
+
+#[test]
+fn a_dynamically_quantised_tagger_is_near_the_reference_for_any_count_of_rows() {
+    let model = tagger(DYNAMIC_LAYER, 43, 21, 30);
+    for inputs in [1, 2, 3, 8, 110].map(|batch| tokens(2, batch)) {
+        let [got, expected] =
+            [Device::cpu(), Device::reference()].map(|it| run(&model, &it, &inputs).unwrap());
+        BYTE_ROWS.assert(&got, &expected, "the CPU");
     }
 }
 

@@ -1,12 +1,12 @@
 //! What ONNX Runtime's `quantize_dynamic` and `quantize_static` write.
 
 use fastrand::Rng;
-use unspool::{DType, Device, ExportOptions, NamedTensors, Tensor};
+use unspool::{Batching, DType, Device, ExportOptions, NamedTensors, Session, Tensor};
 
 use super::{Case, integers};
 use crate::support::onnx::load;
 use crate::support::{
-    assert_close, check_everywhere, check_export, floats, gpu, named, random, run,
+    assert_close, check_everywhere, check_export, devices, floats, gpu, named, random, run,
 };
 
 /// Of seven bits, so that ONNX Runtime's products do not saturate on processors without VNNI.
@@ -172,6 +172,23 @@ fn a_quantised_lstm_is_as_near_the_lstm_of_its_weights_as_onnx_runtimes() {
     assert!(ours <= theirs, "{ours} is more than {theirs}");
     assert_close(&run(&model, &gpu(), &inputs).unwrap(), &exact, "the GPU");
     check_export(&model, &ExportOptions::new(), &inputs, &exact);
+}
+
+#[test]
+fn a_quantised_lstm_gives_each_example_of_a_ragged_batch_what_it_gets_alone() {
+    let model = load(&lstm(LSTM).file).unwrap();
+    let batched = model.batch(Batching::new().ragged("n")).unwrap();
+    let rng = &mut Rng::with_seed(0);
+    let sequences = [7, 12, 4].map(|length| random(rng, &[length, 2, 5]));
+    for device in devices() {
+        let mut session = Session::new(&batched, &device).unwrap();
+        let results = session.run_sequences(&sequences).unwrap();
+        assert_eq!(results.len(), sequences.len());
+        for (got, x) in results.iter().zip(&sequences) {
+            let alone = run(&model, &device, &named([("x", x.clone())])).unwrap();
+            assert_close(got, &alone, &device);
+        }
+    }
 }
 
 #[test]

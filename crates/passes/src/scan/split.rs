@@ -134,8 +134,8 @@ impl<'g> Split<'g> {
         let [sequence, index] = [node.inputs[0], node.inputs[1]];
         let size = &self.graph.shape(sequence)[axis];
         let trips = self.graph.content(self.parts.max_trips);
-        let is_bounded =
-            trips.unclamped().at_most(size) || trips.reads_data() && index == self.parts.trip;
+        let is_within = trips.at_most(size) || trips.unclamped().at_most(size);
+        let is_bounded = is_within || trips.reads_data() && index == self.parts.trip;
         is_bounded && !self.varying.contains(&sequence) && self.varying.contains(&index)
     }
 

@@ -65,8 +65,7 @@ if hasattr(os, "register_at_fork"):
 def open_device(name: str) -> _native.Device:
     """Sessions on one device share their model's weights, so each name is opened once."""
     with checking_arguments("device"):
-        is_gpu = _opened[name].is_gpu if name in _opened else name.startswith("gpu")
-        if is_gpu and _has_lost_gpu:
+        if _has_lost_gpu and (_opened[name].is_gpu if name in _opened else name.startswith("gpu")):
             raise Error(AFTER_FORK, "device")
         if name not in _opened:
             _opened[name] = _native.Device(name)
