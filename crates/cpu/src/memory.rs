@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use unspool_ir::internal::DTypeInternals;
 use unspool_ir::limits::{MAX_TENSOR_BYTES, checked_len};
-use unspool_ir::{DType, Layout, Result, Shape, Storage, Stored, Tensor, allocate, with_stored};
+use unspool_ir::{DType, Layout, Result, Storage, Stored, Tensor, allocate, with_stored};
 
 /// A tensor in the host's memory, with any strides.
 pub(crate) type View = unspool_runtime::View<Storage>;
@@ -122,10 +122,7 @@ impl Pool {
         shape: &[usize],
         order: &[usize],
     ) -> Result<View> {
-        let stored: Shape = order.iter().map(|&axis| shape[axis]).collect();
-        let view = self.allocate(dtype, &stored)?;
-        let layout = view.layout.unpermuted(order);
-        Ok(view.with_layout(layout))
+        View::in_order(shape, order, |stored| self.allocate(dtype, stored))
     }
 
     /// Keeps a view's memory for reuse, if nothing else holds it.

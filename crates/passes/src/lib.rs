@@ -46,7 +46,7 @@ pub use narrow::{Thrift, narrow_loops};
 pub use packing::{cancel_packs, sink_packs};
 pub use poles::guard_poles;
 pub use projection::projections_to_loops;
-pub use ragged::{Footprint, Padding, one_example, packs_to_rows};
+pub use ragged::{Footprint, Padding, Place, one_example, packs_to_rows};
 pub use scan::{Accepts, Refusal, Verdict, collect_buffers, compile_loops};
 pub use simplify::{Rule, simplify};
 pub use stacks::stack_layers;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use unspool_ir::{DType, Layout, Tensor};
+use unspool_ir::{DType, Layout, Result, Shape, Tensor};
 
 /// A tensor that lies, with any strides, in a back end's memory `M`.
 pub struct View<M> {
@@ -21,6 +21,18 @@ impl<M> Clone for View<M> {
 }
 
 impl<M> View<M> {
+    /// A new tensor whose axes lie in memory in this order, outermost first. `allocate` gives a dense one.
+    pub fn in_order(
+        shape: &[usize],
+        order: &[usize],
+        allocate: impl FnOnce(&[usize]) -> Result<Self>,
+    ) -> Result<Self> {
+        let stored: Shape = order.iter().map(|&axis| shape[axis]).collect();
+        let view = allocate(&stored)?;
+        let layout = view.layout.unpermuted(order);
+        Ok(view.with_layout(layout))
+    }
+
     /// The size of each axis.
     pub fn shape(&self) -> &[usize] {
         &self.layout.shape

@@ -36,8 +36,8 @@ impl<F: for<'g> Fn(&'g Draft) -> Var<'g>> Pass for Reseeded<F> {
 pub(crate) fn example_counts(graph: &Graph) -> Vec<Dim> {
     let nodes = graph.body.all_nodes();
     let seeds = nodes.iter().filter(|node| node.op == Op::Seed);
-    let count = |node: &&Node| Some(graph.ty(node.inputs[0]).tensor()?.value.clone());
-    let mut counts: Vec<_> = seeds.filter_map(count).collect();
+    let count = |node: &&Node| graph.content(node.inputs[0]).clone();
+    let mut counts: Vec<_> = seeds.map(count).collect();
     counts.dedup();
     counts
 }
@@ -45,11 +45,7 @@ pub(crate) fn example_counts(graph: &Graph) -> Vec<Dim> {
 /// The same program with one more input, the last, for its seed.
 pub(crate) fn with_seed_input(graph: &Graph) -> Result<Graph> {
     let draft = Draft::new(graph.labels);
-    let inputs: Vec<_> = graph
-        .inputs
-        .iter()
-        .map(|input| draft.input(input.clone()))
-        .collect();
+    let inputs = draft.inputs_of(graph);
     let mut name = String::from("seed");
     while graph.inputs.iter().any(|input| input.name == name) {
         name.push('_');

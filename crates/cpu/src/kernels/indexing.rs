@@ -80,7 +80,8 @@ pub(super) fn gather(
     let indices = tensor_of(context, launch.view(1))?;
     // A result with the operand's axes lies as that does, which keeps the rows long.
     let (own_order, order): (Shape, Shape) = if indices.shape().len() == 1 {
-        (x.layout.memory_order(), x.layout.memory_order())
+        let order = x.layout.memory_order();
+        (order.clone(), order)
     } else {
         ((0..x.shape().len()).collect(), (0..shape.len()).collect())
     };

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use unspool_ir::limits::{MAX_TENSOR_BYTES, checked_len};
-use unspool_ir::{DType, ErrorKind, Layout, Result, Shape, Tensor, ensure};
+use unspool_ir::{DType, ErrorKind, Layout, Result, Tensor, ensure};
 use unspool_runtime::{Watch, block_on};
 use unspool_shaders::PARAMS_BYTES;
 
@@ -191,10 +191,7 @@ impl Encoder {
         shape: &[usize],
         order: &[usize],
     ) -> Result<View> {
-        let stored: Shape = order.iter().map(|&axis| shape[axis]).collect();
-        let view = self.allocate(dtype, &stored)?;
-        let layout = view.layout.unpermuted(order);
-        Ok(view.with_layout(layout))
+        View::in_order(shape, order, |stored| self.allocate(dtype, stored))
     }
 
     /// Zeroes a tensor that has just been allocated.

@@ -180,15 +180,10 @@ impl<'a, 'g> Pooler<'a, 'g> {
             order[2..].reverse();
         }
         let flat = self.call.g.range(x.size_product(x.sizes()));
-        let mut positions = flat
+        let positions = flat
             .reshape(order.iter().map(|&axis| x.size(axis)))
             .permute(order);
-        for (extra, axis) in self.extra.iter().zip(2..) {
-            if let Some((before, after)) = *extra {
-                positions = positions.pad(axis, before, after, 0);
-            }
-        }
-        positions
+        padded(positions, &self.extra, 0)
     }
 
     /// What each tap of the window meets in `x`, stacked on a new first axis.

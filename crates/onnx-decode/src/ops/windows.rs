@@ -2,7 +2,7 @@
 //! depends on the input's size becomes an explicit pad before the window.
 
 use unspool_ir::limits::MAX_SIZE;
-use unspool_ir::{Result, Var, Window, bail, ensure};
+use unspool_ir::{Operand, Result, Var, Window, bail, ensure};
 
 use crate::call::Call;
 
@@ -92,7 +92,11 @@ pub(super) fn same_padding<'g>(
     (0..kernel.len()).map(pad).collect()
 }
 
-pub(super) fn padded<'g>(x: Var<'g>, extra: &[Extra<'g>], value: f64) -> Var<'g> {
+pub(super) fn padded<'g>(
+    x: Var<'g>,
+    extra: &[Extra<'g>],
+    value: impl Into<Operand<'g>> + Copy,
+) -> Var<'g> {
     extra.iter().zip(2..).fold(x, |x, (extra, axis)| {
         extra.map_or(x, |(before, after)| x.pad(axis, before, after, value))
     })

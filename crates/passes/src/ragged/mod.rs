@@ -8,5 +8,5 @@ mod one_example;
 mod packed;
 
 pub use footprint::Footprint;
-pub use one_example::{Padding, one_example};
+pub use one_example::{Padding, Place, one_example};
 pub use packed::packs_to_rows;

@@ -3,15 +3,25 @@
 
 use unspool_ir::{Draft, Graph, Input, Labels, Origin, Output, Result, Rewriter, Unchanged, bail};
 
+/// Where a padded graph has one of an example's outputs.
+#[derive(Clone, Copy)]
+pub struct Place {
+    /// Its position among the outputs.
+    pub output: usize,
+    /// The axis that counts examples.
+    pub batch_axis: usize,
+    /// The output that gives each example's shape of this one.
+    pub shapes: Option<usize>,
+}
+
 /// How a graph's inputs and outputs hold a batch.
 pub struct Padding<'a> {
     /// Of the batch axis.
     pub label: &'a str,
     /// The name of each input of lengths, and the label of the axis that it measures.
     pub lengths: Vec<(&'a str, &'a str)>,
-    /// For each output of an example: its position, its batch axis, and the position of the output
-    /// that gives its shapes.
-    pub outputs: Vec<(usize, usize, Option<usize>)>,
+    /// Those of an example.
+    pub outputs: Vec<Place>,
 }
 
 /// The graph must have only tensors. The new one has neither lengths nor shapes.
@@ -55,14 +65,14 @@ pub fn one_example(graph: &Graph, padding: &Padding) -> Result<Graph> {
         arguments.push(argument);
     }
     let results = Rewriter::new(graph, &draft).inline(&mut Unchanged, &graph.body, &arguments);
-    for &(position, axis, shapes) in &padding.outputs {
-        let mut own = results[position].gather(axis, 0);
-        if let Some(shapes) = shapes {
+    for place in &padding.outputs {
+        let mut own = results[place.output].gather(place.batch_axis, 0);
+        if let Some(shapes) = place.shapes {
             for axis in 0..own.rank() {
                 own = own.slice(axis, 0, results[shapes].gather(1, axis).gather(0, 0));
             }
         }
-        draft.output(Output::new(&graph.outputs[position].name), own);
+        draft.output(Output::new(&graph.outputs[place.output].name), own);
     }
     draft.finish()
 }

@@ -79,10 +79,16 @@ def check_size(value: Any) -> int:
         else:
             # A lazy array, such as Dask's, may not know a size.
             shape += [size for size in getattr(value, "shape", ()) if isinstance(size, int)]
-            dtype = _element_type(value)
-            _limits.check_tensor(shape, dtype)
-            return _limits.host_bytes(shape, dtype)
+            return _limits.check_tensor(shape, _element_type(value))
     raise _limits.past_limit("a tensor", f"{_limits.MAX_AXES} axes", "lists that are nested deeper")
+
+
+def check_size_of(place: str, value: Any) -> int:
+    """`check_size`, whose error names the place."""
+    try:
+        return check_size(value)
+    except Error as error:
+        raise error.within(place) from None
 
 
 def _element_type(value: Any) -> np.dtype[Any]:

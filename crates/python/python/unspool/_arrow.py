@@ -94,6 +94,11 @@ class Column:
             levels.append(_Level(levels[-1].array.values))
         return levels
 
+    @functools.cached_property
+    def _tensors(self) -> Any:
+        """All the rows of a column of tensors, unless a null is among them."""
+        return None if any(level.has_nulls for level in self._levels) else self.array.to_numpy_ndarray()
+
     def read(self, start: int, end: int) -> NDArray[Any]:
         """These rows, which must have one shape, as one array."""
         rows, shape = slice(start, end), [end - start]
@@ -106,7 +111,7 @@ class Column:
             shape.append((end - start) // count)
         if self._holds_tensors:
             # Their lists are flat, and only their type has the shape and the order of the axes.
-            return self.array[rows].to_numpy_ndarray()
+            return self.array[rows].to_numpy_ndarray() if self._tensors is None else self._tensors[rows]
         return self._levels[-1].numbers[start:end].reshape(shape)
 
 

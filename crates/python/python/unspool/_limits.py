@@ -30,20 +30,22 @@ def in_gib(size: int) -> str:
     return f"{size // GIB} GiB"
 
 
-def host_bytes(shape: Sequence[int], dtype: np.dtype[Any]) -> int:
+def _host_bytes(shape: Sequence[int], dtype: np.dtype[Any]) -> int:
     """The runtime holds every integer in 8 bytes, and float16 in 4."""
     element = 1 if dtype.kind == "b" else max(dtype.itemsize, 4) if dtype.kind == "f" else 8
     return math.prod(shape) * element
 
 
-def check_tensor(shape: Sequence[int], dtype: np.dtype[Any]) -> None:
+def check_tensor(shape: Sequence[int], dtype: np.dtype[Any]) -> int:
+    """Gives the bytes that it takes in the runtime."""
     if len(shape) > MAX_AXES:
         raise past_limit("a tensor", f"{MAX_AXES} axes", len(shape))
     if max(shape, default=0) > MAX_AXIS_SIZE:
         raise past_limit("the size of an axis", f"{MAX_AXIS_SIZE:,}", f"the shape {list(shape)}")
-    size = host_bytes(shape, dtype)
+    size = _host_bytes(shape, dtype)
     if size > MAX_TENSOR_BYTES:
         raise past_limit("a tensor", in_gib(MAX_TENSOR_BYTES), f"{size:,} bytes for the shape {list(shape)}")
+    return size
 
 
 def check_integer(option: str, value: object, most: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from . import _limits, _native
-from ._arrays import Arrays, check_size, to_array
+from ._arrays import Arrays, check_size_of, to_array
 from ._errors import Error, checking_arguments, require
 from ._model import Model, Path
 
@@ -108,12 +108,6 @@ def _tensors(state: Mapping[str, Any]) -> dict[str, Any]:
                 tensors[f"{prefix}{key}"] = value
 
     add(state, "", 1)
-    _check_file_size("a state dict", sum(_bytes_of(name, tensor) for name, tensor in tensors.items()))
+    sizes = (check_size_of(f"tensor '{name}'", tensor) for name, tensor in tensors.items())
+    _check_file_size("a state dict", sum(sizes))
     return tensors
-
-
-def _bytes_of(name: str, tensor: Any) -> int:
-    try:
-        return check_size(tensor)
-    except Error as error:
-        raise error.within(f"tensor '{name}'") from None

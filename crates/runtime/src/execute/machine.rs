@@ -1,7 +1,7 @@
 //! What every step works on: the slots and the back end, and moving values between them.
 
 use unspool_ir::limits::checked_len;
-use unspool_ir::{DType, Graph, Result, Shape, ValueId};
+use unspool_ir::{DType, Graph, Result, ValueId};
 use unspool_oracle::Bounds;
 
 use super::slots::{Host, Slot, Slots};
@@ -77,10 +77,7 @@ impl<B: Backend> Machine<'_, B> {
         shape: &[usize],
         order: &[usize],
     ) -> Result<View<B::Memory>> {
-        let stored: Shape = order.iter().map(|&axis| shape[axis]).collect();
-        let view = self.allocate(dtype, &stored)?;
-        let layout = view.layout.unpermuted(order);
-        Ok(view.with_layout(layout))
+        View::in_order(shape, order, |stored| self.allocate(dtype, stored))
     }
 
     /// A dense copy that nothing else can see.

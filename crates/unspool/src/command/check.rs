@@ -158,11 +158,11 @@ pub fn report(
     // The library's own errors keep their kind.
     let passed = passed.map_err(|error| {
         let invalid = |other| Error::new(ErrorKind::Invalid, format!("{other:#}"));
-        error.downcast().unwrap_or_else(invalid)
-    });
-    let passed = passed.map_err(|error| match is_made_up {
-        true => error.within("on made-up inputs"),
-        false => error,
+        let error: Error = error.downcast().unwrap_or_else(invalid);
+        match is_made_up {
+            true => error.within("on made-up inputs"),
+            false => error,
+        }
     })?;
     Ok((passed, notes + &String::from_utf8_lossy(&table)))
 }

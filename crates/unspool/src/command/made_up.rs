@@ -7,7 +7,6 @@ use unspool_ir::allocate;
 use unspool_ir::limits::{MAX_TENSOR_BYTES, checked_len};
 
 use super::arguments::{Inputs, sized};
-
 use crate::{Axis, DType, Model, NamedTensors, Port, Tensor};
 
 const BATCH: usize = 4;

@@ -4,6 +4,7 @@
 use std::borrow::Borrow;
 
 use unspool_ir::{Axis, Layout, Result, Shape, Tensor, bail, ensure};
+use unspool_passes::Place;
 
 use crate::Port;
 use crate::collate::{corner, example, stack};
@@ -39,15 +40,6 @@ impl Batched {
         one.axes.as_mut()?.remove(axis);
         Some(Self { axis, one })
     }
-}
-
-/// Where the padded model has one of an example's outputs.
-#[derive(Clone, Copy)]
-pub(crate) struct Place {
-    pub output: usize,
-    pub batch_axis: usize,
-    /// The output that gives each example's shape of this one.
-    pub shapes: Option<usize>,
 }
 
 /// How a model holds a batch of examples.
@@ -93,7 +85,7 @@ impl Collation {
     }
 
     /// The inputs that examples give, by their positions, as they are for one.
-    fn own_ports(&self) -> impl Iterator<Item = (usize, &Port)> {
+    fn own_ports(&self) -> impl Iterator<Item = (usize, &Port)> + Clone {
         let all = self.own.iter().enumerate();
         all.filter_map(|(at, own)| Some((at, &own.as_ref()?.one)))
     }
@@ -134,11 +126,10 @@ impl Collation {
         given: impl IntoIterator<Item = (N, T)>,
     ) -> Result<Example> {
         let mut tensors = vec![None; self.own.len()];
-        let (positions, ports): (Vec<_>, Vec<_>) = self.own_ports().unzip();
         for (name, tensor) in given {
-            let number =
-                inputs::position(ports.iter().copied(), "input of an example", name.as_ref())?;
-            let (at, port) = (positions[number], ports[number]);
+            let ports = self.own_ports().map(|(_, port)| port);
+            let number = inputs::position(ports, "input of an example", name.as_ref())?;
+            let (at, port) = self.own_ports().nth(number).expect("it was found there");
             let tensor = inputs::accepted(port, tensor.borrow())?;
             ensure!(
                 tensors[at].replace(tensor).is_none(),

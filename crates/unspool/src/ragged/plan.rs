@@ -74,12 +74,11 @@ fn recovered(collation: &Collation, given: &[bool], processor: Processor) -> Res
         .lengths
         .iter()
         .map(|(at, label)| (model.inputs()[*at].name.as_str(), label.as_str()));
-    let places = collation.outputs()?.into_iter();
-    let outputs = places.map(|place| (place.output, place.batch_axis, place.shapes));
+
     let padding = Padding {
         label: &collation.label,
         lengths: lengths.collect(),
-        outputs: outputs.collect(),
+        outputs: collation.outputs()?,
     };
     let graph = pipelines::sharpened(passes::one_example(&padded, &padding)?)?;
     let (graph, verdicts) = pipelines::with_scans(graph, processor)?;

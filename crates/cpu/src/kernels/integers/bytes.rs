@@ -6,7 +6,7 @@ use rten_simd::Isa;
 use rten_simd::ops::{BitOps, NumOps, ToFloat};
 
 use super::left::{IntegerLeft, ROUNDER};
-use crate::codes::{Codes, QUAD};
+use crate::codes::{Codes, QUAD, place_in_quad};
 use crate::kernels::dots::{ByteSteps, Totals, byte_dots, has_byte_dots};
 
 /// The longest sum that fits 32 bits, when both of its factors may reach 255.
@@ -74,7 +74,9 @@ impl ByteRows {
     #[inline(always)]
     pub fn push_whole(&mut self, row: &[f32]) -> bool {
         let (least, greatest) = range(row);
-        greatest - least <= SPAN && self.push(row, least, 1.0)
+        // Ordinary floats fail here, before any work.
+        let has_whole_ends = least.fract() == 0.0 && greatest.fract() == 0.0;
+        has_whole_ends && greatest - least <= SPAN && self.push(row, least, 1.0)
     }
 
     /// Gives whether every element was a multiple of `unit`.
@@ -99,8 +101,9 @@ impl ByteRows {
             total += i32::from(*byte);
         }
         for quad in steps {
-            // The order of a quad of weights.
-            *quad = [quad[0], quad[2], quad[1], quad[3]];
+            for (step, byte) in (*quad).into_iter().enumerate() {
+                quad[place_in_quad(step)] = byte;
+            }
         }
         self.units.push(unit);
         self.offsets.push(offset);

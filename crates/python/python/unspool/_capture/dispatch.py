@@ -103,9 +103,9 @@ class Lowering(EagerMode):
             may_alias = any(one.alias_info for one in op._schema.returns) or "dropout" in _name(op)
             return result if may_alias else pytree.tree_map_only(torch.Tensor, copy_of, result)
         if op._schema.is_mutable and _name(op).endswith("_"):
-            if torch.Tag.inplace_view in op.tags and self.decomposing:
-                raise Refusal(f"the operator {self.decomposing[0]} is not supported")
             if torch.Tag.inplace_view in op.tags:
+                if self.decomposing:
+                    raise Refusal(f"the operator {self.decomposing[0]} is not supported")
                 raise Refusal(f"{op} changes a tensor's shape in place; use the form without `_`")
             return _assign(arguments[0], _without_writing(op)(*arguments, **keywords))
         return self._decompose(op, arguments, keywords)

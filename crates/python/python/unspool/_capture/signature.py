@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._arrays import check_size
+from .._arrays import check_size_of
 from .._errors import Error
 from .._limits import MAX_NESTING, past_limit
 from .._model import listed
@@ -51,10 +51,7 @@ class Call:
         self.with_tensors(self._add_input)
 
     def _add_input(self, name: str, tensor: Any) -> None:
-        try:
-            check_size(tensor)
-        except Error as error:
-            raise error.within(f"input '{name}'") from None
+        check_size_of(f"input '{name}'", tensor)
         self.tensors.setdefault(name, tensor)
 
     def with_tensors(self, function: Callable[[str, Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
